@@ -1,0 +1,103 @@
+"""How training jobs are cut into passes, share them, and fail."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.engines import count_passes, random_learner, run, sample_job, sft_job, tiny_engine, tokens
+from tests.support.oracle import relative_error
+from tinsmith_worker.engine import NonFiniteError
+
+
+def group(prompt_length=40, replies=8):
+    return [np.concatenate([tokens(prompt_length), [reply], tokens(4, reply)]) for reply in range(replies)]
+
+
+def test_a_shared_prompt_is_computed_once_even_across_calls():
+    engine = tiny_engine()
+    passes = count_passes(engine)
+    learner = random_learner(engine)
+    run(engine, sft_job(learner, group()[:4]), sft_job(learner, group()[4:]))
+    assert passes == [40 + 8 * 4]
+
+
+def test_logits_exist_in_chunks_and_only_where_needed():
+    engine = tiny_engine(logit_rows=16)
+    rows = []
+    engine.model.stock.lm_head.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
+    gradients, logprobs = [], []
+    for all_logprobs, forward_rows in [(True, 40 + 32), (False, 1 + 32)]:
+        rows.clear()
+        job = sft_job(random_learner(engine), group(), all_logprobs=all_logprobs)
+        for example in job.examples:
+            example.inputs["weights"][:39] = 0
+        logprobs.append(np.stack(run(engine, job).logprobs))
+        gradients.append(job.learner.state.gradient)
+        assert max(rows) == 16
+        assert sum(rows) == forward_rows + (1 + 32)
+    assert relative_error(*gradients) < 1e-6
+    np.testing.assert_allclose(logprobs[1][:, 39:], logprobs[0][:, 39:], atol=1e-5)
+    assert logprobs[0][:, :39].all()
+    assert not logprobs[1][:, :39].any()
+
+
+@pytest.mark.parametrize("fault", ["weights", "gradient", "exception"])
+def test_a_fault_in_a_shared_pass_fails_its_own_job_alone(fault):
+    engine = tiny_engine()
+    alone, beside = random_learner(engine, tenant="a"), random_learner(engine, tenant="a")
+    run(engine, sft_job(alone, group()))
+    bad = sft_job(random_learner(engine, seed=1, tenant="b"), group())
+    if fault == "weights":
+        bad.learner.state.adapter.flat[0] = torch.nan
+    elif fault == "gradient":
+        bad.examples[3].inputs["weights"][:] = 3e38
+    else:
+        bad.examples[3].tokens[-1] = 10**6
+    good = sft_job(beside, group())
+    engine.submit(bad)
+    engine.submit(good)
+    engine.step()
+    assert isinstance(bad.future.exception(0), IndexError if fault == "exception" else NonFiniteError)
+    assert bad.learner.state.gradient is None
+    assert torch.equal(beside.state.gradient, alone.state.gradient)
+    assert not engine.busy
+
+
+def test_a_failed_job_drops_its_remaining_passes():
+    engine = tiny_engine(pass_tokens=20)
+    learner = random_learner(engine)
+    bad = sft_job(learner, [tokens(20, seed) for seed in range(5)])
+    for example in bad.examples:
+        example.inputs["weights"][:] = np.inf
+    passes = count_passes(engine)
+    engine.submit(bad)
+    run(engine, sft_job(learner, [tokens(15)]))
+    assert passes == [19, 14]
+    with pytest.raises(NonFiniteError, match=r"datum \d: the cross_entropy loss at target 0"):
+        bad.future.result(0)
+
+
+def test_tenants_take_turns_however_many_runs_one_has():
+    engine = tiny_engine(pass_tokens=20)
+    for seed in range(6):
+        engine.submit(sft_job(random_learner(engine, seed=seed, tenant="big"), [tokens(20, i) for i in range(10)]))
+    engine.step()
+    small = sft_job(random_learner(engine, tenant="small"), [tokens(20, i) for i in range(2)])
+    engine.submit(small)
+    for _ in range(3):
+        engine.step()
+    assert small.future.done()
+    assert engine.busy
+
+
+def test_training_and_sampling_both_advance():
+    engine = tiny_engine(pass_tokens=20)
+    training = sft_job(random_learner(engine), [tokens(20, i) for i in range(200)])
+    sampling = sample_job(tokens(5), max_tokens=200)
+    passes = count_passes(engine)
+    engine.submit(training)
+    engine.submit(sampling)
+    engine.step()
+    engine.step()
+    assert sorted(passes)[0] == 5
+    assert sorted(passes)[1] >= 19

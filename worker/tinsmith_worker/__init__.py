@@ -1,0 +1,1 @@
+"""The worker process: takes operations from the journal and runs them on the engine."""

@@ -1,0 +1,34 @@
+"""LoRA training and sampling for many adapters on one base model.
+
+This is a plain library: it knows nothing of queues, SQL or HTTP, and starts no threads.
+Tensor names end in their axes: T tokens of a pass, R rows picked from them, V vocabulary,
+D features, H heads, B blocks, Q queries, K keys, N targets.
+"""
+
+from .adapter import Adapter, LoraSpec
+from .config import EngineConfig
+from .engine import Engine
+from .errors import EngineError, NonFiniteError
+from .generation import Completion, SampleJob, SampleResult, SamplingOptions, TopK
+from .optimizer import AdamSettings, TrainState
+from .training import Example, Learner, TrainJob, TrainResult
+
+__all__ = [
+    "AdamSettings",
+    "Adapter",
+    "Completion",
+    "Engine",
+    "EngineConfig",
+    "EngineError",
+    "Example",
+    "Learner",
+    "LoraSpec",
+    "NonFiniteError",
+    "SampleJob",
+    "SampleResult",
+    "SamplingOptions",
+    "TopK",
+    "TrainJob",
+    "TrainResult",
+    "TrainState",
+]

@@ -1,0 +1,158 @@
+"""The check at load: trust the fast path only where it reproduces the stock forward.
+
+Some architectures mix tokens outside the attention hook, and would give wrong logits without an error.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from .adapter import Layout, LoraSpec, initial_adapter
+from .attention import IMPLEMENTATION, LayerRules, attention_hook
+from .backends import Backend, PackedBackend, PlainBackend
+from .cached_attention import KvCache, Span
+from .errors import EngineError
+from .lora import Route
+from .model import AdaptedModel
+from .tree import pack
+from .tree_attention import TreeAttention
+
+logger = logging.getLogger(__name__)
+
+# Bounds on a row's logit error, as a share of the spread of its logits.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+LENGTH = 12
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    model: AdaptedModel
+    backend: Backend
+    fallback_reason: str | None
+    kv_token_bytes: int
+    activation_token_bytes: int
+
+
+def adapt_and_check(stock: Any) -> CheckedModel:
+    """Adapt a model that was loaded with eager attention, and choose its backend."""
+    probe = _Probe(stock)
+    model = AdaptedModel(stock)
+    AttentionInterface.register(IMPLEMENTATION, attention_hook)
+    try:
+        stock.set_attn_implementation(IMPLEMENTATION)
+        packed = PackedBackend(model)
+        probe.check_windows(model, packed)
+        probe.check_packing(model, packed)
+        kv_bytes = probe.check_decoding(packed)
+        return CheckedModel(model, packed, None, kv_bytes, probe.activation_bytes(model, packed))
+    except Exception as error:  # Model code that does not expect our hook can fail in any way.
+        reason = f"{type(error).__name__}: {error}"
+    stock.set_attn_implementation("eager")
+    plain = _checked_plain_backend(model, probe)
+    logger.warning(
+        "%s runs on the plain path, one sequence at a time, because the fast path failed its check (%s)",
+        type(stock).__name__,
+        reason,
+    )
+    # The stock cache is opaque, so count it as full keys and values in every layer.
+    kv_bytes = 2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize
+    return CheckedModel(model, plain, reason, kv_bytes, probe.activation_bytes(model, plain))
+
+
+def _checked_plain_backend(model: AdaptedModel, probe: "_Probe") -> PlainBackend:
+    for use_cache in (True, False):
+        backend = PlainBackend(model, use_cache)
+        try:
+            probe.check_decoding(backend)
+        except Exception as error:
+            failure = error
+        else:
+            return backend
+    raise EngineError(f"{type(model.stock).__name__} does not work with our LoRA layers: {failure}") from failure
+
+
+class _Probe:
+    """Three sequences, two of which share a prefix, with the logits of the untouched model."""
+
+    @torch.no_grad()
+    def __init__(self, stock: Any) -> None:
+        vocab = stock.get_input_embeddings().weight.shape[0]
+        self.sequences = list(np.random.default_rng(0).integers(vocab, size=(3, LENGTH)))
+        self.sequences[1][: LENGTH // 2] = self.sequences[0][: LENGTH // 2]
+        self.tolerance = TOLERANCE[stock.dtype]
+        batch = torch.tensor(np.stack(self.sequences), device=stock.device)
+        self.expected = stock.eval()(input_ids=batch, use_cache=False).logits.float()
+
+    @torch.no_grad()
+    def check_windows(self, model: AdaptedModel, backend: PackedBackend) -> None:
+        """The probe is shorter than any real window, so compare what layers ask for with the config."""
+        asked = set()
+
+        def record(layer: nn.Module, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, rules: LayerRules) -> Tensor:
+            asked.add(rules.window)
+            return attention(layer, q_THD, k_THD, v_THD, rules)
+
+        forest = pack([self.sequences])
+        attention = TreeAttention(forest, model.device)
+        backend.run(forest.tokens, forest.positions, [], record)
+        kinds = set(getattr(model.config, "layer_types", None) or ())
+        if unknown := kinds - {"full_attention", "sliding_attention"}:
+            raise EngineError(f"it has layers of type {', '.join(sorted(unknown))}")
+        window = getattr(model.config, "sliding_window", None)
+        if window and (not kinds or "sliding_attention" in kinds) and window not in asked:
+            raise EngineError(f"its sliding window of {window} does not reach the attention hook")
+
+    @torch.no_grad()
+    def check_packing(self, model: AdaptedModel, backend: Backend) -> None:
+        forest = pack([self.sequences[:2], self.sequences[2:]])
+        # B is zero, so these adapters exercise the routing and leave the logits alone.
+        adapter = initial_adapter(Layout(LoraSpec(rank=1), model.sites), 0, model.device)
+        features = backend.encode(forest, [Route(*bounds, adapter) for bounds in forest.bounds])
+        nodes = np.concatenate([path for group in forest.paths for path in group])
+        self._compare("packed", backend.logits(features, [])[nodes], self.expected.flatten(0, 1))
+
+    @torch.no_grad()
+    def check_decoding(self, backend: Backend) -> int:
+        """Prefill, then decode the last tokens one by one. Returns the cache's bytes per token."""
+        cache = KvCache(len(self.sequences) * LENGTH)
+        memos: list[dict[str, Any]] = [{} for _ in self.sequences]
+        for start, end in [(0, LENGTH - 2), (LENGTH - 2, LENGTH - 1), (LENGTH - 1, LENGTH)]:
+            spans = [
+                Span(tokens[:end], start, end - start, None, i * LENGTH + np.arange(end), memo=memos[i])
+                for i, tokens in enumerate(self.sequences)
+            ]
+            logits = backend.logits(backend.extend(spans, cache), [])
+            self._compare("cached", logits, self.expected[:, start:end].flatten(0, 1))
+        return cache.token_bytes
+
+    def activation_bytes(self, model: AdaptedModel, backend: Backend) -> int:
+        """What a training pass keeps per token: the growth in saved tensors from one length to the next."""
+        adapter = initial_adapter(Layout(LoraSpec(rank=1), model.sites), 0, model.device)
+
+        def totals() -> Iterator[int]:
+            for length in (LENGTH // 2, LENGTH):
+                saved: dict[int, int] = {}
+
+                def note(tensor: Tensor, saved: dict[int, int] = saved) -> Tensor:
+                    saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+                    return tensor.detach()
+
+                with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                    backend.encode(pack([[self.sequences[0][:length]]]), [Route(0, length, adapter)])
+                yield sum(saved.values())
+
+        short, long = totals()
+        return max(1, (long - short) // (LENGTH - LENGTH // 2))
+
+    def _compare(self, what: str, logits_RV: Tensor, expected_RV: Tensor) -> None:
+        errors = (logits_RV - expected_RV).square().mean(-1).sqrt() / expected_RV.std(-1)
+        # In bfloat16, rounding can send a token to another expert, so single rows prove nothing.
+        error = float(errors.max() if self.tolerance == TOLERANCE[torch.float32] else errors.mean())
+        if not error <= self.tolerance:
+            raise EngineError(f"{what} logits differ from the stock forward by {error:.2g} of their spread")

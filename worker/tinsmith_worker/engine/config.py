@@ -1,0 +1,70 @@
+"""The engine's settings, and the defaults that follow from the device."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """A setting left at None is chosen from the device."""
+
+    device: str | None = None
+    dtype: str | None = None
+    pass_tokens: int | None = None
+    """New tokens in one training or prefill pass. A longer datum gets a pass to itself."""
+    kv_cache_tokens: int | None = None
+    max_sequences: int | None = None
+    """Sequences that decode together."""
+    activation_bytes: int | None = None
+    """A training pass that would keep more than this recomputes its layers instead."""
+    logit_rows: int = 256
+    """Rows of `[rows, vocab]` logits that exist at a time."""
+
+    def pick_device(self) -> torch.device:
+        return torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def pick_dtype(self) -> torch.dtype:
+        if self.dtype is not None:
+            return {"float32": torch.float32, "bfloat16": torch.bfloat16}[self.dtype]
+        # Most CPUs emulate bfloat16, several times slower than float32.
+        native = self.pick_device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """The sizes that an engine runs with."""
+
+    pass_tokens: int
+    kv_cache_tokens: int
+    max_sequences: int
+    activation_bytes: int
+    logit_rows: int
+
+
+def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int) -> Budgets:
+    device = config.pick_device()
+    gpu = device.type == "cuda"
+    # Total memory, not free memory: a restarted worker must cut passes as its predecessor did.
+    spare = max(total_memory(device) - weight_bytes, 1 << 30)
+    kv_bytes = spare // (4 if gpu else 8)
+    return Budgets(
+        pass_tokens=config.pass_tokens or (8192 if gpu else 768),
+        kv_cache_tokens=config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20),
+        max_sequences=config.max_sequences or (256 if gpu else 128),
+        activation_bytes=config.activation_bytes or spare // (3 if gpu else 6),
+        logit_rows=config.logit_rows,
+    )
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # No container, or one without a limit.
+        return physical

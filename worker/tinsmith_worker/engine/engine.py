@@ -1,0 +1,98 @@
+"""The engine's front door."""
+
+import time
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .adapter import Layout, LoraSpec, initial_adapter
+from .check import adapt_and_check
+from .config import EngineConfig, choose_budgets
+from .errors import EngineError
+from .generation import SampleJob
+from .optimizer import TrainState
+from .sampler import Sampler
+from .trainer import Trainer
+from .training import TrainJob
+
+
+class Engine:
+    """Submit jobs, call `step` while `busy`, and read each job's future. Use it from one thread."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, config: EngineConfig | None = None) -> None:
+        """Take over a causal language model that has eager attention and is on the config's device."""
+        config = config or EngineConfig()
+        checked = adapt_and_check(model)
+        self.model, self.tokenizer = checked.model, tokenizer
+        self.fallback_reason = checked.fallback_reason
+        self.budgets = choose_budgets(config, self.model.weight_bytes, checked.kv_token_bytes)
+        # Any one sequence must fit the cache, or preemption could not make room for it.
+        self.context_length = min(self.model.context_length, self.budgets.kv_cache_tokens)
+        eos = self.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())
+        self._trainer = Trainer(checked, self.budgets)
+        self._sampler = Sampler(checked, self.budgets, eos, self._decode)
+        self._training_lead = 0.0
+
+    @classmethod
+    def load(cls, name: str, config: EngineConfig | None = None) -> "Engine":
+        """Load a model from the Hugging Face hub or a folder, without remote code or pickles."""
+        config = config or EngineConfig()
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=config.pick_dtype(),
+            attn_implementation="eager",
+            trust_remote_code=False,
+            use_safetensors=True,
+        )
+        return cls(model.to(config.pick_device()), _load_tokenizer(name), config)
+
+    def new_state(self, spec: LoraSpec, seed: int) -> TrainState:
+        return TrainState(initial_adapter(Layout(spec, self.model.sites), seed, self.model.device))
+
+    def submit(self, job: TrainJob | SampleJob) -> None:
+        if isinstance(job, TrainJob):
+            self._require_fit(max(len(example.tokens) for example in job.examples))
+            self._trainer.submit(job)
+        else:
+            self._require_fit(len(job.prompt) + job.options.max_tokens)
+            if job.options.stop_strings and self.tokenizer is None:
+                raise EngineError("stop strings need a tokenizer, and this model has none")
+            self._sampler.submit(job)
+
+    @property
+    def busy(self) -> bool:
+        return self._trainer.busy or self._sampler.busy
+
+    def step(self) -> None:
+        """Run one pass. When both have work, training and sampling get equal time."""
+        contested = self._trainer.busy and self._sampler.busy
+        train = self._training_lead < 0 if contested else self._trainer.busy
+        started = time.perf_counter()
+        (self._trainer if train else self._sampler).step()
+        elapsed = time.perf_counter() - started
+        self._training_lead = self._training_lead + (elapsed if train else -elapsed) if contested else 0.0
+
+    def drain(self) -> None:
+        while self.busy:
+            self.step()
+
+    def forget(self, tenant: str, version: str) -> None:
+        """Free the cached prefixes of weights that will not be sampled again soon."""
+        self._sampler.scheduler.cache.drop((tenant, version))
+
+    def _require_fit(self, length: int) -> None:
+        if length > self.context_length:
+            raise EngineError(f"{length} tokens exceed the context length of {self.context_length}")
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _load_tokenizer(name: str) -> Any:
+    """A model without a tokenizer still trains and samples token ids."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+    # Given no files, transformers builds a tokenizer that has only its special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None

@@ -1,0 +1,25 @@
+"""What the engine raises on purpose, and how a job's outcome reaches its future."""
+
+import traceback
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class EngineError(Exception):
+    """Work that cannot be done as asked. The engine and all other work are unharmed."""
+
+
+class NonFiniteError(EngineError):
+    """A logprob, loss, gradient or update came out as NaN or infinity."""
+
+
+def settle(future: Future[T], outcome: T | Exception) -> None:
+    with suppress(InvalidStateError):  # Another thread can cancel the future at any moment.
+        if isinstance(outcome, Exception):
+            traceback.clear_frames(outcome.__traceback__)  # Their locals are a whole pass's activations.
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

@@ -1,0 +1,137 @@
+"""The losses, each a sum over tokens and datums.
+
+Row i of every input belongs to the logits at position i. `logprobs` among the inputs are the sampler's.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Config = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class PolicyRows:
+    """The rows of several datums, end to end."""
+
+    logprobs: Tensor
+    log_ratio: Tensor
+    advantages: Tensor
+    in_sequence_ratio: Tensor
+    datum: Tensor
+
+
+Objective = Callable[[PolicyRows, Config], tuple[Tensor, Tensor | None]]
+"""Gives what each row should maximise, and which rows were clipped."""
+
+
+def importance_sampling(rows: PolicyRows, config: Config) -> tuple[Tensor, None]:
+    return rows.log_ratio.exp() * rows.advantages, None
+
+
+def ppo(rows: PolicyRows, config: Config) -> tuple[Tensor, Tensor]:
+    return _clipped_surrogate(rows.log_ratio, rows.advantages, config)
+
+
+def cispo(rows: PolicyRows, config: Config) -> tuple[Tensor, Tensor]:
+    ratio = rows.log_ratio.detach().exp()
+    weight = _clip(ratio, config)
+    return weight * rows.logprobs * rows.advantages, weight != ratio
+
+
+def dro(rows: PolicyRows, config: Config) -> tuple[Tensor, None]:
+    return rows.logprobs * rows.advantages - config["beta"] / 2 * rows.log_ratio.square(), None
+
+
+def gspo(rows: PolicyRows, config: Config) -> tuple[Tensor, Tensor]:
+    """PPO in which a datum's rows share one ratio: the geometric mean of theirs."""
+    zeros = torch.zeros_like(rows.advantages)
+    counts = zeros.index_add(0, rows.datum, rows.in_sequence_ratio)
+    sums = zeros.index_add(0, rows.datum, rows.log_ratio.detach() * rows.in_sequence_ratio)
+    mean = (sums / counts.clamp(min=1))[rows.datum]
+    return _clipped_surrogate(mean + (rows.logprobs - rows.logprobs.detach()), rows.advantages, config)
+
+
+POLICY_LOSSES: dict[str, Objective] = {f.__name__: f for f in (importance_sampling, ppo, cispo, dro, gspo)}
+
+
+def _clip(ratio: Tensor, config: Config) -> Tensor:
+    return ratio.clamp(config["clip_low_threshold"], config["clip_high_threshold"])
+
+
+def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    ratio = log_ratio.detach().exp()
+    bounded = _clip(ratio, config) * advantages
+    clipped = bounded < ratio * advantages
+    # A clipped row has no gradient, even where its ratio overflows.
+    free = log_ratio.masked_fill(clipped, 0).exp() * advantages
+    return torch.where(clipped, bounded, free), clipped
+
+
+def complete_inputs(loss: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """One datum's inputs as flat float32 arrays with defaults filled in, and two more masks.
+
+    `counted` marks the rows that metrics average over, and `needed` those whose logprob the loss reads.
+    """
+    flat = {name: value.astype(np.float32).ravel() for name, value in inputs.items() if name != "target_tokens"}
+    if loss == "cross_entropy":
+        return flat | {"counted": flat["weights"] != 0, "needed": flat["weights"] != 0}
+    # Without a mask, prompt rows are known by their zeros.
+    counted = flat["mask"] != 0 if "mask" in flat else (flat["logprobs"] != 0) | (flat["advantages"] != 0)
+    flat.setdefault("mask", np.ones_like(flat["advantages"]))
+    flat.setdefault("sequence_ratio_mask", counted.astype(np.float32))
+    needed = flat["mask"] != 0 if loss == "dro" else counted | (flat["sequence_ratio_mask"] != 0)
+    return flat | {"counted": counted, "needed": needed}
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums from which a job's metrics follow, however it was cut into passes."""
+
+    loss: float = 0.0
+    tokens: float = 0.0
+    entropy: float = 0.0
+    clipped: float = 0.0
+    log_ratio: float = 0.0
+    gap: float = 0.0
+    max_gap: float = 0.0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return Totals(**sums | {"max_gap": max(self.max_gap, other.max_gap)})
+
+    def metrics(self, loss: str) -> dict[str, float]:
+        metrics = {"loss:sum": self.loss, "loss_tokens:sum": self.tokens}
+        if loss in POLICY_LOSSES:
+            count = max(self.tokens, 1)
+            metrics |= {
+                "entropy:mean": self.entropy / count,
+                "clip_fraction:mean": self.clipped / count,
+                "sampler_kl:mean": -self.log_ratio / count,
+                "sampler_gap:mean": self.gap / count,
+                "sampler_gap:max": self.max_gap,
+            }
+        return metrics
+
+
+def compute_loss(
+    loss: str, config: Config, logprobs_N: Tensor, entropy_N: Tensor, inputs: Mapping[str, Tensor], datum_N: Tensor
+) -> tuple[Tensor, Totals]:
+    """`inputs` are those of `complete_inputs`, joined over datums."""
+    counted = inputs["counted"]
+    if loss == "cross_entropy":
+        total = -(inputs["weights"] * logprobs_N).sum(dtype=torch.float64)
+        return total, Totals(total.item(), counted.sum().item())
+    # Rows that the loss does not read get ratio 1, so that their padding cannot overflow.
+    log_ratio = (logprobs_N - inputs["logprobs"]).where(inputs["needed"], 0)
+    rows = PolicyRows(logprobs_N, log_ratio, inputs["advantages"], inputs["sequence_ratio_mask"], datum_N)
+    objective, clipped = POLICY_LOSSES[loss](rows, config)
+    total = -(objective * inputs["mask"]).sum(dtype=torch.float64)
+    gaps = log_ratio.detach().where(counted, 0)
+    clipped = torch.zeros_like(counted) if clipped is None else clipped & counted
+    sums = [total.detach(), counted.sum(), (entropy_N * counted).sum(), clipped.sum()]
+    sums += [gaps.sum(), gaps.abs().sum(), gaps.abs().max()]
+    return total, Totals(*torch.stack([value.double() for value in sums]).tolist())
