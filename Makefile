@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard proto/tinsmith/v1/*.proto)
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
+	&& find $(1)/tinsmith/v1 -name '*_pb2_grpc.py*' ! -name 'service_*' -delete
+
+.PHONY: setup demo test lint format proto proto-check bench
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/tinsmith demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup proto-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+proto: setup
+	rm -f sdk/tinsmith/v1/*_pb2*
+	$(call PROTOC,sdk)
+
+proto-check: setup
+	rm -rf build/proto && mkdir -p build/proto
+	$(call PROTOC,build/proto)
+	diff -r -x __init__.py -x __pycache__ build/proto/tinsmith/v1 sdk/tinsmith/v1 \
+		|| { echo "The generated code is stale: run make proto"; exit 1; }
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)

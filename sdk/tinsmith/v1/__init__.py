@@ -1,0 +1,1 @@
+"""Code generated from proto/tinsmith/v1 by `make proto`."""
