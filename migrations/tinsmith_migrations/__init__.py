@@ -1,0 +1,1 @@
+"""Alembic migrations of the database. The service applies them when it starts."""
