@@ -52,7 +52,7 @@ def test_prefixes_are_reused_within_a_tenant_and_version_only(engine):
     assert run(engine, sample_job(next_turn)).cached_tokens == 30 + 7
     assert run(engine, sample_job(next_turn, tenant="other")).cached_tokens == 0
     assert run(engine, sample_job(next_turn, version="other")).cached_tokens == 0
-    engine.forget("", "v")
+    engine.forget("v")
     assert run(engine, sample_job(next_turn)).cached_tokens == 0
 
 
@@ -90,7 +90,7 @@ def test_load_chunking_and_preemption_change_no_result(roomy, requests, slots, p
     for seed, (prompt, count, length, adapter, scored, steps) in enumerate(requests):
         options = {"max_tokens": length, "seed": seed, "scored_prompt_tokens": min(scored, len(prompt) - 1)}
         job, twin = (sample_job(prompt, count, learners[adapter], str(adapter), **options) for _ in range(2))
-        roomy.forget("", str(adapter))
+        roomy.forget(str(adapter))
         pairs.append((job, run(roomy, twin)))
         tight.submit(job)
         for _ in range(steps):

@@ -76,9 +76,9 @@ class Engine:
         while self.busy:
             self.step()
 
-    def forget(self, tenant: str, version: str) -> None:
+    def forget(self, version: str) -> None:
         """Free the cached prefixes of weights that will not be sampled again soon."""
-        self._sampler.scheduler.cache.drop((tenant, version))
+        self._sampler.scheduler.forget(version)
 
     def _require_fit(self, length: int) -> None:
         if length > self.context_length:

@@ -87,7 +87,7 @@ def lora_linear(x: Tensor, weight: FrozenWeight, terms: Sequence[Term]) -> Tenso
         return _project(x, weight, terms)[0]
     # The adapters are no inputs of the graph, so the first layer needs a leaf to get a backward call.
     anchor = x.new_empty(0, requires_grad=True) if terms and not x.requires_grad else None
-    y: Tensor = _LoraProduct.apply(x, anchor, weight, terms)
+    y: Tensor = _LoraProduct.apply(x, anchor, weight, terms)  # type: ignore[no-untyped-call]
     return y
 
 

@@ -54,6 +54,10 @@ class PrefixCache:
         """Slots that are free or can be evicted."""
         return self._free_count + self._unused_count
 
+    @property
+    def namespaces(self) -> list[Hashable]:
+        return list(self._roots)
+
     def open(self, namespace: Hashable) -> Lease:
         """Start a sequence. It shares prefixes only within its namespace."""
         if namespace not in self._roots:

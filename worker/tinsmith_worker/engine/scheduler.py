@@ -63,6 +63,11 @@ class Scheduler:
         self.cache.close(sample.lease, sample.tokens[: sample.computed if keep_cached and self._share else 0])
         sample.lease, sample.computed, sample.memo = None, 0, {}
 
+    def forget(self, version: str) -> None:
+        for namespace in self.cache.namespaces:
+            if isinstance(namespace, tuple) and namespace[1] == version:
+                self.cache.drop(namespace)
+
     def reset(self) -> None:
         """After a pass that did not finish, no cached slot can be trusted."""
         for sample in self.running[::-1]:

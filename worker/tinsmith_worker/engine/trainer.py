@@ -48,9 +48,11 @@ class Trainer:
         self._progress[job] = _Progress()
 
     def step(self) -> None:
-        self._end_turn()
-        self._run(self._next_pass())
         self._prune()
+        self._end_turn()
+        if self._queues:
+            self._run(self._next_pass())
+            self._prune()
 
     def _end_turn(self) -> None:
         """Done before a pass and not after one, so that work which came in between goes first."""
@@ -104,12 +106,13 @@ class Trainer:
             settle(job.future, TrainResult(logprobs, progress.totals.metrics(job.loss)))
 
     def _prune(self) -> None:
-        """Drop the rest of failed jobs, and empty queues."""
+        """Drop the rest of failed and cancelled jobs, and empty queues."""
+        self._progress = {job: progress for job, progress in self._progress.items() if not job.future.done()}
         for tenant, lanes in list(self._queues.items()):
             for learner, queue in list(lanes.items()):
-                while queue and queue[0].job not in self._progress:
-                    queue.popleft()
-                if not queue:
+                if any(piece.job not in self._progress for piece in queue):
+                    lanes[learner] = deque(piece for piece in queue if piece.job in self._progress)
+                if not lanes[learner]:
                     del lanes[learner]
             if not lanes:
                 del self._queues[tenant]

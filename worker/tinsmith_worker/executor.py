@@ -1,0 +1,153 @@
+"""What each operation does to a run, the first time and in a replay.
+
+A replay follows recorded outcomes: what failed stays failed, and nothing is recorded or saved again.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from tinsmith.errors import ConflictError, InternalServerError, RequestFailedError, TinsmithError
+from tinsmith.v1 import operations_pb2 as pb
+from tinsmith.v1 import runs_pb2
+from tinsmith_store.blobs import DamagedBlobError
+from tinsmith_store.lease import Lease
+from tinsmith_store.tables import Kind, Operation, Status, weight_version
+
+from . import translate
+from .engine import Adapter, Learner, TrainResult
+from .engine.optimizer import adamw_step
+from .engine_thread import EngineThread
+from .run_state import RunState
+from .write_behind import WriteBehind
+
+PASSES = (Kind.FORWARD, Kind.FORWARD_BACKWARD)
+
+
+class ReplayError(InternalServerError):
+    """An operation that had succeeded could not be repeated, so the run's state is out of reach."""
+
+
+class Executor:
+    """If a method raises, `state` may be ahead of the journal, and the executor must be thrown away."""
+
+    def __init__(
+        self,
+        state: RunState,
+        lease: Lease,
+        thread: EngineThread,
+        writes: WriteBehind,
+        on_weights: Callable[[str, Adapter], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._learner, self._failure = Learner(state.train, lease.run.tenant_id), state.failure
+        self._lease, self._thread, self._writes = lease, thread, writes
+        self._on_weights, self._on_progress = on_weights, on_progress
+
+    @property
+    def state(self) -> RunState:
+        return RunState(self._learner.state, self._failure)
+
+    async def execute(self, operations: Sequence[Operation]) -> None:
+        """Run either one operation, or several forward and backward ones that may share passes."""
+        first = operations[0]
+        if first.kind in PASSES:
+            await self._passes(operations)
+        elif first.status == Status.REFUSED:
+            pass
+        elif first.kind == Kind.OPTIM_STEP:
+            await self._optim_step(first)
+        elif first.kind == Kind.ZERO_GRAD:
+            self._clear_gradient()
+            await self._finish(first, pb.OperationResult())
+        elif first.kind == Kind.FREEZE_WEIGHTS:
+            await self._freeze(first)
+        elif first.kind == Kind.SAVE_CHECKPOINT and first.status == Status.PENDING:
+            await self._save(first)
+
+    async def _passes(self, operations: Sequence[Operation]) -> None:
+        jobs: dict[str, asyncio.Future[TrainResult]] = {}
+        try:
+            for operation in operations:
+                replayed = operation.status == Status.DONE and operation.kind == Kind.FORWARD_BACKWARD
+                if (replayed or operation.status == Status.PENDING) and (request := await self._request(operation)):
+                    job = translate.train_job(request.forward_backward, self._learner)
+                    jobs[operation.id] = self._thread.submit(job)
+            for operation in operations:
+                if operation.id in jobs:
+                    try:
+                        result = await jobs[operation.id]
+                    except Exception as error:
+                        await self._fail(operation, translate.public_error(error))
+                    else:
+                        await self._finish(operation, translate.train_result(result))
+                if operation.error_code and operation.kind == Kind.FORWARD_BACKWARD and not self._failure:
+                    self._failure = f"forward_backward {operation.id} failed: {operation.error_message}"
+        finally:
+            for future in jobs.values():
+                future.cancel()
+
+    async def _optim_step(self, operation: Operation) -> None:
+        if operation.status != Status.FAILED and (request := await self._request(operation)):
+            try:
+                if self._failure:
+                    raise RequestFailedError(self._failure)
+                settings = translate.adam_settings(request.optim_step)
+                self._learner.state, norm = await self._thread.call(adamw_step, self._learner.state, settings)
+            except Exception as error:
+                cause = translate.public_error(error)
+                await self._fail(
+                    operation, type(cause)(f"optim_step applied nothing and cleared the gradient: {cause}")
+                )
+            else:
+                metrics = {"unclipped_grad_l2:mean": norm, "step:max": self._learner.state.step}
+                await self._finish(operation, pb.OperationResult(metrics=metrics))
+        self._clear_gradient()
+
+    async def _freeze(self, operation: Operation) -> None:
+        version, adapter = weight_version(operation.run_id, operation.position), self._learner.state.adapter
+        if operation.status == Status.PENDING:
+            self._on_weights(version, adapter)
+            await asyncio.to_thread(self._lease.finish_freeze, operation)
+            self._on_progress()
+        elif not await asyncio.to_thread(self._lease.sampler_needs_weights, version):
+            return
+        await self._writes.add_sampler(version, adapter)
+
+    async def _save(self, operation: Operation) -> None:
+        if (request := await self._request(operation)) is None:
+            return
+        save, state = request.save_checkpoint, self.state
+        if save.kind == runs_pb2.CHECKPOINT_KIND_SAMPLER:
+            state = RunState.of_weights(state.train.adapter)
+            self._on_weights(weight_version(operation.run_id, operation.position), state.train.adapter)
+        try:
+            await asyncio.to_thread(lambda: self._lease.finish_save(operation, save, state.encode()))
+        except ConflictError as error:
+            await self._fail(operation, error)
+        except OSError as error:
+            await self._fail(operation, InternalServerError(f"the checkpoint could not be written: {error.strerror}"))
+        else:
+            self._on_progress()
+
+    def _clear_gradient(self) -> None:
+        self._learner.state, self._failure = self._learner.state.without_gradient(), None
+
+    async def _request(self, operation: Operation) -> pb.Operation | None:
+        if operation.request_blob is None:
+            return self._lease.request(operation)
+        try:
+            return await asyncio.to_thread(self._lease.request, operation)
+        except DamagedBlobError as error:
+            await self._fail(operation, error)
+            return None
+
+    async def _finish(self, operation: Operation, result: pb.OperationResult) -> None:
+        if operation.status == Status.PENDING:
+            await asyncio.to_thread(self._lease.finish, operation, result)
+            self._on_progress()
+
+    async def _fail(self, operation: Operation, error: TinsmithError) -> None:
+        if operation.status != Status.PENDING:
+            raise ReplayError(f"operation {operation.id} could not be repeated: {error}")
+        await asyncio.to_thread(self._lease.fail, operation, error)
+        self._on_progress()

@@ -1,0 +1,107 @@
+"""Between the protos, which the service has validated and completed, and the engine's types."""
+
+import logging
+
+import numpy as np
+
+from tinsmith._wire import pack_tensor, unpack_tensor
+from tinsmith.errors import InternalServerError, RequestFailedError, TinsmithError
+from tinsmith.v1 import operations_pb2, sampling_pb2
+
+from .engine import (
+    AdamSettings,
+    Adapter,
+    EngineError,
+    Example,
+    Learner,
+    SampleJob,
+    SampleResult,
+    SamplingOptions,
+    TopK,
+    TrainJob,
+    TrainResult,
+)
+
+logger = logging.getLogger(__name__)
+
+
+def train_job(request: operations_pb2.ForwardBackward, learner: Learner) -> TrainJob:
+    examples = [
+        Example(
+            unpack_tensor(datum.model_input),
+            {name: unpack_tensor(tensor) for name, tensor in datum.loss_fn_inputs.items()},
+        )
+        for datum in request.data
+    ]
+    return TrainJob(
+        learner,
+        examples,
+        request.loss_fn,
+        dict(request.loss_fn_config),
+        backward=not request.forward_only,
+        all_logprobs=not request.skip_unused_logprobs,
+        first_index=request.first_datum,
+    )
+
+
+def train_result(result: TrainResult) -> operations_pb2.OperationResult:
+    return operations_pb2.OperationResult(logprobs=map(pack_tensor, result.logprobs), metrics=result.metrics)
+
+
+def adam_settings(step: operations_pb2.OptimStep) -> AdamSettings:
+    return AdamSettings(step.learning_rate, step.beta1, step.beta2, step.eps, step.weight_decay, step.grad_clip_norm)
+
+
+def sample_job(request: sampling_pb2.SampleRequest, adapter: Adapter | None, tenant: str) -> SampleJob:
+    params = request.params
+    options = SamplingOptions(
+        max_tokens=params.max_tokens,
+        seed=params.seed % 2**64,
+        temperature=params.temperature,
+        top_k=max(params.top_k, 0),
+        top_p=params.top_p,
+        stop_at_eos=not params.ignore_eos,
+        stop_tokens=frozenset(params.stop_tokens),
+        stop_strings=tuple(params.stop_strings),
+        processed_logprobs=params.logprobs_mode == sampling_pb2.LOGPROBS_MODE_PROCESSED,
+        top_sample_logprobs=request.topk_sample_logprobs,
+        scored_prompt_tokens=request.prompt_logprobs_last_n,
+        top_prompt_logprobs=request.topk_prompt_logprobs,
+    )
+    prompt = unpack_tensor(request.prompt).astype(np.int64)
+    return SampleJob(prompt, request.num_samples, options, adapter, request.sampler_id, tenant)
+
+
+def sample_response(request: sampling_pb2.SampleRequest, result: SampleResult) -> sampling_pb2.SampleResponse:
+    sequences = [
+        sampling_pb2.SampledSequence(
+            tokens=pack_tensor(completion.tokens.astype(np.int32)),
+            logprobs=pack_tensor(completion.logprobs),
+            stop_reason=sampling_pb2.STOP_REASON_STOP if completion.stopped else sampling_pb2.STOP_REASON_LENGTH,
+            topk_logprobs=_top_k(completion.top),
+        )
+        for completion in result.completions
+    ]
+    return sampling_pb2.SampleResponse(
+        sequences=sequences,
+        weight_version=request.sampler_id,
+        prompt_logprobs=pack_tensor(result.prompt_logprobs) if request.include_prompt_logprobs else None,
+        topk_prompt_logprobs=_top_k(result.prompt_top),
+        prompt_cache_hit_tokens=result.cached_tokens,
+    )
+
+
+def public_error(error: Exception) -> TinsmithError:
+    """What the user is told."""
+    if isinstance(error, TinsmithError):
+        return error
+    if isinstance(error, EngineError):
+        return RequestFailedError(str(error))
+    logger.error("unexpected error", exc_info=error)
+    return InternalServerError(f"the worker failed with {type(error).__name__}; the service's log has the details")
+
+
+def _top_k(top: TopK | None) -> sampling_pb2.TopK | None:
+    if top is None:
+        return None
+    return sampling_pb2.TopK(tokens=pack_tensor(top.tokens.astype(np.int32)), logprobs=pack_tensor(top.logprobs))

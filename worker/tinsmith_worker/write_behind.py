@@ -1,0 +1,64 @@
+"""Stores a run's sampler weights and snapshots off the hot path."""
+
+import asyncio
+import logging
+
+from tinsmith_store.lease import Lease, LeaseLostError
+
+from .engine import Adapter
+from .run_state import RunState
+
+logger = logging.getLogger(__name__)
+
+MAX_UNSTORED_SAMPLERS = 4
+RETRY_SECONDS = 2
+
+
+class WriteBehind:
+    """Samplers go first: once a snapshot has passed one, no replay could rebuild it."""
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self.samplers: dict[str, Adapter] = {}
+        self._snapshot: tuple[int, RunState] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def add_sampler(self, version: str, adapter: Adapter) -> None:
+        self.samplers[version] = adapter
+        self._start()
+        if len(self.samplers) > MAX_UNSTORED_SAMPLERS:
+            await self.flush()
+
+    def add_snapshot(self, position: int, state: RunState) -> None:
+        """Takes the place of one that is still waiting."""
+        self._snapshot = position, state
+        self._start()
+
+    async def flush(self) -> None:
+        if self._task is not None:
+            await asyncio.shield(self._task)
+
+    def _start(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._write_all())
+
+    async def _write_all(self) -> None:
+        while self.samplers or self._snapshot:
+            try:
+                await self._write_one()
+            except LeaseLostError:
+                self.samplers, self._snapshot = {}, None
+            except Exception as error:
+                logger.warning("run %s: cannot store its state, and will try again: %s", self._lease.run.id, error)
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _write_one(self) -> None:
+        if self.samplers:
+            version, adapter = next(iter(self.samplers.items()))
+            await asyncio.to_thread(lambda: self._lease.store_sampler(version, RunState.of_weights(adapter).encode()))
+            del self.samplers[version]
+        elif snapshot := self._snapshot:
+            position, state = snapshot
+            await asyncio.to_thread(lambda: self._lease.store_snapshot(position, state.encode()))
+            if self._snapshot is snapshot:
+                self._snapshot = None
