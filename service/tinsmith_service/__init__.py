@@ -1,0 +1,1 @@
+"""The job API. It never imports torch: workers do the compute."""

@@ -1,0 +1,1 @@
+"""Front ends: thin translations onto the core."""

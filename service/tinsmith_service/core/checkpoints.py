@@ -1,0 +1,75 @@
+"""Finding, listing and deleting checkpoints. Saving one is an operation of its run."""
+
+import time
+
+from sqlalchemy import Select, or_, select
+from sqlalchemy.orm import Session
+
+from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath, show
+from tinsmith.errors import BadRequestError, NotFoundError
+from tinsmith.v1 import runs_pb2
+from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.store import Store
+from tinsmith_store.tables import Checkpoint, Run
+
+from .common import paged, threaded, timestamp
+from .tenants import Caller
+
+_KINDS = {name: kind for kind, name in CHECKPOINT_KINDS.items()}
+
+
+class Checkpoints:
+    def __init__(self, store: Store) -> None:
+        self._db = store.db
+
+    @threaded
+    def list(self, caller: Caller, request: pb.ListCheckpointsRequest) -> pb.ListCheckpointsResponse:
+        query = owned_checkpoints(caller)
+        with self._db.read() as session:
+            if request.run_id:
+                # A deleted run still answers here, since its checkpoints may have been kept.
+                run = session.get(Run, request.run_id)
+                if run is None or run.tenant_id != caller.tenant_id:
+                    raise NotFoundError(f"there is no run {show(request.run_id)}")
+                query = query.where(Checkpoint.run_id == run.id)
+            rows, cursor = paged(session, query, request.page)
+            checkpoints = [describe_checkpoint(row, session.get_one(Run, row.run_id)) for row in rows]
+        return pb.ListCheckpointsResponse(checkpoints=checkpoints, cursor=cursor)
+
+    @threaded
+    def delete(self, caller: Caller, request: pb.DeleteCheckpointRequest) -> pb.DeleteCheckpointResponse:
+        with self._db.write() as session:
+            session.delete(find_checkpoint(session, caller, request.path)[0])
+        return pb.DeleteCheckpointResponse()
+
+
+def owned_checkpoints(caller: Caller) -> Select[Checkpoint]:
+    """Newest first."""
+    live = or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > time.time())
+    query = select(Checkpoint).join(Run).where(Run.tenant_id == caller.tenant_id, live)
+    return query.order_by(Checkpoint.created_at.desc(), Checkpoint.run_id, Checkpoint.position)
+
+
+def find_checkpoint(session: Session, caller: Caller, path: str, base_model: str = "") -> tuple[Checkpoint, Run]:
+    """A checkpoint and the run that saved it. If the caller names a base model, it must be that run's."""
+    query = owned_checkpoints(caller).where(
+        *(getattr(Checkpoint, part) == value for part, value in CheckpointPath.parse(path)._asdict().items())
+    )
+    if (checkpoint := session.scalar(query)) is None:
+        raise NotFoundError(f"there is no checkpoint {show(path)}")
+    run = session.get_one(Run, checkpoint.run_id)
+    if base_model and base_model != run.base_model:
+        raise BadRequestError(f"base_model is {show(base_model)}, but {path} was trained on {run.base_model}")
+    return checkpoint, run
+
+
+def describe_checkpoint(checkpoint: Checkpoint, run: Run) -> runs_pb2.Checkpoint:
+    return runs_pb2.Checkpoint(
+        path=str(CheckpointPath(run.id, checkpoint.kind, checkpoint.name)),
+        kind=_KINDS[checkpoint.kind],
+        base_model=run.base_model,
+        size_bytes=checkpoint.size_bytes,
+        user_metadata=checkpoint.user_metadata,
+        create_time=timestamp(checkpoint.created_at),
+        expire_time=timestamp(checkpoint.expires_at),
+    )

@@ -1,0 +1,137 @@
+"""Creating, attaching to, listing and deleting runs."""
+
+import secrets
+
+from sqlalchemy import Select, delete, select
+from sqlalchemy.orm import Session
+
+from tinsmith._wire import show
+from tinsmith.errors import BadRequestError, ConflictError, NotFoundError
+from tinsmith.v1 import runs_pb2
+from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store import journal
+from tinsmith_store.store import Store
+from tinsmith_store.tables import Checkpoint, Run
+
+from .checkpoints import describe_checkpoint, find_checkpoint, owned_checkpoints
+from .common import fingerprint, paged, threaded, timestamp
+from .models import Models
+from .tenants import Caller
+from .validation.checks import check_metadata, check_request_id
+from .validation.training import complete_lora
+from .workers import Wakeups, Workers
+
+
+class Runs:
+    def __init__(self, store: Store, models: Models, workers: Workers, wakeups: Wakeups) -> None:
+        self._db, self._models, self._workers, self._wakeups = store.db, models, workers, wakeups
+
+    @threaded
+    def create(self, caller: Caller, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
+        check_request_id(request.request_id)
+        check_metadata(request.user_metadata)
+        earlier = select(Run).where(Run.tenant_id == caller.tenant_id, Run.request_id == request.request_id)
+        with self._db.write() as session:
+            if (run := session.scalar(earlier)) is None:
+                run = _continued(session, caller, request) if request.state_path else _fresh(request)
+                self._models.require(session, run.base_model)
+                run.id, run.tenant_id = f"run-{secrets.token_hex(8)}", caller.tenant_id
+                run.request_id = run.writer_id = request.request_id
+                run.request_sha256, run.user_metadata = fingerprint(request), dict(request.user_metadata)
+                session.add(run)
+                session.flush()
+            elif run.request_sha256 != fingerprint(request):
+                raise ConflictError(f"request_id {show(request.request_id)} was used before with other content")
+            return pb.CreateRunResponse(run=_describe(session, caller, run), epoch=1)
+
+    @threaded
+    def attach(self, caller: Caller, request: pb.AttachRunRequest) -> pb.AttachRunResponse:
+        check_request_id(request.request_id)
+        with self._db.write() as session:
+            run = find_run(session, caller, request.run_id, for_update=True)
+            self._models.require(session, run.base_model)
+            journal.attach(session, run, request.request_id)
+            return pb.AttachRunResponse(run=_describe(session, caller, run), epoch=run.epoch)
+
+    @threaded
+    def get(self, caller: Caller, request: pb.GetRunRequest) -> pb.GetRunResponse:
+        with self._db.read() as session:
+            return pb.GetRunResponse(run=_describe(session, caller, find_run(session, caller, request.run_id)))
+
+    @threaded
+    def list(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
+        with self._db.read() as session:
+            runs, cursor = paged(session, _owned(caller).order_by(Run.created_at.desc(), Run.id), request.page)
+            return pb.ListRunsResponse(runs=[_describe(session, caller, run) for run in runs], cursor=cursor)
+
+    async def delete(self, caller: Caller, request: pb.DeleteRunRequest) -> pb.DeleteRunResponse:
+        run = await self._close(caller, request)
+        self._workers.release(run.base_model, run.id)
+        self._wakeups.notify(run.id)
+        return pb.DeleteRunResponse()
+
+    @threaded
+    def _close(self, caller: Caller, request: pb.DeleteRunRequest) -> Run:
+        with self._db.write() as session:
+            run = find_run(session, caller, request.run_id, for_update=True)
+            if request.delete_checkpoints:
+                session.execute(delete(Checkpoint).where(Checkpoint.run_id == run.id))
+            journal.close(session, run)
+        return run
+
+
+def find_run(session: Session, caller: Caller, run_id: str, for_update: bool = False) -> Run:
+    """Another tenant's run gives the same error as none at all."""
+    query = _owned(caller).where(Run.id == run_id)
+    if (run := session.scalar(query.with_for_update() if for_update else query)) is None:
+        raise NotFoundError(f"there is no run {show(run_id)}; it never existed or was deleted")
+    return run
+
+
+def _owned(caller: Caller) -> Select[Run]:
+    return select(Run).where(Run.tenant_id == caller.tenant_id, Run.deleted_at.is_(None))
+
+
+def _fresh(request: pb.CreateRunRequest) -> Run:
+    if request.with_optimizer:
+        raise BadRequestError("with_optimizer needs a state_path")
+    seed = request.lora.seed if request.lora.HasField("seed") else secrets.randbits(63)
+    return Run(base_model=request.base_model, lora=complete_lora(request.lora), seed=seed)
+
+
+def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -> Run:
+    """The run names the checkpoint's blob as its state, which pins it until the first snapshot."""
+    if request.HasField("lora"):
+        raise BadRequestError("lora cannot be set together with state_path: the checkpoint brings its own")
+    checkpoint, source = find_checkpoint(session, caller, request.state_path, request.base_model)
+    if checkpoint.kind != "weights":
+        raise BadRequestError(
+            f"state_path {request.state_path} is a sampler checkpoint, not a training state; "
+            "use a path from save_state, of the form tinsmith://RUN/weights/NAME"
+        )
+    return Run(
+        base_model=source.base_model,
+        lora=source.lora,
+        seed=source.seed,
+        state_blob=checkpoint.blob,
+        state_weights_only=not request.with_optimizer,
+    )
+
+
+def _describe(session: Session, caller: Caller, run: Run) -> runs_pb2.Run:
+    def newest(kind: str) -> runs_pb2.Checkpoint | None:
+        query = owned_checkpoints(caller).where(Checkpoint.run_id == run.id, Checkpoint.kind == kind)
+        checkpoint = session.scalar(query.limit(1))
+        return describe_checkpoint(checkpoint, run) if checkpoint else None
+
+    return runs_pb2.Run(
+        id=run.id,
+        base_model=run.base_model,
+        owner=caller.tenant_name,
+        lora=runs_pb2.LoraConfig(seed=run.seed, **run.lora),
+        user_metadata=run.user_metadata,
+        create_time=timestamp(run.created_at),
+        last_request_time=timestamp(run.last_request_at),
+        last_checkpoint=newest("weights"),
+        last_sampler_checkpoint=newest("sampler_weights"),
+    )

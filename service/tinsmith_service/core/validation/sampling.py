@@ -1,0 +1,68 @@
+"""A sample request."""
+
+import secrets
+
+import numpy as np
+
+from tinsmith.errors import BadRequestError
+from tinsmith.v1 import sampling_pb2 as pb
+from tinsmith_store.tables import Model
+
+from .checks import check_token_ids, in_range, refuse_unknown_fields, sequence_length, set_defaults
+
+MAX_SAMPLES = 10_000
+MAX_TOP_LOGPROBS = 256
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 256
+MAX_LOGPROBS = 1 << 25
+"""In one response, if every sample runs to its limit."""
+
+
+def complete_sample(request: pb.SampleRequest, model: Model) -> None:
+    """Afterwards `prompt_logprobs_last_n` is the number of prompt tokens to score, which may be 0."""
+    refuse_unknown_fields(request)
+    length = sequence_length("prompt", request.prompt, model)
+    set_defaults(request, num_samples=1)
+    in_range("num_samples", request.num_samples, 1, MAX_SAMPLES)
+    for name in ("topk_prompt_logprobs", "topk_sample_logprobs"):
+        in_range(name, getattr(request, name), 0, min(MAX_TOP_LOGPROBS, model.vocab_size))
+
+    scores_prompt = request.include_prompt_logprobs or request.topk_prompt_logprobs > 0
+    if request.HasField("prompt_logprobs_last_n"):
+        if not scores_prompt:
+            raise BadRequestError("prompt_logprobs_last_n needs include_prompt_logprobs or topk_prompt_logprobs")
+        in_range("prompt_logprobs_last_n", request.prompt_logprobs_last_n, 1)
+    request.prompt_logprobs_last_n = min(request.prompt_logprobs_last_n or length, length - 1) if scores_prompt else 0
+
+    _complete_params(request.params, length, scores_prompt, model)
+    logprobs = request.num_samples * request.params.max_tokens * (1 + request.topk_sample_logprobs)
+    logprobs += request.prompt_logprobs_last_n * (1 + request.topk_prompt_logprobs)
+    if logprobs > MAX_LOGPROBS:
+        raise BadRequestError(
+            f"the response could hold {logprobs} logprobs and the limit is {MAX_LOGPROBS}; "
+            "lower num_samples, max_tokens or the top-k logprobs"
+        )
+
+
+def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool, model: Model) -> None:
+    # The seed is set here so that a request which is run again after a crash draws the same tokens.
+    room = model.context_length - length
+    set_defaults(params, max_tokens=max(room, 1), seed=secrets.randbits(63), temperature=1, top_k=-1, top_p=1)
+    in_range("max_tokens", params.max_tokens, 0 if scores_prompt else 1)
+    if params.max_tokens > room:
+        raise BadRequestError(
+            f"the prompt's {length} tokens and max_tokens {params.max_tokens} exceed "
+            f"the context length of {model.context_length}"
+        )
+    in_range("temperature", params.temperature, 0, 1_000_000)
+    in_range("top_p", params.top_p, 0, 1, above=True)
+    if params.top_k < 1 and params.top_k != -1:
+        raise BadRequestError(f"top_k is {params.top_k}; it must be at least 1, or -1 to keep every token")
+    if params.logprobs_mode not in pb.LogprobsMode.values():
+        raise BadRequestError(f"logprobs_mode is {params.logprobs_mode}; it must be raw or processed")
+    check_token_ids("stop", np.array(params.stop_tokens, dtype=np.int64), model)
+    in_range("the number of stop strings", len(params.stop_strings), 0, MAX_STOP_STRINGS)
+    for index, stop in enumerate(params.stop_strings):
+        in_range(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
+    if params.stop_strings and model.tokenizer_blob is None:
+        raise BadRequestError(f"stop has strings, but {model.name} has no tokenizer; give token ids")
