@@ -1,0 +1,48 @@
+"""The Tinsmith SDK: write the training loop here, and let the service do the compute."""
+
+from . import types
+from .clients.rest import RestClient
+from .clients.sampling import SamplingClient
+from .clients.service import ServiceClient
+from .clients.training import TrainingClient
+from .datums import chat_prompt, datum_from_messages, datums_from_samples, group_advantages
+from .errors import (
+    APIConnectionError,
+    APITimeoutError,
+    AuthenticationError,
+    BadRequestError,
+    ConflictError,
+    InternalServerError,
+    NotFoundError,
+    PermissionDeniedError,
+    RequestFailedError,
+    TinkerError,
+    TinsmithError,
+)
+from .futures import APIFuture
+from .types import *  # noqa: F403
+
+__all__ = [
+    "APIConnectionError",
+    "APIFuture",
+    "APITimeoutError",
+    "AuthenticationError",
+    "BadRequestError",
+    "ConflictError",
+    "InternalServerError",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "RequestFailedError",
+    "RestClient",
+    "SamplingClient",
+    "ServiceClient",
+    "TinkerError",
+    "TinsmithError",
+    "TrainingClient",
+    "chat_prompt",
+    "datum_from_messages",
+    "datums_from_samples",
+    "group_advantages",
+    "types",
+]
+__all__ += types.__all__

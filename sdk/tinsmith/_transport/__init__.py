@@ -1,0 +1,1 @@
+"""How calls travel: the connection, retries, order and bundling."""

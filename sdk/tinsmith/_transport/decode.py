@@ -1,0 +1,92 @@
+"""From protos to the SDK's types."""
+
+import math
+from collections.abc import Sequence
+from datetime import UTC
+from typing import TypeVar
+
+from .. import types
+from .._wire import CheckpointPath, unpack_tensor
+from ..types.sampling import TopLogprobs
+from ..v1 import common_pb2, operations_pb2, runs_pb2, sampling_pb2, service_pb2
+
+T = TypeVar("T")
+
+
+def batch_output(loss_fn: str, chunks: Sequence[operations_pb2.OperationResult]) -> types.ForwardBackwardOutput:
+    outputs = [{"logprobs": types.TensorData(unpack_tensor(tensor))} for chunk in chunks for tensor in chunk.logprobs]
+    weights = [chunk.metrics["loss_tokens:sum"] for chunk in chunks]
+    metrics = {}
+    for name in sorted(chunks[0].metrics):
+        values = [chunk.metrics[name] for chunk in chunks]
+        if name.endswith(":mean"):
+            metrics[name] = sum(v * w for v, w in zip(values, weights, strict=True)) / max(sum(weights), 1)
+        else:
+            metrics[name] = max(values) if name.endswith(":max") else sum(values)
+    return types.ForwardBackwardOutput(loss_fn, outputs, metrics)
+
+
+def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -> types.SampleResponse:
+    def aligned(last: list[T]) -> list[T | None]:
+        return [*[None] * (prompt_length - len(last)), *last]
+
+    sequences = [
+        types.SampledSequence(
+            tokens=unpack_tensor(sequence.tokens).tolist(),
+            logprobs=unpack_tensor(sequence.logprobs).tolist(),
+            stop_reason="stop" if sequence.stop_reason == sampling_pb2.STOP_REASON_STOP else "length",
+            weight_version=response.weight_version,
+            topk_logprobs=_top_k(sequence.topk_logprobs) if sequence.HasField("topk_logprobs") else None,
+        )
+        for sequence in response.sequences
+    ]
+    scored, ranked = response.HasField("prompt_logprobs"), response.HasField("topk_prompt_logprobs")
+    return types.SampleResponse(
+        sequences=sequences,
+        weight_version=response.weight_version,
+        prompt_logprobs=aligned(unpack_tensor(response.prompt_logprobs).tolist()) if scored else None,
+        topk_prompt_logprobs=aligned(_top_k(response.topk_prompt_logprobs)) if ranked else None,
+        prompt_cache_hit_tokens=response.prompt_cache_hit_tokens,
+    )
+
+
+def _top_k(top: sampling_pb2.TopK) -> list[TopLogprobs]:
+    rows = zip(unpack_tensor(top.tokens).tolist(), unpack_tensor(top.logprobs).tolist(), strict=True)
+    return [[pair for pair in zip(*row, strict=True) if pair[1] > -math.inf] for row in rows]
+
+
+def capabilities(response: service_pb2.ListModelsResponse) -> types.GetServerCapabilitiesResponse:
+    return types.GetServerCapabilitiesResponse(
+        [types.SupportedModel(m.name, m.context_length or None, m.vocab_size or None, m.ready) for m in response.models]
+    )
+
+
+def checkpoint(message: runs_pb2.Checkpoint) -> types.Checkpoint:
+    path = CheckpointPath.parse(message.path)
+    return types.Checkpoint(
+        path=message.path,
+        checkpoint_id=f"{path.kind}/{path.name}",
+        checkpoint_type="training" if message.kind == runs_pb2.CHECKPOINT_KIND_TRAINING else "sampler",
+        base_model=message.base_model,
+        time=message.create_time.ToDatetime(UTC),
+        size_bytes=message.size_bytes,
+        user_metadata=dict(message.user_metadata),
+        expires_at=message.expire_time.ToDatetime(UTC) if message.HasField("expire_time") else None,
+    )
+
+
+def training_run(run: runs_pb2.Run) -> types.TrainingRun:
+    return types.TrainingRun(
+        training_run_id=run.id,
+        base_model=run.base_model,
+        model_owner=run.owner,
+        lora_rank=run.lora.rank,
+        last_request_time=run.last_request_time.ToDatetime(UTC),
+        last_checkpoint=checkpoint(run.last_checkpoint) if run.last_checkpoint.path else None,
+        last_sampler_checkpoint=checkpoint(run.last_sampler_checkpoint) if run.last_sampler_checkpoint.path else None,
+        user_metadata=dict(run.user_metadata),
+    )
+
+
+def cursor(message: common_pb2.Cursor) -> types.Cursor:
+    return types.Cursor(message.offset, message.limit, message.total_count)

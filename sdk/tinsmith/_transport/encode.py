@@ -1,0 +1,110 @@
+"""From the SDK's types to protos. The service judges values; only what cannot be sent is refused here."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from .._wire import MAX_MESSAGE_BYTES, pack_tensor, show
+from ..errors import BadRequestError
+from ..types import AdamParams, Datum, ModelInput, SamplingParams
+from ..types.inputs import Tokens, to_array
+from ..v1 import common_pb2, sampling_pb2
+from ..v1 import operations_pb2 as ops
+
+M = TypeVar("M", bound=Message)
+
+CHUNK_DATUMS = 1024
+CHUNK_BYTES = 4 << 20
+MAX_ITEM_BYTES = MAX_MESSAGE_BYTES - (1 << 20)
+
+_MODES = {"raw": sampling_pb2.LOGPROBS_MODE_RAW, "processed": sampling_pb2.LOGPROBS_MODE_PROCESSED}
+
+
+def build(kind: type[M], /, **fields: Any) -> M:
+    """Like the message's constructor, but a value of the wrong type is refused by its field's name."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
+            raise BadRequestError(f"{name} cannot be {show(value)}: {error}") from None
+    return message
+
+
+def require_sendable(message: M, what: str) -> M:
+    if (size := message.ByteSize()) > MAX_ITEM_BYTES:
+        raise BadRequestError(f"{what} takes {size} bytes; the limit is {MAX_ITEM_BYTES}")
+    return message
+
+
+def tokens(values: Tokens) -> common_pb2.Tensor:
+    return pack_tensor(np.array(ModelInput.from_ints(values).to_ints(), dtype=np.int64))
+
+
+def batch(
+    data: Iterable[Datum], loss_fn: str, loss_fn_config: Mapping[str, float] | None, **flags: bool
+) -> list[ops.Operation]:
+    """A batch of any size, cut into chunks that each fit a message."""
+    settings = build(ops.ForwardBackward, loss_fn=loss_fn, loss_fn_config=loss_fn_config, **flags)
+    chunks, size = [ops.Operation(forward_backward=require_sendable(settings, "loss_fn_config"))], 0
+    for index, datum in enumerate(datums(data)):
+        message = _datum(datum, index)
+        chunk = chunks[-1].forward_backward
+        if chunk.data and (len(chunk.data) == CHUNK_DATUMS or size + message.ByteSize() > CHUNK_BYTES):
+            chunk.more_chunks, size = True, 0
+            chunks.append(ops.Operation(forward_backward=settings))
+            chunks[-1].forward_backward.first_datum = index
+        chunks[-1].forward_backward.data.append(message)
+        size += message.ByteSize()
+    return chunks
+
+
+def datums(data: Iterable[Datum]) -> list[Datum]:
+    if not isinstance(data, Iterable):
+        raise BadRequestError(f"data must be a list of Datum, not {type(data).__name__}")
+    data = list(data)
+    for index, datum in enumerate(data):
+        if not isinstance(datum, Datum):
+            raise BadRequestError(f"datum {index} must be a Datum, not {type(datum).__name__}")
+    return data
+
+
+def _datum(datum: Datum, index: int) -> ops.Datum:
+    try:
+        inputs = {str(name): pack_tensor(to_array(values, name)) for name, values in datum.loss_fn_inputs.items()}
+        return require_sendable(ops.Datum(model_input=tokens(datum.model_input), loss_fn_inputs=inputs), "it")
+    except BadRequestError as error:
+        raise BadRequestError(f"datum {index}: {error}") from None
+
+
+def optim_step(params: AdamParams | None) -> ops.Operation:
+    if not isinstance(params, AdamParams):
+        raise BadRequestError(f"optim_step needs AdamParams, not {type(params).__name__}")
+    return ops.Operation(optim_step=build(ops.OptimStep, **vars(params)))
+
+
+def sampling_params(params: SamplingParams) -> sampling_pb2.SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise BadRequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}")
+    if params.logprobs_mode not in _MODES:
+        raise BadRequestError(f"logprobs_mode is {show(params.logprobs_mode)}; it must be 'raw' or 'processed'")
+    stop: Any = params.stop
+    stop = stop.tolist() if hasattr(stop, "tolist") else stop
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
+    if stop is not None and not all(isinstance(each, str | numbers.Integral) for each in stops):
+        raise BadRequestError(f"stop is {show(stop)}; it must be a string, or a list of strings or token ids")
+    return build(
+        sampling_pb2.SamplingParams,
+        max_tokens=params.max_tokens,
+        seed=params.seed,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        stop_strings=[each for each in stops if isinstance(each, str)],
+        stop_tokens=[int(each) for each in stops if isinstance(each, numbers.Integral)],
+        ignore_eos=not stops,
+        logprobs_mode=_MODES[params.logprobs_mode],
+    )

@@ -1,0 +1,37 @@
+"""What the clients made from one `ServiceClient` share."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .._wire import show
+from ..errors import InternalServerError
+from ..v1 import service_pb2 as pb
+from .connection import Connection
+from .sample_stream import SampleStream
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.samples = SampleStream(connection)
+        self._tokenizers: dict[str, Any] = {}
+
+    def tokenizer(self, base_model: str) -> Any:
+        """It comes from the service, so it is the one the worker uses, even for a model in a folder there."""
+        if base_model not in self._tokenizers:
+            from transformers import AutoTokenizer
+
+            request = pb.GetTokenizerRequest(base_model=base_model)
+            files = self.connection.call(self.connection.stub.GetTokenizer, request).files
+            with tempfile.TemporaryDirectory() as name:
+                folder = Path(name).resolve()
+                for relative, content in files.items():
+                    path = (folder / relative).resolve()
+                    if not path.is_relative_to(folder):
+                        raise InternalServerError(f"the service sent a tokenizer file named {show(relative)}")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+                self._tokenizers[base_model] = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizers[base_model].name_or_path = base_model
+        return self._tokenizers[base_model]

@@ -1,0 +1,68 @@
+"""What the SDK, the service and the worker agree on beside the protos: tensors, paths and sizes."""
+
+import math
+import re
+import reprlib
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import BadRequestError
+from .v1 import common_pb2 as pb
+from .v1 import runs_pb2
+
+MAX_MESSAGE_BYTES = 64 << 20
+KEY_PATTERN = re.compile(r"tml-[!-~]{1,250}")
+
+_DTYPES: dict[pb.Dtype.ValueType, np.dtype] = {
+    pb.DTYPE_FLOAT32: np.dtype("<f4"),
+    pb.DTYPE_INT32: np.dtype("<i4"),
+    pb.DTYPE_INT64: np.dtype("<i8"),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+
+
+def show(value: object) -> str:
+    """A user's value for an error message: quoted, escaped, and short enough for a gRPC status."""
+    return _SHORT.repr(value)
+
+
+def pack_tensor(array: np.ndarray) -> pb.Tensor:
+    return pb.Tensor(dtype=_CODES[array.dtype], shape=array.shape, data=array.tobytes())
+
+
+def unpack_tensor(tensor: pb.Tensor, field: str = "tensor") -> np.ndarray:
+    """A read-only view of the tensor's bytes."""
+    if tensor.dtype not in _DTYPES:
+        raise BadRequestError(f"{field} needs a dtype of float32, int32 or int64")
+    dtype, data = _DTYPES[tensor.dtype], tensor.data
+    shape = tuple(tensor.shape) or (len(data) // dtype.itemsize,)
+    if len(shape) > 2:
+        raise BadRequestError(f"{field} has {len(shape)} dimensions; the limit is 2")
+    if math.prod(shape) * dtype.itemsize != len(data):
+        raise BadRequestError(f"{field} has {len(data)} bytes, which is not {dtype.name} of shape {list(shape)}")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+CHECKPOINT_KINDS = {runs_pb2.CHECKPOINT_KIND_TRAINING: "weights", runs_pb2.CHECKPOINT_KIND_SAMPLER: "sampler_weights"}
+
+
+class CheckpointPath(NamedTuple):
+    run_id: str
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"tinsmith://{self.run_id}/{self.kind}/{self.name}"
+
+    @classmethod
+    def parse(cls, path: str) -> "CheckpointPath":
+        match = re.fullmatch(r"(?:tinsmith|tinker)://([^/]+)/(weights|sampler_weights)/([^/]+)", path)
+        if match is None:
+            raise BadRequestError(
+                f"{show(path)} is not a checkpoint path; "
+                "expected tinsmith://RUN/weights/NAME or tinsmith://RUN/sampler_weights/NAME"
+            )
+        return cls(*match.groups())

@@ -1,0 +1,56 @@
+"""The `tinsmith` command. Other packages add commands through the `tinsmith.commands` entry points."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+import click
+
+from .clients.service import ServiceClient
+from .errors import TinsmithError
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *entry_points(group="tinsmith.commands").names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for entry in entry_points(group="tinsmith.commands", name=cmd_name):
+            command: click.Command = entry.load()
+            return command
+        return super().get_command(ctx, cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TinsmithError as error:
+            raise click.ClickException(error.message) from None
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="tinsmith")
+def main() -> None:
+    """A self-hosted post-training service for language models."""
+
+
+@main.command(context_settings={"show_default": True})
+@click.option("--seed", type=click.IntRange(0, 2**31), default=0, help="Fixes the data, the adapter and the samples.")
+@click.option("--steps", type=click.IntRange(1), default=10, help="Steps of GRPO.")
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A chat model's name or folder.")
+def demo(seed: int, steps: int, model: str) -> None:
+    """Start a service and teach a small model a task by RL."""
+    from .recipes.demo.run import run_demo
+
+    run_demo(model, steps, seed)
+
+
+@main.group()
+def keys() -> None:
+    """Manage API keys, on the service at TINSMITH_URL."""
+
+
+@keys.command()
+@click.option("--tenant", required=True, help="Whose key it is. A new name makes a new tenant.")
+def create(tenant: str) -> None:
+    """Make a key and print it. This needs an admin key."""
+    with ServiceClient() as service:
+        click.echo(service.create_rest_client().create_api_key(tenant).result())

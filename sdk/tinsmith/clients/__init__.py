@@ -1,0 +1,1 @@
+"""The clients: `ServiceClient` makes the others."""

@@ -1,0 +1,62 @@
+"""A loss that the user computes: cross-entropy weighted by minus its derivative has the same gradient."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._transport import encode
+from ..errors import BadRequestError
+from ..types import Datum, ForwardBackwardOutput
+from ..types.inputs import to_array
+from ..v1 import operations_pb2 as ops
+
+if TYPE_CHECKING:
+    import torch
+
+CustomLossFn = Callable[[list[Datum], list["torch.Tensor"]], tuple["torch.Tensor", Mapping[str, float]]]
+
+
+class CustomLoss:
+    def __init__(self, data: list[Datum], loss_fn: CustomLossFn) -> None:
+        if not callable(loss_fn):
+            raise BadRequestError(f"loss_fn must be a function of (data, logprobs), not {type(loss_fn).__name__}")
+        for index, datum in enumerate(data):
+            if "target_tokens" not in datum.loss_fn_inputs:
+                raise BadRequestError(f"datum {index}: loss_fn_inputs lacks target_tokens")
+        self._data, self._loss_fn = data, loss_fn
+        # Copies, so that both passes see the same tokens whatever happens to the datums in between.
+        self._inputs = [(d.model_input, to_array(d.loss_fn_inputs["target_tokens"], "target_tokens")) for d in data]
+        self._forward: ForwardBackwardOutput
+
+    def forward_operations(self) -> list[ops.Operation]:
+        return self._cross_entropy([np.zeros(targets.shape) for _, targets in self._inputs], forward_only=True)
+
+    def backward_operations(self, forward: ForwardBackwardOutput) -> list[ops.Operation]:
+        import torch
+
+        logprobs = [output["logprobs"].to_torch().requires_grad_() for output in forward.loss_fn_outputs]
+        returned = self._loss_fn(self._data, logprobs)
+        if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)):
+            raise BadRequestError("loss_fn must return (loss, metrics): a scalar tensor and a dict")
+        loss, metrics = returned
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise BadRequestError("loss_fn must return as its loss a scalar tensor that depends on the logprobs")
+        if not loss.isfinite():
+            raise BadRequestError(f"loss_fn returned a loss of {loss.item()}; it must be finite")
+        gradients = torch.autograd.grad(loss, logprobs, materialize_grads=True)
+        own = {name: float(value) for name, value in metrics.items()} | {"loss:sum": loss.item()}
+        self._forward = replace(forward, loss_fn_output_type="custom", metrics=own)
+        return self._cross_entropy([-gradient for gradient in gradients], skip_unused_logprobs=True)
+
+    def output(self, backward: ForwardBackwardOutput) -> ForwardBackwardOutput:
+        surrogate = {"surrogate_loss:sum": backward.metrics["loss:sum"]}
+        return replace(self._forward, metrics=surrogate | self._forward.metrics)
+
+    def _cross_entropy(self, weights: Sequence[Any], **flags: bool) -> list[ops.Operation]:
+        data = [
+            Datum(model_input, {"target_tokens": targets, "weights": own})
+            for (model_input, targets), own in zip(self._inputs, weights, strict=True)
+        ]
+        return encode.batch(data, "cross_entropy", None, **flags)

@@ -1,0 +1,106 @@
+"""Looking after runs, checkpoints and keys. The name is Tinker's; the calls go over gRPC like all others."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._transport import decode
+from .._transport.connection import Connection
+from .._transport.encode import build
+from .._wire import CheckpointPath
+from ..futures import APIFuture
+from ..types import CheckpointsListResponse, Cursor, GetServerCapabilitiesResponse, TrainingRun, TrainingRunsResponse
+from ..v1 import common_pb2
+from ..v1 import service_pb2 as pb
+from ._twins import awaited_twin
+
+T = TypeVar("T")
+
+PAGE = 1000
+
+
+class RestClient:
+    """Made by `ServiceClient.create_rest_client`. It sees only the key's own tenant. Lists are newest first."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._call, self._stub = connection, connection.call, connection.stub
+
+    def get_server_capabilities(self) -> APIFuture[GetServerCapabilitiesResponse]:
+        return self._start(lambda: decode.capabilities(self._call(self._stub.ListModels, pb.ListModelsRequest())))
+
+    def get_training_run(self, training_run_id: str) -> APIFuture[TrainingRun]:
+        return self._start(lambda: self._get_run(training_run_id))
+
+    def get_training_run_by_tinker_path(self, tinker_path: str) -> APIFuture[TrainingRun]:
+        """The run that saved a checkpoint."""
+        return self._start(lambda: self._get_run(CheckpointPath.parse(tinker_path).run_id))
+
+    def list_training_runs(self, limit: int = 20, offset: int = 0) -> APIFuture[TrainingRunsResponse]:
+        def fetch() -> TrainingRunsResponse:
+            page = build(common_pb2.Page, limit=limit, offset=offset)
+            response = self._call(self._stub.ListRuns, pb.ListRunsRequest(page=page))
+            return TrainingRunsResponse([*map(decode.training_run, response.runs)], decode.cursor(response.cursor))
+
+        return self._start(fetch)
+
+    def delete_training_run(self, training_run_id: str, *, delete_checkpoints: bool = False) -> APIFuture[None]:
+        """End a run: its waiting calls fail and its unnamed samplers close. Checkpoints stay unless asked."""
+
+        def delete() -> None:
+            request = build(pb.DeleteRunRequest, run_id=training_run_id, delete_checkpoints=delete_checkpoints)
+            self._call(self._stub.DeleteRun, request)
+
+        return self._start(delete)
+
+    def list_checkpoints(self, training_run_id: str) -> APIFuture[CheckpointsListResponse]:
+        """All of one run's checkpoints."""
+
+        def fetch() -> CheckpointsListResponse:
+            found = self._list_checkpoints(training_run_id, PAGE, 0).checkpoints
+            page = found
+            while len(page) == PAGE:
+                page = self._list_checkpoints(training_run_id, PAGE, len(found)).checkpoints
+                found = found + page
+            return CheckpointsListResponse(found, Cursor(0, len(found), len(found)))
+
+        return self._start(fetch)
+
+    def list_user_checkpoints(self, limit: int = 100, offset: int = 0) -> APIFuture[CheckpointsListResponse]:
+        """The checkpoints of all runs."""
+        return self._start(lambda: self._list_checkpoints("", limit, offset))
+
+    def delete_checkpoint(self, training_run_id: str, checkpoint_id: str) -> APIFuture[None]:
+        """`checkpoint_id` is KIND/NAME. Runs and samplers that were started from it keep working."""
+        return self.delete_checkpoint_from_tinker_path(f"tinsmith://{training_run_id}/{checkpoint_id}")
+
+    def delete_checkpoint_from_tinker_path(self, tinker_path: str) -> APIFuture[None]:
+        def delete() -> None:
+            self._call(self._stub.DeleteCheckpoint, build(pb.DeleteCheckpointRequest, path=tinker_path))
+
+        return self._start(delete)
+
+    def create_api_key(self, tenant: str) -> APIFuture[str]:
+        """Make a key for a tenant, and the tenant if it is new. Needs an admin key. The key is shown only once."""
+        return self._start(
+            lambda: self._call(self._stub.CreateApiKey, build(pb.CreateApiKeyRequest, tenant=tenant)).key
+        )
+
+    def _start(self, work: Callable[[], T]) -> APIFuture[T]:
+        return APIFuture(self._connection.start(work))
+
+    def _get_run(self, run_id: str) -> TrainingRun:
+        return decode.training_run(self._call(self._stub.GetRun, build(pb.GetRunRequest, run_id=run_id)).run)
+
+    def _list_checkpoints(self, run_id: str, limit: int, offset: int) -> CheckpointsListResponse:
+        request = build(
+            pb.ListCheckpointsRequest, run_id=run_id, page=build(common_pb2.Page, limit=limit, offset=offset)
+        )
+        response = self._call(self._stub.ListCheckpoints, request)
+        return CheckpointsListResponse([*map(decode.checkpoint, response.checkpoints)], decode.cursor(response.cursor))
+
+    get_training_run_async = awaited_twin(get_training_run)
+    get_training_run_by_tinker_path_async = awaited_twin(get_training_run_by_tinker_path)
+    list_training_runs_async = awaited_twin(list_training_runs)
+    list_checkpoints_async = awaited_twin(list_checkpoints)
+    list_user_checkpoints_async = awaited_twin(list_user_checkpoints)
+    delete_checkpoint_async = awaited_twin(delete_checkpoint)
+    delete_checkpoint_from_tinker_path_async = awaited_twin(delete_checkpoint_from_tinker_path)

@@ -1,0 +1,104 @@
+"""Sampling from frozen weights."""
+
+from typing import Any
+
+from .._transport import decode, encode
+from .._transport.session import Session
+from ..futures import APIFuture, ClientFuture, Promise, attempt
+from ..types import SampleResponse, SamplingParams
+from ..types.inputs import Tokens
+from ..v1 import sampling_pb2, service_pb2
+from ._twins import awaited_twin, twin
+
+
+class SamplingClient(ClientFuture):
+    """One version of the weights. It keeps them whatever its run does next."""
+
+    def __init__(self, session: Session, base_model: str, sampler_id: Promise[str]) -> None:
+        self._session, self._base_model, self._sampler_id = session, base_model, sampler_id
+        self._future = APIFuture(sampler_id)
+
+    @property
+    def weight_version(self) -> str:
+        """The id that every sample from these weights carries. Waits until the sampler is open."""
+        return self._future.result()
+
+    def sample(
+        self,
+        prompt: Tokens,
+        num_samples: int,
+        sampling_params: SamplingParams,
+        include_prompt_logprobs: bool = False,
+        topk_prompt_logprobs: int = 0,
+        topk_sample_logprobs: int = 0,
+        *,
+        prompt_logprobs_last_n: int | None = None,
+    ) -> APIFuture[SampleResponse]:
+        """Draw samples. Make many calls before you wait for any: they are batched on the worker.
+
+        Args:
+            prompt: Token ids.
+            num_samples: Each sample has its own random stream.
+            sampling_params: Length, temperature, truncation, stops and seed.
+            include_prompt_logprobs: Also return the raw logprob of each prompt token.
+            topk_prompt_logprobs: Also return this many of the likeliest tokens at each prompt position.
+            topk_sample_logprobs: The same at each sampled position.
+            prompt_logprobs_last_n: Score only the last tokens of the prompt; the rest may come from the cache.
+        """
+        return APIFuture(
+            self._request(
+                prompt,
+                sampling_params,
+                num_samples=num_samples,
+                include_prompt_logprobs=include_prompt_logprobs,
+                topk_prompt_logprobs=topk_prompt_logprobs,
+                topk_sample_logprobs=topk_sample_logprobs,
+                prompt_logprobs_last_n=prompt_logprobs_last_n,
+            )
+        )
+
+    def compute_logprobs(
+        self, prompt: Tokens, prompt_logprobs_last_n: int | None = None
+    ) -> APIFuture[list[float | None]]:
+        """The logprob of each token given those before it. The first token's is None."""
+        fields = {"include_prompt_logprobs": True, "prompt_logprobs_last_n": prompt_logprobs_last_n}
+        response = self._request(prompt, SamplingParams(max_tokens=0), **fields)
+        return APIFuture(response.then(lambda response: response.prompt_logprobs or []))
+
+    def get_tokenizer(self) -> Any:
+        """The base model's transformers tokenizer."""
+        return self._session.tokenizer(self._base_model)
+
+    def get_base_model(self) -> str:
+        return self._base_model
+
+    def _opened(self) -> APIFuture[str]:
+        return self._future
+
+    def _request(self, prompt: Tokens, params: SamplingParams, **fields: Any) -> Promise[SampleResponse]:
+        def start() -> Promise[SampleResponse]:
+            parts = {"prompt": encode.tokens(prompt), "params": encode.sampling_params(params)}
+            request = encode.require_sendable(
+                encode.build(sampling_pb2.SampleRequest, **parts, **fields), "the request"
+            )
+            length = request.prompt.shape[0]
+
+            def send(sampler_id: str) -> Promise[sampling_pb2.SampleResponse]:
+                request.sampler_id = sampler_id
+                return self._session.samples.submit(request)
+
+            return self._sampler_id.chain(send).then(lambda response: decode.sample_response(response, length))
+
+        return attempt(start)
+
+    sample_async = awaited_twin(sample)
+    compute_logprobs_async = awaited_twin(compute_logprobs)
+    get_base_model_async = twin(get_base_model)
+
+
+def open_sampler(session: Session, model_path: str | None, base_model: str | None) -> SamplingClient:
+    request = encode.build(service_pb2.OpenSamplerRequest, checkpoint_path=model_path, base_model=base_model)
+    response = session.connection.call(session.connection.stub.OpenSampler, request)
+    sampler_id: Promise[str] = Promise()
+    sampler_id.set_result(response.sampler_id)
+    return SamplingClient(session, response.base_model, sampler_id)

@@ -1,0 +1,117 @@
+"""The entry point of the SDK."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any, Self
+
+from .._transport.connection import Connection
+from .._transport.encode import build
+from .._transport.endpoint import resolve
+from .._transport.session import Session
+from .._transport.writer import flush_writers
+from ..types import GetServerCapabilitiesResponse
+from ..v1 import runs_pb2
+from ..v1 import service_pb2 as pb
+from ._twins import threaded_twin
+from .rest import RestClient
+from .sampling import SamplingClient, open_sampler
+from .training import TrainingClient
+
+
+class ServiceClient:
+    """A connection to a Tinsmith service. It and the clients it makes are safe to share between threads.
+
+    Args:
+        user_metadata: Added to every run that this client creates.
+        base_url: `grpc://HOST:PORT`, or `grpcs://` for TLS. Default: `TINSMITH_URL`, else this machine.
+        api_key: Default: `TINSMITH_API_KEY`, else the key that a service on this machine made for itself.
+        retry_seconds: How long a call waits for a service that has gone away to come back.
+    """
+
+    def __init__(
+        self,
+        user_metadata: Mapping[str, str] | None = None,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        retry_seconds: float = 600,
+    ) -> None:
+        self._metadata = build(pb.CreateRunRequest, user_metadata=user_metadata)
+        self._connection = Connection(resolve(base_url, api_key), retry_seconds)
+        self._session = Session(self._connection)
+
+    def get_server_capabilities(self) -> GetServerCapabilitiesResponse:
+        """The base models on offer, with their limits."""
+        return self.create_rest_client().get_server_capabilities().result()
+
+    def create_lora_training_client(
+        self,
+        base_model: str,
+        rank: int = 32,
+        seed: int | None = None,
+        train_mlp: bool = True,
+        train_attn: bool = True,
+        train_unembed: bool = True,
+        user_metadata: Mapping[str, str] | None = None,
+        *,
+        alpha: float = 32,
+    ) -> TrainingClient:
+        """Start a run on a new adapter. Its scale is `alpha / rank`, B is zero, and `seed` fixes A."""
+        parts = {"train_mlp": train_mlp, "train_attn": train_attn, "train_unembed": train_unembed}
+        lora = build(runs_pb2.LoraConfig, rank=rank, alpha=alpha, seed=seed, **parts)
+        return self._create_run(base_model=base_model, lora=lora, user_metadata=user_metadata)
+
+    def create_training_client_from_state(
+        self, path: str, base_model: str | None = None, user_metadata: Mapping[str, str] | None = None
+    ) -> TrainingClient:
+        """Start a run from the weights that `save_state` stored, with a new optimizer."""
+        return self._create_run(state_path=str(path), base_model=base_model, user_metadata=user_metadata)
+
+    def create_training_client_from_state_with_optimizer(
+        self, path: str, base_model: str | None = None, user_metadata: Mapping[str, str] | None = None
+    ) -> TrainingClient:
+        """Start a run that goes on exactly where `save_state` was called, pending gradient included."""
+        fields = {"base_model": base_model, "user_metadata": user_metadata}
+        return self._create_run(state_path=str(path), with_optimizer=True, **fields)
+
+    def attach_training_client(self, run_id: str) -> TrainingClient:
+        """Take over a run by its `model_id`, as it stands after every acknowledged call.
+
+        The client that had the run is shut out: its later calls raise `ConflictError`.
+        """
+        request = build(pb.AttachRunRequest, request_id=uuid.uuid4().hex, run_id=run_id)
+        response = self._connection.call(self._connection.stub.AttachRun, request)
+        return TrainingClient(self._session, response.run, response.epoch)
+
+    def create_sampling_client(self, model_path: str | None = None, base_model: str | None = None) -> SamplingClient:
+        """Open a sampler on a checkpoint of either kind, or on the bare base model."""
+        return open_sampler(self._session, model_path, base_model)
+
+    def create_rest_client(self) -> RestClient:
+        """For listing and deleting runs and checkpoints."""
+        return RestClient(self._connection)
+
+    def close(self) -> None:
+        """Send what is queued and hang up. Acknowledged operations still run, and runs can be reattached."""
+        flush_writers(self._connection)
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _create_run(self, **fields: Any) -> TrainingClient:
+        request = pb.CreateRunRequest(request_id=uuid.uuid4().hex, user_metadata=self._metadata.user_metadata)
+        request.MergeFrom(build(pb.CreateRunRequest, **fields))
+        response = self._connection.call(self._connection.stub.CreateRun, request)
+        return TrainingClient(self._session, response.run, response.epoch)
+
+    get_server_capabilities_async = threaded_twin(get_server_capabilities)
+    create_lora_training_client_async = threaded_twin(create_lora_training_client)
+    create_training_client_from_state_async = threaded_twin(create_training_client_from_state)
+    create_training_client_from_state_with_optimizer_async = threaded_twin(
+        create_training_client_from_state_with_optimizer
+    )
+    create_sampling_client_async = threaded_twin(create_sampling_client)

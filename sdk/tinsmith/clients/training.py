@@ -1,0 +1,214 @@
+"""Training one run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from .._transport import decode, encode
+from .._transport.session import Session
+from .._transport.writer import Outcome, Writer
+from ..errors import BadRequestError
+from ..futures import APIFuture, ClientFuture, Promise, attempt, combine
+from ..types import (
+    AdamParams,
+    Datum,
+    ForwardBackwardOutput,
+    GetInfoResponse,
+    LossFnType,
+    ModelData,
+    OptimStepResponse,
+    SaveWeightsForSamplerResponse,
+    SaveWeightsResponse,
+)
+from ..v1 import operations_pb2 as ops
+from ..v1 import runs_pb2
+from ._custom_loss import CustomLoss, CustomLossFn
+from ._twins import awaited_twin, threaded_twin, twin
+from .sampling import SamplingClient, open_sampler
+
+
+class TrainingClient(ClientFuture):
+    """One run. Calls return futures at once, and take effect exactly once, in the order they were made."""
+
+    def __init__(self, session: Session, run: runs_pb2.Run, epoch: int) -> None:
+        self._session, self._run = session, run
+        self._writer = Writer(session.connection, run.id, epoch)
+        self.model_id = run.id
+        """The run's id, by which another process can attach to it."""
+
+    def forward(
+        self,
+        data: Iterable[Datum],
+        loss_fn: LossFnType,
+        loss_fn_config: Mapping[str, float] | None = None,
+        *,
+        skip_unused_logprobs: bool = False,
+    ) -> APIFuture[ForwardBackwardOutput]:
+        """Like `forward_backward`, but the gradient is left alone."""
+        flags = {"forward_only": True, "skip_unused_logprobs": skip_unused_logprobs}
+        return APIFuture(attempt(lambda: self._submit_batch(encode.batch(data, loss_fn, loss_fn_config, **flags))))
+
+    def forward_backward(
+        self,
+        data: Iterable[Datum],
+        loss_fn: LossFnType,
+        loss_fn_config: Mapping[str, float] | None = None,
+        *,
+        skip_unused_logprobs: bool = False,
+    ) -> APIFuture[ForwardBackwardOutput]:
+        """Compute a loss, summed over all tokens and datums, and add its gradient to the run's.
+
+        The batch may be of any size. If any part of it fails, the next `optim_step` applies nothing and fails.
+
+        Args:
+            data: Datums with the inputs that the loss needs.
+            loss_fn: The name of the loss.
+            loss_fn_config: The loss's options, such as `{"clip_high_threshold": 1.28}`.
+            skip_unused_logprobs: Return 0 for the logprobs that the loss does not read, such as a prompt's.
+                That saves their vocabulary projection.
+        """
+        build = partial(encode.batch, data, loss_fn, loss_fn_config, skip_unused_logprobs=skip_unused_logprobs)
+        return APIFuture(self._or_abandon(lambda: self._submit_batch(build())))
+
+    def forward_backward_custom(self, data: Iterable[Datum], loss_fn: CustomLossFn) -> APIFuture[ForwardBackwardOutput]:
+        """Add the gradient of any differentiable function of the target logprobs. This needs torch.
+
+        `loss_fn(data, logprobs)` gets a tensor for each datum and returns `(loss, metrics)`. It runs here, in
+        a background thread, between a forward pass and a backward pass on the service. Later calls on this
+        run wait for it, so it must not wait for one of them.
+        """
+
+        def start() -> Promise[ForwardBackwardOutput]:
+            custom = CustomLoss(encode.datums(data), loss_fn)
+            promise: Promise[ForwardBackwardOutput] = Promise()
+
+            def second_pass(outcomes: list[Outcome]) -> None:
+                def submit() -> Promise[ForwardBackwardOutput]:
+                    forward = combine(outcomes, partial(decode.batch_output, "cross_entropy"))
+                    promise.waiting_for = forward.waiting_for
+                    output = forward.result()
+                    promise.waiting_for = lambda: "the loss function to return"
+                    return self._submit_batch(custom.backward_operations(output), next_in_line=True)
+
+                promise.follow(self._or_abandon(submit, next_in_line=True).then(custom.output))
+
+            self._writer.submit_deferred(custom.forward_operations(), second_pass)
+            return promise
+
+        return APIFuture(self._or_abandon(start))
+
+    def optim_step(
+        self, optim_params: AdamParams | None = None, *, adam_params: AdamParams | None = None
+    ) -> APIFuture[OptimStepResponse]:
+        """Take one AdamW step on the gradient summed since the last, and clear that gradient.
+
+        It applies nothing and fails if there is no gradient, if the gradient is not finite, or if a
+        `forward_backward` has failed since the last step. The run stays usable.
+        """
+
+        def build() -> ops.Operation:
+            if optim_params is not None and adam_params is not None:
+                raise BadRequestError("optim_params and adam_params are two names for one argument; pass one")
+            return encode.optim_step(adam_params if optim_params is None else optim_params)
+
+        return APIFuture(self._submit(build).then(lambda result: OptimStepResponse(dict(result.metrics))))
+
+    def zero_grad(self) -> APIFuture[None]:
+        """Clear the gradient, and the mark that a failed `forward_backward` left."""
+        return APIFuture(self._submit(lambda: ops.Operation(zero_grad=ops.ZeroGrad())).then(lambda _: None))
+
+    def save_state(
+        self,
+        name: str,
+        ttl_seconds: int | None = None,
+        overwrite: bool = False,
+        user_metadata: Mapping[str, str] | None = None,
+    ) -> APIFuture[SaveWeightsResponse]:
+        """Store the adapter, the optimizer and any pending gradient as `tinsmith://RUN/weights/NAME`."""
+        saved = self._save(runs_pb2.CHECKPOINT_KIND_TRAINING, name, ttl_seconds, overwrite, user_metadata)
+        return APIFuture(saved.then(SaveWeightsResponse))
+
+    def save_weights_for_sampler(
+        self,
+        name: str,
+        ttl_seconds: int | None = None,
+        user_metadata: Mapping[str, str] | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> APIFuture[SaveWeightsForSamplerResponse]:
+        """Store the adapter alone as `tinsmith://RUN/sampler_weights/NAME`."""
+        saved = self._save(runs_pb2.CHECKPOINT_KIND_SAMPLER, name, ttl_seconds, overwrite, user_metadata)
+        return APIFuture(saved.then(SaveWeightsForSamplerResponse))
+
+    def save_weights_and_get_sampling_client(self, name: str | None = None) -> SamplingClient:
+        """A sampler on the weights as they are after all earlier calls. It can be used at once.
+
+        Without a name it closes when it has long been idle. With one it is also a sampler checkpoint.
+        """
+        if name is None:
+            frozen = self._submit(lambda: ops.Operation(freeze_weights=ops.FreezeWeights()))
+            sampler_id = frozen.then(lambda result: result.sampler_id)
+        else:
+            sampler_id = self._save(runs_pb2.CHECKPOINT_KIND_SAMPLER, name).chain(
+                lambda path: self._session.connection.start(lambda: self.create_sampling_client(path).weight_version)
+            )
+        return SamplingClient(self._session, self._run.base_model, sampler_id)
+
+    def create_sampling_client(self, model_path: str) -> SamplingClient:
+        """Open a sampler on a checkpoint."""
+        return open_sampler(self._session, model_path, None)
+
+    def get_info(self) -> GetInfoResponse:
+        return GetInfoResponse(self.model_id, ModelData(self._run.base_model), self._run.lora.rank)
+
+    def get_tokenizer(self) -> Any:
+        """The base model's transformers tokenizer."""
+        return self._session.tokenizer(self._run.base_model)
+
+    def __repr__(self) -> str:
+        return f"<TrainingClient {self.model_id} on {self._run.base_model}>"
+
+    def _submit(self, build: Callable[[], ops.Operation]) -> Outcome:
+        return attempt(lambda: self._writer.submit([encode.require_sendable(build(), "the call")])[0])
+
+    def _submit_batch(self, chunks: list[ops.Operation], next_in_line: bool = False) -> Promise[ForwardBackwardOutput]:
+        merge = partial(decode.batch_output, chunks[0].forward_backward.loss_fn)
+        return combine(self._writer.submit(chunks, next_in_line), merge)
+
+    def _or_abandon(
+        self, start: Callable[[], Promise[ForwardBackwardOutput]], next_in_line: bool = False
+    ) -> Promise[ForwardBackwardOutput]:
+        """A batch that cannot even be sent must still stop the step that counts on it."""
+
+        def guarded() -> Promise[ForwardBackwardOutput]:
+            try:
+                return start()
+            except BaseException as error:
+                self._writer.abandon(error, next_in_line)
+                raise
+
+        return attempt(guarded)
+
+    def _save(
+        self,
+        kind: runs_pb2.CheckpointKind.ValueType,
+        name: str,
+        ttl_seconds: int | None = None,
+        overwrite: bool = False,
+        user_metadata: Mapping[str, str] | None = None,
+    ) -> Promise[str]:
+        fields = {"name": name, "ttl_seconds": ttl_seconds, "overwrite": overwrite, "user_metadata": user_metadata}
+        saved = self._submit(
+            lambda: ops.Operation(save_checkpoint=encode.build(ops.SaveCheckpoint, kind=kind, **fields))
+        )
+        return saved.then(lambda result: result.path)
+
+    forward_async = twin(forward)
+    forward_backward_async = twin(forward_backward)
+    forward_backward_custom_async = twin(forward_backward_custom)
+    optim_step_async = twin(optim_step)
+    save_state_async = twin(save_state)
+    save_weights_for_sampler_async = twin(save_weights_for_sampler)
+    get_info_async = twin(get_info)
+    save_weights_and_get_sampling_client_async = awaited_twin(save_weights_and_get_sampling_client)
+    create_sampling_client_async = threaded_twin(create_sampling_client)

@@ -1,0 +1,167 @@
+"""The futures that calls return."""
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, Self, TypeVar
+
+from .errors import APITimeoutError
+
+logger = logging.getLogger("tinsmith")
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Promise(concurrent.futures.Future[T]):
+    """The SDK's own end of a future."""
+
+    def __init__(self, waiting_for: Callable[[], str] = lambda: "the service to answer") -> None:
+        super().__init__()
+        self.waiting_for = waiting_for
+        # An operation in the journal will happen, so a caller who stops waiting must not cancel it.
+        self.set_running_or_notify_cancel()
+
+    def settle(self, compute: Callable[[], T]) -> None:
+        try:
+            value = compute()
+        except Exception as error:
+            self.fail(error)
+        else:
+            with suppress(concurrent.futures.InvalidStateError):  # Closing the client may have come first.
+                self.set_result(value)
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self.set_exception(error)
+
+    def follow(self, other: "Promise[T]") -> None:
+        """End as `other` does."""
+        self.waiting_for = lambda: other.waiting_for()
+        other.add_done_callback(lambda _: self.settle(other.result))
+
+    def then(self, convert: Callable[[T], U]) -> "Promise[U]":
+        return combine([self], lambda values: convert(values[0]))
+
+    def chain(self, start: Callable[[T], "Promise[U]"]) -> "Promise[U]":
+        """Start more work from this result, and end as that work does."""
+        started = self.then(start)
+        promise: Promise[U] = Promise(started.waiting_for)
+        started.add_done_callback(
+            lambda _: promise.fail(error) if (error := started.exception()) else promise.follow(started.result())
+        )
+        return promise
+
+
+def combine(parts: Sequence[Promise[T]], merge: Callable[[list[T]], U]) -> Promise[U]:
+    """Ends when all parts have, with the first part's error or the merged results."""
+    remaining, lock = dict.fromkeys(parts), threading.Lock()
+
+    def waiting_for() -> str:
+        with lock:
+            first = next(iter(remaining), None)
+        return first.waiting_for() if first else "its result to be read"
+
+    def on_done(part: Any) -> None:
+        with lock:
+            del remaining[part]
+            if remaining:
+                return
+        promise.settle(lambda: merge([part.result() for part in parts]))
+
+    promise: Promise[U] = Promise(waiting_for)
+    for part in parts:
+        part.add_done_callback(on_done)
+    return promise
+
+
+def attempt(start: Callable[[], Promise[T]]) -> Promise[T]:
+    """Bad arguments fail the future too, so that a caller meets every error in one place."""
+    try:
+        return start()
+    except Exception as error:
+        promise: Promise[T] = Promise()
+        promise.fail(error)
+        return promise
+
+
+class APIFuture(Generic[T]):
+    """The result of a call that is under way. Read it with `result()`, or await it."""
+
+    def __init__(self, promise: Promise[T]) -> None:
+        self._promise = promise
+        self._was_read = False
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the result. After `timeout` seconds raise `APITimeoutError`; the work goes on."""
+        try:
+            self._promise.exception(timeout)
+        except TimeoutError:
+            raise APITimeoutError(f"not done after {timeout:g} s: waiting for {self.waiting_for}") from None
+        return self.future().result()
+
+    async def result_async(self, timeout: float | None = None) -> T:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The caller's loop has closed.
+                loop.call_soon_threadsafe(ended.set)
+
+        self._promise.add_done_callback(wake)
+        try:
+            await asyncio.wait_for(ended.wait(), timeout)
+        except TimeoutError:
+            if not self.done():
+                raise APITimeoutError(f"not done after {timeout:g} s: waiting for {self.waiting_for}") from None
+        return self.result()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.result_async().__await__()
+
+    def done(self) -> bool:
+        return self._promise.done()
+
+    @property
+    def waiting_for(self) -> str | None:
+        """What holds the call up, in words, or None once it has ended."""
+        return None if self.done() else self._promise.waiting_for()
+
+    def future(self) -> concurrent.futures.Future[T]:
+        """For `concurrent.futures.wait` and `as_completed`."""
+        self._was_read = True
+        return self._promise
+
+    def __repr__(self) -> str:
+        return f"<APIFuture {'done' if self.done() else f'waiting for {self.waiting_for}'}>"
+
+    def __del__(self) -> None:
+        if not self._was_read:
+            self._promise.add_done_callback(_warn_of_failure)
+
+
+def _warn_of_failure(promise: concurrent.futures.Future[Any]) -> None:
+    if error := promise.exception():
+        logger.warning("a Tinsmith call failed and its future was never read: %s", error)
+
+
+class ClientFuture:
+    """A client is also a future of itself, as in Tinker: use it at once, or call `result()` or await it."""
+
+    def _opened(self) -> APIFuture[Any] | None:
+        return None
+
+    def result(self, timeout: float | None = None) -> Self:
+        if opened := self._opened():
+            opened.result(timeout)
+        return self
+
+    async def result_async(self, timeout: float | None = None) -> Self:
+        if opened := self._opened():
+            await opened.result_async(timeout)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.result_async().__await__()

@@ -1,0 +1,1 @@
+"""Training loops over the public SDK, to read and to copy."""

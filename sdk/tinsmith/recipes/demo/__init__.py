@@ -1,0 +1,1 @@
+"""`tinsmith demo`. Start with loop.py, which is all of the RL."""

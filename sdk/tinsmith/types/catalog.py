@@ -1,0 +1,82 @@
+"""Descriptions of models, runs and checkpoints."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class SupportedModel:
+    model_name: str
+    max_context_length: int | None
+    """None, like `vocab_size`, until the model has been loaded once."""
+    vocab_size: int | None
+    ready: bool
+
+
+@dataclass(frozen=True)
+class GetServerCapabilitiesResponse:
+    supported_models: list[SupportedModel]
+
+
+@dataclass(frozen=True)
+class ModelData:
+    model_name: str
+
+
+@dataclass(frozen=True)
+class GetInfoResponse:
+    model_id: str
+    model_data: ModelData
+    lora_rank: int
+    is_lora: bool = True
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    checkpoint_id: str
+    """KIND/NAME."""
+    checkpoint_type: Literal["training", "sampler"]
+    base_model: str
+    time: datetime
+    size_bytes: int
+    user_metadata: dict[str, str]
+    expires_at: datetime | None
+
+    @property
+    def tinker_path(self) -> str:
+        """Tinker's name for `path`."""
+        return self.path
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    training_run_id: str
+    base_model: str
+    model_owner: str
+    lora_rank: int
+    last_request_time: datetime
+    last_checkpoint: Checkpoint | None
+    last_sampler_checkpoint: Checkpoint | None
+    user_metadata: dict[str, str]
+    is_lora: bool = True
+
+
+@dataclass(frozen=True)
+class Cursor:
+    offset: int
+    limit: int
+    total_count: int
+
+
+@dataclass(frozen=True)
+class TrainingRunsResponse:
+    training_runs: list[TrainingRun]
+    cursor: Cursor
+
+
+@dataclass(frozen=True)
+class CheckpointsListResponse:
+    checkpoints: list[Checkpoint]
+    cursor: Cursor

@@ -1,0 +1,44 @@
+"""What sampling calls take and return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+TopLogprobs = list[tuple[int, float]]
+"""The likeliest tokens at one position with their logprobs, best first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = None
+    """None runs to the end of the context."""
+    seed: int | None = None
+    stop: str | Sequence[str] | Sequence[int] | None = None
+    """Strings or token ids that end a sample, beside the model's own end token. `[]` never stops early."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = -1
+    top_p: float = 1.0
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    """`raw` reports the model's own logprobs; `processed` those after temperature, top-k and top-p."""
+
+
+@dataclass(frozen=True)
+class SampledSequence:
+    tokens: list[int]
+    """The stop token or string is among them."""
+    logprobs: list[float]
+    stop_reason: Literal["stop", "length"]
+    weight_version: str
+    """The id of the sampler that made it."""
+    topk_logprobs: list[TopLogprobs] | None = None
+
+
+@dataclass(frozen=True)
+class SampleResponse:
+    sequences: list[SampledSequence]
+    weight_version: str
+    prompt_logprobs: list[float | None] | None = None
+    """Entry i scores prompt token i. It is None for the first token, and for any that was not asked for."""
+    topk_prompt_logprobs: list[TopLogprobs | None] | None = None
+    prompt_cache_hit_tokens: int = 0

@@ -1,0 +1,48 @@
+"""What training calls take and return."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .inputs import TensorData
+
+LossFnType = Literal["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"]
+
+
+@dataclass(frozen=True)
+class AdamParams:
+    """One step of AdamW, as in torch. `grad_clip_norm` bounds the global norm; 0 turns that off."""
+
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-12
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0
+
+
+@dataclass(frozen=True)
+class ForwardBackwardOutput:
+    loss_fn_output_type: str
+    loss_fn_outputs: list[dict[str, TensorData]]
+    """For each datum, `logprobs` shaped like its `target_tokens`."""
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class OptimStepResponse:
+    metrics: dict[str, float]
+
+    @property
+    def grad_norm(self) -> float:
+        """The gradient's global norm before clipping."""
+        return self.metrics["unclipped_grad_l2:mean"]
+
+
+@dataclass(frozen=True)
+class SaveWeightsResponse:
+    path: str
+
+
+@dataclass(frozen=True)
+class SaveWeightsForSamplerResponse:
+    path: str
