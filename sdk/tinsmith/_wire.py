@@ -59,7 +59,7 @@ class CheckpointPath(NamedTuple):
 
     @classmethod
     def parse(cls, path: str) -> "CheckpointPath":
-        match = re.fullmatch(r"(?:tinsmith|tinker)://([^/]+)/(weights|sampler_weights)/([^/]+)", path)
+        match = re.fullmatch(r"(?:tinsmith|tinker)://([^/]+)/(weights|sampler_weights)/([^/]+)", str(path))
         if match is None:
             raise BadRequestError(
                 f"{show(path)} is not a checkpoint path; "

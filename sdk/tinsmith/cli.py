@@ -34,7 +34,7 @@ def main() -> None:
 
 @main.command(context_settings={"show_default": True})
 @click.option("--seed", type=click.IntRange(0, 2**31), default=0, help="Fixes the data, the adapter and the samples.")
-@click.option("--steps", type=click.IntRange(1), default=10, help="Steps of GRPO.")
+@click.option("--steps", type=click.IntRange(1), default=12, help="Steps of GRPO.")
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A chat model's name or folder.")
 def demo(seed: int, steps: int, model: str) -> None:
     """Start a service and teach a small model a task by RL."""

@@ -9,6 +9,7 @@ from .._transport.encode import build
 from .._transport.endpoint import resolve
 from .._transport.session import Session
 from .._transport.writer import flush_writers
+from .._wire import CheckpointPath
 from ..types import GetServerCapabilitiesResponse
 from ..v1 import runs_pb2
 from ..v1 import service_pb2 as pb
@@ -65,14 +66,14 @@ class ServiceClient:
         self, path: str, base_model: str | None = None, user_metadata: Mapping[str, str] | None = None
     ) -> TrainingClient:
         """Start a run from the weights that `save_state` stored, with a new optimizer."""
-        return self._create_run(state_path=str(path), base_model=base_model, user_metadata=user_metadata)
+        return self._create_run(state_path=_checked(path), base_model=base_model, user_metadata=user_metadata)
 
     def create_training_client_from_state_with_optimizer(
         self, path: str, base_model: str | None = None, user_metadata: Mapping[str, str] | None = None
     ) -> TrainingClient:
         """Start a run that goes on exactly where `save_state` was called, pending gradient included."""
         fields = {"base_model": base_model, "user_metadata": user_metadata}
-        return self._create_run(state_path=str(path), with_optimizer=True, **fields)
+        return self._create_run(state_path=_checked(path), with_optimizer=True, **fields)
 
     def attach_training_client(self, run_id: str) -> TrainingClient:
         """Take over a run by its `model_id`, as it stands after every acknowledged call.
@@ -115,3 +116,8 @@ class ServiceClient:
         create_training_client_from_state_with_optimizer
     )
     create_sampling_client_async = threaded_twin(create_sampling_client)
+
+
+def _checked(path: str) -> str:
+    """On the wire an empty path would ask for a new adapter."""
+    return str(CheckpointPath.parse(path))

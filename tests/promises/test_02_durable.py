@@ -1,0 +1,161 @@
+"""Acknowledged means durable: after any crash the run goes on by itself, and its samplers keep working."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+from sqlalchemy import select
+
+import tinsmith
+from tests.support.services import ADAM, Service, batch, close, probe, probe_sampler, train, wait_for
+from tinsmith_store.tables import Operation, Run, Sampler
+
+SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
+
+
+@pytest.fixture(scope="module")
+def fragile(model, tmp_path_factory):
+    """It snapshots only when it stops in order, so every crash is followed by a replay."""
+    with Service(model, tmp_path_factory.mktemp("fragile"), "--snapshot-seconds=1000") as service:
+        yield service
+
+
+def start_run(client, model):
+    return client.create_lora_training_client(model, rank=4, seed=0)
+
+
+def snapshot_position(service, trainer):
+    with service.store.db.read() as session:
+        return session.get(Run, trainer.model_id).state_position
+
+
+def wait_until_journalled(service, trainer, count):
+    def journalled():
+        with service.store.db.read() as session:
+            return session.get(Run, trainer.model_id).last_position >= count
+
+    wait_for(journalled)
+
+
+@contextmanager
+def blobs_unwritable(service):
+    """Stands for a full disk."""
+    folder, aside = service.home / "blobs", service.home / "aside"
+    folder.rename(aside)
+    try:
+        yield
+    finally:
+        aside.rename(folder)
+
+
+def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, model):
+    def restart_in_order():
+        fragile.stop()
+        assert fragile.process.returncode == 0
+        assert snapshot_position(fragile, trainer) > 0
+        fragile.start()
+
+    def restart_after_kill():
+        fragile.kill_everything()
+        fragile.start()
+
+    with fragile.client() as client:
+        expected = probe(train(start_run(client, model), range(20)))
+        trainer, samplers = start_run(client, model), []
+        crashes = {3: fragile.kill_worker, 8: restart_in_order, 14: restart_after_kill}
+        for step in range(20):
+            trainer.forward_backward(batch(step), "cross_entropy").result()
+            if step in crashes:  # With a gradient pending, and a sampler just opened.
+                sampler = trainer.save_weights_and_get_sampling_client()
+                samplers.append((sampler, sampler.sample([1, 2, 3], 4, SEEDED).result().sequences))
+                crashes[step]()
+            assert trainer.optim_step(ADAM).result().metrics["step:max"] == step + 1
+        assert probe(trainer) == expected
+        for sampler, sequences in samplers:
+            again = sampler.sample([1, 2, 3], 4, SEEDED).result().sequences
+            assert [s.tokens for s in again] == [s.tokens for s in sequences]
+
+
+def test_work_in_flight_and_recorded_failures_survive_a_kill(fragile, model):
+    with fragile.client() as client:
+        expected = probe(train(start_run(client, model), range(20)))
+        trainer, marked = train(start_run(client, model), range(5)), start_run(client, model)
+        path = trainer.save_state("once").result().path
+        client.create_rest_client().delete_checkpoint_from_tinker_path(path).result()
+        marked.forward_backward(batch(0), "cross_entropy")
+        with pytest.raises(tinsmith.BadRequestError):
+            marked.forward_backward([], "cross_entropy").result()
+        base = client.create_sampling_client(base_model=model)
+
+        with fragile.worker_frozen():
+            sample = base.sample([1, 2, 3], 4, SEEDED)
+            futures = [
+                future
+                for step in range(5, 20)
+                for future in (trainer.forward_backward(batch(step), "cross_entropy"), trainer.optim_step(ADAM))
+            ]
+            wait_until_journalled(fragile, trainer, 41)
+            fragile.kill_worker()
+        wait_for(lambda: "restart" in futures[0].waiting_for)
+
+        assert futures[-1].result().metrics["step:max"] == 20
+        assert close(probe(trainer), expected)
+        assert [len(sequence.tokens) for sequence in sample.result().sequences] == [20] * 4
+        assert client.create_rest_client().list_checkpoints(trainer.model_id).result().checkpoints == []
+        with pytest.raises(tinsmith.RequestFailedError, match="data is empty"):
+            marked.optim_step(ADAM).result()
+
+
+def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
+    with fragile.client() as client:
+        trainer = train(start_run(client, model), range(3))
+        with blobs_unwritable(fragile):
+            sampler = trainer.save_weights_and_get_sampling_client()
+            expected = probe_sampler(sampler)
+            train(trainer, [3])
+            with pytest.raises(tinsmith.InternalServerError, match="could not be written"):
+                trainer.save_state("no-room").result()
+            fragile.kill_worker()
+        with fragile.store.db.read() as session:
+            assert session.get(Sampler, sampler.weight_version).blob is None
+        assert probe_sampler(sampler) == expected
+        assert probe(trainer) == probe(train(start_run(client, model), range(4)))
+
+
+def test_an_operation_that_keeps_killing_its_worker_is_failed_alone(fragile, model):
+    with fragile.client() as client:
+        deadly, neighbour = start_run(client, model), start_run(client, model)
+        with fragile.worker_frozen():
+            futures = [run.forward_backward(batch(0), "cross_entropy") for run in (deadly, neighbour)]
+            wait_until_journalled(fragile, deadly, 1)
+            wait_until_journalled(fragile, neighbour, 1)
+            with fragile.store.db.write() as session:
+                session.get(Operation, f"{deadly.model_id}:1:1").attempts = 3
+            fragile.kill_worker()
+        with pytest.raises(tinsmith.InternalServerError, match="died 3 times"):
+            futures[0].result()
+        futures[1].result()
+        with fragile.store.db.read() as session:
+            assert session.get(Operation, f"{neighbour.model_id}:1:1").attempts == 1
+        with pytest.raises(tinsmith.RequestFailedError, match="applied nothing"):
+            deadly.optim_step(ADAM).result()
+        assert probe(train(deadly, [1])) == probe(train(start_run(client, model), [1]))
+
+
+def test_kills_among_snapshots_lose_no_step_of_any_run(model, tmp_path):
+    with Service(model, tmp_path, "--snapshot-seconds=0.02") as service, service.client() as client:
+        expected = probe(train(start_run(client, model), range(20)))
+        trainers = [start_run(client, model) for _ in range(3)]
+        threads = [threading.Thread(target=train, args=(trainer, range(20))) for trainer in trainers]
+        for thread in threads:
+            thread.start()
+        for position in (8, 24):
+            wait_for(lambda position=position: snapshot_position(service, trainers[0]) >= position)
+            service.kill_worker()
+        for thread in threads:
+            thread.join()
+        for trainer in trainers:
+            assert close(probe(trainer), expected)
+        with service.store.db.read() as session:
+            query = select(Operation.request).where(Operation.run_id == trainers[0].model_id, Operation.position <= 24)
+            assert set(session.scalars(query)) == {None}

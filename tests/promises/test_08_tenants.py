@@ -1,0 +1,127 @@
+"""No tenant can read, name, slow without bound or corrupt another's work."""
+
+import grpc
+import pytest
+
+import tinsmith
+from tests.support.engines import tokens
+from tests.support.services import ADAM, batch, close, probe, sft_datum, train, wait_for
+from tinsmith._transport import encode
+from tinsmith.v1 import sampling_pb2
+from tinsmith.v1 import service_pb2 as pb
+
+
+@pytest.fixture
+def tenants(service, request):
+    with service.tenant(f"a-{request.node.name}") as first, service.tenant(f"b-{request.node.name}") as second:
+        yield first, second
+
+
+def test_every_call_refuses_another_tenants_ids_and_a_wrong_key(service, client, model, tenants):
+    trainer = train(tenants[0].create_lora_training_client(model, rank=4), [0])
+    run, path, before = trainer.model_id, trainer.save_state("secret").result().path, probe(trainer)
+    sample = sampling_pb2.SampleRequest(
+        sampler_id=trainer.save_weights_and_get_sampling_client().weight_version, prompt=encode.tokens([1])
+    )
+    foreign = {
+        "CreateRun": pb.CreateRunRequest(request_id="r", state_path=path),
+        "AttachRun": pb.AttachRunRequest(request_id="r", run_id=run),
+        "GetRun": pb.GetRunRequest(run_id=run),
+        "DeleteRun": pb.DeleteRunRequest(run_id=run),
+        "SubmitOperations": pb.SubmitOperationsRequest(
+            run_id=run, epoch=1, operations=[{"sequence": 99, "zero_grad": {}}]
+        ),
+        "WaitOperations": pb.WaitOperationsRequest(run_id=run, operation_ids=[f"{run}:1:1"]),
+        "ListCheckpoints": pb.ListCheckpointsRequest(run_id=run),
+        "DeleteCheckpoint": pb.DeleteCheckpointRequest(path=path),
+        "OpenSampler": pb.OpenSamplerRequest(checkpoint_path=path),
+        "Sample": sample,
+    }
+    without_ids = {
+        "ListModels": pb.ListModelsRequest(),
+        "GetTokenizer": pb.GetTokenizerRequest(base_model=model),
+        "ListRuns": pb.ListRunsRequest(),
+        "CreateApiKey": pb.CreateApiKeyRequest(tenant="intruder"),
+    }
+    assert {*foreign, *without_ids, "SampleStream"} == set(
+        pb.DESCRIPTOR.services_by_name["TinsmithService"].methods_by_name
+    )
+
+    stream = [pb.SampleStreamRequest(requests={0: sample})]
+    member_key = client.create_rest_client().create_api_key("outsider").result()
+    for key in (member_key, service.key):
+        with service.raw(key) as call:
+            for method, request in foreign.items():
+                with pytest.raises(grpc.RpcError) as refusal:
+                    call(method, request)
+                assert refusal.value.code() == grpc.StatusCode.NOT_FOUND, method
+            assert "no sampler" in next(call("SampleStream", iter(stream))).outcomes[0].error.message
+    with service.raw("tml-wrong") as call:
+        for method, request in (foreign | without_ids | {"SampleStream": iter(stream)}).items():
+            with pytest.raises(grpc.RpcError) as refusal:
+                next(call(method, request))
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, method
+    assert probe(trainer) == before
+
+
+def test_own_run_does_not_unlock_another_tenants_results(service, model, new_run, tenants):
+    other = train(tenants[0].create_lora_training_client(model, rank=4), [0]).model_id
+    with service.raw() as call, pytest.raises(grpc.RpcError, match="has no operation"):
+        call("WaitOperations", pb.WaitOperationsRequest(run_id=new_run().model_id, operation_ids=[f"{other}:1:1"]))
+
+
+def test_lists_show_one_tenant_and_members_cannot_make_keys(model, tenants):
+    trainer = tenants[0].create_lora_training_client(model, rank=4)
+    trainer.save_state("mine").result()
+    mine, theirs = (tenant.create_rest_client() for tenant in tenants)
+    assert [run.training_run_id for run in mine.list_training_runs().result().training_runs] == [trainer.model_id]
+    assert len(mine.list_user_checkpoints().result().checkpoints) == 1
+    assert theirs.list_training_runs().result().training_runs == []
+    assert theirs.list_user_checkpoints().result().checkpoints == []
+    with pytest.raises(tinsmith.PermissionDeniedError):
+        theirs.create_api_key("admin").result()
+
+
+def test_the_prefix_cache_tells_nothing_of_another_tenants_prompts(model, tenants):
+    first, second = (tenant.create_sampling_client(base_model=model) for tenant in tenants)
+    hits = [
+        sampler.sample(tokens(30), 1, tinsmith.SamplingParams(max_tokens=1)).result().prompt_cache_hit_tokens
+        for sampler in (first, first, second)
+    ]
+    assert hits == [0, 29, 0]
+
+
+def test_one_tenants_nan_fails_that_tenant_alone(service, model, new_run, tenants):
+    good, bad = (tenant.create_lora_training_client(model, rank=4, seed=0) for tenant in tenants)
+    bad.forward_backward(batch(0), "cross_entropy")
+    bad.optim_step(tinsmith.AdamParams(learning_rate=1e37)).result()  # Finite weights that give NaN logits.
+    for step in range(5):
+        with service.worker_frozen():  # So that both tenants' work is waiting when the worker looks.
+            failing = [bad.forward_backward(batch(step), "cross_entropy")]
+            fine = good.forward_backward(batch(step), "cross_entropy")
+            wait_for(lambda futures=(*failing, fine): all("worker" in future.waiting_for for future in futures))
+        failing.append(bad.save_weights_and_get_sampling_client().sample([1, 2], 2, tinsmith.SamplingParams()))
+        good.optim_step(ADAM).result()
+        for future in failing:
+            with pytest.raises(tinsmith.RequestFailedError, match="not finite"):
+                future.result()
+    assert close(probe(good), probe(train(new_run(), range(5))))
+
+
+def test_a_flood_does_not_hold_up_another_tenant(model, tenants):
+    flooder, small = (tenant.create_lora_training_client(model, rank=4) for tenant in tenants)
+    data = [sft_datum(tokens(250, seed)) for seed in range(500)]
+    flood = [flooder.save_weights_and_get_sampling_client().sample([1], 3000, tinsmith.SamplingParams(stop=[]))]
+    flood += [flooder.forward_backward(data, "cross_entropy") for _ in range(8)]
+    wait_for(lambda: "comes before" in flood[-1].waiting_for)
+    sampler = train(small, range(3)).save_weights_and_get_sampling_client()
+    assert len(sampler.sample([1], 4, tinsmith.SamplingParams(max_tokens=8)).result().sequences) == 4
+    assert not flood[0].done()
+    assert not flood[-1].done()
+
+    tenants[0].create_rest_client().delete_training_run(flooder.model_id).result()
+    with pytest.raises(tinsmith.NotFoundError, match="was deleted"):
+        flood[-1].result()
+    tenants[0].close()
+    with pytest.raises(tinsmith.APIConnectionError, match="closed"):
+        flood[0].result()

@@ -1,0 +1,141 @@
+"""`tinsmith serve` as an operator meets it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import grpc
+import psutil
+import pytest
+from click.testing import CliRunner
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+import tinsmith
+from tests.support.models import save_tiny_model
+from tests.support.services import batch, probe, train, wait_for
+from tinsmith._launch import LocalService
+from tinsmith.cli import main
+
+SERVE = [sys.executable, "-m", "tinsmith", "serve", "--http-port=0", "--grpc-port=0"]
+API = "tinsmith.v1.TinsmithService"
+
+
+def get(url):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+            return response.status, json.load(response)
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)
+
+
+def is_serving(url, name):
+    with grpc.insecure_channel(url.removeprefix("grpc://")) as channel:
+        response = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name))
+    return response.status == response.SERVING
+
+
+@contextmanager
+def serving(model, home):
+    process = subprocess.Popen([*SERVE, f"--model={model}", f"--home={home}"])
+    try:
+        wait_for((home / "address.json").exists)
+        yield process, json.loads((home / "address.json").read_text())
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def test_a_first_start_makes_a_key_that_a_local_sdk_finds(model, tmp_path):
+    home = tmp_path / "a home?#%20"
+    with serving(model, home) as (process, urls):
+        assert get(urls["http"] + "/healthz") == (200, {"status": "alive"})
+        waiting = {"status": "waiting", "waiting_for": {model: f"the worker for {model} to load it"}}
+        assert get(urls["http"] + "/readyz") == (503, waiting)
+        assert (is_serving(urls["grpc"], ""), is_serving(urls["grpc"], API)) == (True, False)
+
+        with tinsmith.ServiceClient(base_url=urls["grpc"]) as client:  # It waits for the model by itself.
+            trainer = train(client.create_lora_training_client(model, rank=2), [0])
+            weights = probe(trainer)
+        assert get(urls["http"] + "/readyz") == (200, {"status": "ready"})
+        assert is_serving(urls["grpc"], API)
+        listening = [c.laddr.ip for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
+        assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 2
+
+        key = (home / "admin.key").read_text().strip()
+        assert key.startswith("tml-")
+        assert (home / "admin.key").stat().st_mode & 0o777 == 0o600
+        assert not any(key.encode() in path.read_bytes() for path in home.glob("tinsmith.db*"))
+        [worker] = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0
+        assert not worker.is_running()
+
+    with serving(model, home) as (process, urls):
+        with tinsmith.ServiceClient(base_url=urls["grpc"], api_key=key) as client:
+            assert probe(client.attach_training_client(trainer.model_id)) == weights
+        [worker] = psutil.Process(process.pid).children()
+        process.kill()
+        wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_reflection_describes_the_api(service):
+    with grpc.insecure_channel(service.url.removeprefix("grpc://")) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert API in database.get_services()
+        assert "SubmitOperations" in [
+            method.name for method in database.FindFileContainingSymbol(API).service[0].method
+        ]
+
+
+def test_what_stops_a_start_is_said_without_a_traceback(service, model, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "corrupt").mkdir()
+    (tmp_path / "corrupt" / "tinsmith.db").write_text("not a database, whatever its name says")
+    grpc_port, http_port = (url.rpartition(":")[2] for url in (service.url, service.http_url))
+    for options, environment, words in [
+        ([f"--model={model}", f"--home={service.home}"], {}, "another service is running"),
+        ([f"--model={model}", f"--grpc-port={grpc_port}"], {}, "--grpc-port"),
+        ([f"--model={model}", f"--http-port={http_port}"], {}, "--http-port"),
+        ([f"--model={model}", f"--home={tmp_path / 'corrupt'}"], {}, "cannot open the database"),
+        ([f"--model={model}"], {"TINSMITH_ADMIN_KEY": "secret"}, "must be `tml-`"),
+        ([f"--model={tmp_path / 'empty'}"], {}, f"cannot load {tmp_path / 'empty'}"),
+    ]:
+        command = [*SERVE, f"--home={tmp_path / 'home'}", *options]
+        result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+        assert result.returncode == 1
+        assert words in result.stderr
+        assert "Traceback" not in result.stderr
+
+
+def test_two_models_one_on_the_plain_path_and_without_a_tokenizer(model, tmp_path):
+    hybrid = save_tiny_model("qwen3_5", tmp_path / "hybrid", tokenizer=False)
+    with LocalService([model, hybrid], tmp_path / "home") as service, service.client() as client:
+        for name in (model, hybrid):
+            trainer = client.create_lora_training_client(name, rank=4)
+            before, after = (train(trainer, [0]).forward(batch(0), "cross_entropy").result() for _ in range(2))
+            assert after.metrics["loss:sum"] < before.metrics["loss:sum"]
+        sampler = trainer.save_weights_and_get_sampling_client()
+        samples = sampler.sample([1, 2, 3], 2, tinsmith.SamplingParams(max_tokens=6)).result()
+        output = trainer.forward(tinsmith.datums_from_samples([1, 2, 3], samples, [1, 1]), "ppo").result()
+        assert output.metrics["sampler_gap:max"] < 1e-4
+        with pytest.raises(tinsmith.BadRequestError, match="no tokenizer"):
+            sampler.sample([1], 1, tinsmith.SamplingParams(stop="x")).result()
+        with pytest.raises(tinsmith.NotFoundError, match="no tokenizer"):
+            sampler.get_tokenizer()
+    assert service.log.read_text().count("plain path") == 1
+
+
+def test_the_cli_makes_a_key_for_a_new_tenant(service, model):
+    environment = {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": service.key}
+    key = CliRunner().invoke(main, ["keys", "create", "--tenant", "lab"], env=environment).output.strip()
+    with tinsmith.ServiceClient(base_url=service.url, api_key=key) as client:
+        run_id = client.create_lora_training_client(model).model_id
+        assert client.create_rest_client().get_training_run(run_id).result().model_owner == "lab"
+    refusal = CliRunner().invoke(main, ["keys", "create", "--tenant", "x"], env=environment | {"TINSMITH_API_KEY": key})
+    assert (refusal.exit_code, refusal.output) == (1, "Error: only an admin key can create keys\n")
