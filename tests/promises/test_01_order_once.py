@@ -16,9 +16,10 @@ from tinsmith.v1 import service_pb2 as pb
 
 
 class LossyProxy:
-    """Passes requests on, but cuts the connection in place of every third reply that names a run."""
+    """Passes requests on, but cuts the connection in place of every third reply that holds `marker`."""
 
-    def __init__(self, port):
+    def __init__(self, service, marker):
+        self._marker, port = marker, int(service.url.rpartition(":")[2])
         self.cuts, self._replies, self._port = 0, itertools.count(), port
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"grpc://127.0.0.1:{self.listener.getsockname()[1]}"
@@ -34,7 +35,7 @@ class LossyProxy:
     def _pump(self, source, sink, lossy):
         with suppress(OSError), source:
             while data := source.recv(1 << 16):
-                if lossy and b"run-" in data and next(self._replies) % 3 == 0:
+                if lossy and self._marker in data and next(self._replies) % 3 == 0:
                     self.cuts += 1
                     break
                 sink.sendall(data)
@@ -55,7 +56,7 @@ def test_pipelined_calls_take_effect_in_order(new_run):
 
 
 def test_lost_replies_are_retried_and_nothing_happens_twice(service, model, new_run):
-    proxy = LossyProxy(int(service.url.rpartition(":")[2]))
+    proxy = LossyProxy(service, b"run-")
     with proxy.listener, tinsmith.ServiceClient(base_url=proxy.url, api_key=service.key) as client:
         runs_before = new_run_count(service)
         trainer = client.create_lora_training_client(model, rank=4, seed=0)
@@ -65,6 +66,18 @@ def test_lost_replies_are_retried_and_nothing_happens_twice(service, model, new_
         for _ in range(4):
             assert len(sampler.sample([1, 2], 2, tinsmith.SamplingParams(max_tokens=2)).result().sequences) == 2
     assert proxy.cuts >= 10
+
+
+def test_a_delete_whose_reply_was_lost_succeeds(service, client, new_run):
+    trainer = new_run()
+    path = trainer.save_state("doomed").result().path
+    for call, name in [("delete_checkpoint_from_tinker_path", path), ("delete_training_run", trainer.model_id)]:
+        proxy = LossyProxy(service, b"grpc-status")
+        with proxy.listener, tinsmith.ServiceClient(base_url=proxy.url, api_key=service.key) as lossy:
+            getattr(lossy.create_rest_client(), call)(name).result()
+        assert proxy.cuts == 1
+        with pytest.raises(tinsmith.NotFoundError):
+            getattr(client.create_rest_client(), call)(name).result()
 
 
 def new_run_count(service):

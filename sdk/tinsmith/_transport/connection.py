@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from ..errors import APIConnectionError, from_status
+from ..errors import APIConnectionError, NotFoundError, from_status
 from ..futures import Promise
 from ..v1.service_pb2_grpc import TinsmithServiceStub
 from .endpoint import Endpoint
@@ -50,8 +50,20 @@ class Connection:
         """Why calls are being retried, if they are."""
 
     def call(self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
-        """Retrying is safe: every call reads, or carries a key by which the service knows a repeat."""
+        """Retrying is safe: a call that changes a run carries a key by which the service knows a repeat."""
+        return self._call(method, request, Retry(self))
+
+    def delete(self, method: "grpc.UnaryUnaryMultiCallable[Request, Any]", request: Request) -> None:
         retry = Retry(self)
+        try:
+            self._call(method, request, retry)
+        except NotFoundError:
+            if not retry.repeating:  # Otherwise the try whose reply was lost did the deleting.
+                raise
+
+    def _call(
+        self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request, retry: "Retry"
+    ) -> Response:
         while True:
             try:
                 self.require_open()
@@ -86,6 +98,10 @@ class Retry:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._failing_since: float | None = None
+
+    @property
+    def repeating(self) -> bool:
+        return self._failing_since is not None
 
     def succeeded(self) -> None:
         self._failing_since = None

@@ -47,7 +47,7 @@ class RestClient:
 
         def delete() -> None:
             request = build(pb.DeleteRunRequest, run_id=training_run_id, delete_checkpoints=delete_checkpoints)
-            self._call(self._stub.DeleteRun, request)
+            self._connection.delete(self._stub.DeleteRun, request)
 
         return self._start(delete)
 
@@ -74,7 +74,7 @@ class RestClient:
 
     def delete_checkpoint_from_tinker_path(self, tinker_path: str) -> APIFuture[None]:
         def delete() -> None:
-            self._call(self._stub.DeleteCheckpoint, build(pb.DeleteCheckpointRequest, path=tinker_path))
+            self._connection.delete(self._stub.DeleteCheckpoint, build(pb.DeleteCheckpointRequest, path=tinker_path))
 
         return self._start(delete)
 

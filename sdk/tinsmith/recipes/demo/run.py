@@ -32,7 +32,7 @@ def run_demo(model: str, steps: int, seed: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Unwind, so that the service stops too.
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tinsmith-demo-")))
-        console.print(f"Starting a service with {model} (the first run downloads it)")
+        console.print(f"Starting a service with {model} (the first run downloads it)", soft_wrap=True)
         with console.status("Loading the model"):
             service = stack.enter_context(LocalService([model], home))
         console.print(f'Serving on {service.url}. The task: "{INSTRUCTION}"\n')
