@@ -50,6 +50,12 @@ def test_a_model_that_the_fast_path_gets_wrong_falls_back_with_a_warning(quirk, 
     np.testing.assert_allclose(sampled.logprobs, logprobs[8:], atol=1e-4)
 
 
+def test_a_leak_between_sequences_too_small_for_the_tolerance_is_caught():
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1e-7 * output.cumsum(1))
+    assert "influence each other" in Engine(model, None, CPU).fallback_reason
+
+
 def test_a_folder_without_a_tokenizer_serves_token_ids(tmp_path):
     engine = Engine.load(save_tiny_model("gpt2", tmp_path, tokenizer=False), CPU)
     assert engine.tokenizer is None

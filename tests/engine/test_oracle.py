@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import (
+    count_passes,
     grouped_examples,
     oracle_for,
     random_learner,
@@ -100,8 +101,10 @@ def test_recomputing_and_small_passes_match(architecture, settings):
     engine = tiny_engine(architecture, **settings)
     learner = random_learner(engine)
     oracle = oracle_for(learner, architecture)
+    passes, calls = count_passes(engine), []
+    engine.model.stock.get_submodule(engine.model.sites[0].name).register_forward_hook(lambda *_: calls.append(1))
     assert_agrees(engine, learner, oracle, grouped_examples("gspo", oracle), "gspo", CONFIGS["gspo"])
-    assert engine.model.recompute == ("activation_bytes" in settings)
+    assert len(calls) == len(passes) * (2 if "activation_bytes" in settings else 1) > 1
 
 
 @pytest.mark.parametrize("part", ["attn", "mlp", "unembed"])

@@ -5,10 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import decoders
 
 from tests.support.engines import count_passes, random_learner, run, sample_job, sft_job, tiny_engine, tokens
 from tests.support.models import tiny_model
-from tinsmith_worker.engine import EngineError, NonFiniteError
+from tinsmith_worker.engine import EngineError, NonFiniteError, cached_attention
+from tinsmith_worker.engine.sequence import Results, Sample
 
 
 @pytest.fixture
@@ -27,7 +29,6 @@ def drawn(result):
 
 def assert_all_slots_came_back(engine):
     assert engine._sampler.scheduler.cache.available == engine.budgets.kv_cache_tokens
-    assert not engine._sampler._samples
 
 
 def test_greedy_equals_generate(engine):
@@ -142,14 +143,76 @@ def test_weights_that_give_nan_fail_alone(engine):
     assert_all_slots_came_back(engine)
 
 
-def test_a_pass_that_raises_leaves_no_unfilled_prefix_behind(engine):
+def test_a_pass_that_raises_fails_one_job_and_leaves_no_unfilled_prefix_behind(engine):
     expected = drawn(run(engine, sample_job(tokens(9), 3, version="alone")))
     bad = sample_job([*tokens(9), 10**6])
     engine.submit(bad)
-    engine.drain()
+    bystanders = [sample_job(tokens(9), 3, tenant=tenant) for tenant in ("", "other")]
+    assert [drawn(result) for result in run(engine, *bystanders)] == [expected] * 2
     assert isinstance(bad.future.exception(0), IndexError)
-    result = run(engine, sample_job(tokens(9), 3))
-    assert (drawn(result), result.cached_tokens) == (expected, 0)
+    assert_all_slots_came_back(engine)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_cancelling_a_queued_request_harms_no_other(engine, max_tokens):
+    jobs = [sample_job(tokens(6, seed), 2, max_tokens=max_tokens, scored_prompt_tokens=5) for seed in range(12)]
+    for job in jobs:
+        engine.submit(job)
+    jobs.pop(9).future.cancel()
+    engine.drain()
+    assert [len(job.future.result(0).completions) for job in jobs] == [2] * 11
+
+
+def steps_until(engine, job):
+    engine.submit(job)
+    return next(step for step in range(10_000) if job.future.done() or engine.step())
+
+
+def test_long_prompts_do_not_take_another_tenants_prefill():
+    engine = tiny_engine(pass_tokens=32)
+    alone = steps_until(engine, sample_job(tokens(5), 64, tenant="alone"))
+    for seed in range(100):
+        engine.submit(sample_job(tokens(200, seed), max_tokens=0, scored_prompt_tokens=199, tenant="scorer"))
+    engine.step()
+    assert steps_until(engine, sample_job(tokens(5), 64, tenant="beside")) <= alone + 1
+
+
+def test_a_prompt_that_does_not_fit_neither_blocks_others_nor_starves():
+    engine = tiny_engine(kv_cache_tokens=256, max_sequences=8)
+    for seed in range(2):
+        engine.submit(sample_job(tokens(40, seed), max_tokens=40, tenant="running"))
+    engine.step()
+    large = sample_job(tokens(240), tenant="large")
+    engine.submit(large)
+    assert steps_until(engine, sample_job(tokens(4), max_tokens=2, tenant="small")) == 2
+    for seed in range(200):
+        engine.submit(sample_job(tokens(30, seed), max_tokens=3, tenant="small"))
+        engine.step()
+    assert large.future.done()
+
+
+def test_decoding_behind_one_long_prefix_gathers_it_in_bounded_groups(engine, monkeypatch):
+    gathers, attend = [], cached_attention.attend
+    monkeypatch.setattr(cached_attention, "MAX_GATHER", 512)
+    monkeypatch.setattr(cached_attention, "attend", lambda q, k, *rest: gathers.append(k.shape) or attend(q, k, *rest))
+    for question in range(64):
+        engine.submit(sample_job([*tokens(200), question, question]))
+    engine.step()
+    gathers.clear()
+    engine.step()
+    sizes = [blocks * keys for blocks, keys, *_ in gathers]
+    assert max(sizes) <= 512
+    assert sum(sizes) == 2 * 4 * (200 + 16 * 3)  # Two layers, and four groups of sixteen.
+
+
+@pytest.mark.parametrize("text", ["😀😀\n", "鑫犇\n", "é\n", "\n"])
+def test_a_stop_string_after_byte_tokens_fires_at_once(text):
+    def decode(ids):
+        return decoders.ByteFallback().decode([f"<0x{byte:02X}>" for byte in ids])
+
+    sample = Sample(sample_job(list("\n😀".encode()), max_tokens=20, stop_strings=("\n",)), Results())
+    stopped = [sample.append(byte, set(), decode) or sample.stopped for byte in text.encode()]
+    assert stopped == [False] * (len(stopped) - 1) + [True]
 
 
 def test_stops_end_a_sample_and_stay_in_it(engine):

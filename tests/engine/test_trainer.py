@@ -1,5 +1,7 @@
 """How training jobs are cut into passes, share them, and fail."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -90,14 +92,28 @@ def test_tenants_take_turns_however_many_runs_one_has():
     assert engine.busy
 
 
-def test_training_and_sampling_both_advance():
+def test_training_and_sampling_get_equal_time(monkeypatch):
     engine = tiny_engine(pass_tokens=20)
-    training = sft_job(random_learner(engine), [tokens(20, i) for i in range(200)])
-    sampling = sample_job(tokens(5), max_tokens=200)
     passes = count_passes(engine)
-    engine.submit(training)
-    engine.submit(sampling)
-    engine.step()
-    engine.step()
-    assert sorted(passes)[0] == 5
-    assert sorted(passes)[1] >= 19
+    # On this clock a pass takes as long as it has tokens.
+    monkeypatch.setattr("tinsmith_worker.engine.engine.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
+    engine.submit(sft_job(random_learner(engine), [np.array([i, *tokens(20)]) for i in range(50)]))
+    engine.submit(sample_job([1], max_tokens=250))
+    for _ in range(5 * 21):
+        engine.step()
+    assert (passes.count(20), passes.count(1)) == (5, 100)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "gpt_oss"])
+def test_windows_and_sinks_keep_one_mask_and_no_scores(architecture):
+    engine = tiny_engine(architecture)
+    squares = set()
+
+    def note(tensor):
+        if tensor.shape[-2:] == (200, 200):
+            squares.add((tensor.data_ptr(), tensor.numel()))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        run(engine, sft_job(random_learner(engine), [tokens(201)]))
+    assert [size for _, size in squares] == [200 * 200] * (1 if architecture == "gemma3" else 2)

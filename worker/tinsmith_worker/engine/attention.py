@@ -1,14 +1,17 @@
 """The hook through which transformers' model code calls our attention, and the arithmetic it shares."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 IMPLEMENTATION = "tinsmith"
+MAX_SCORES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -66,35 +69,46 @@ class Mask:
         return self._biases[window]
 
 
-def attend(q_BQHD: Tensor, k_BKHD: Tensor, v_BKHD: Tensor, mask: Mask | None, rules: LayerRules) -> Tensor:
-    """Attention within each block. Without a mask, a block is one whole sequence."""
+class CausalMask:
+    """For a block that is one whole sequence, where the fused kernel needs no tensor."""
+
+    def __init__(self) -> None:
+        self._biases: dict[int | None, Tensor] = {}
+
+    def bias(self, window: int | None, like: Tensor) -> Tensor:
+        if window not in self._biases:
+            length = like.shape[2]
+            blocked = like.new_full((length, length), -torch.inf)
+            self._biases[window] = blocked.triu(1).add_(blocked.tril_(-(window or length)))
+        return self._biases[window]
+
+
+def attend(q_BQHD: Tensor, k_BKHD: Tensor, v_BKHD: Tensor, mask: Mask | CausalMask, rules: LayerRules) -> Tensor:
+    """Attention within each block."""
     q, k, v = q_BQHD.transpose(1, 2), k_BKHD.transpose(1, 2), v_BKHD.transpose(1, 2)
     fused = rules.softcap is None and rules.sinks_H is None
-    if mask is not None:
-        bias = mask.bias(rules.window, q)
-    elif fused and (rules.window is None or rules.window >= q.shape[2]):
-        bias = None
-    else:
-        bias = _causal_bias(q, rules.window)
-    if fused:
-        out = F.scaled_dot_product_attention(
-            q, k, v, attn_mask=bias, is_causal=bias is None, scale=rules.scale, enable_gqa=True
-        )
-    else:
-        assert bias is not None
-        out = _attend_by_steps(q, k, v, bias, rules)
+    # CUDA's kernel for masks has no grouped heads, and its fallback holds every score.
+    if not fused or q.is_cuda:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if not fused:
+        return _attend_in_chunks(q, k, v, mask.bias(rules.window, q), rules).transpose(1, 2)
+    causal = isinstance(mask, CausalMask) and (rules.window is None or rules.window >= q.shape[2])
+    bias = None if causal else mask.bias(rules.window, q)
+    out = F.scaled_dot_product_attention(
+        q, k, v, attn_mask=bias, is_causal=causal, scale=rules.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
     return out.transpose(1, 2)
 
 
-def _causal_bias(q_BHQD: Tensor, window: int | None) -> Tensor:
-    length = q_BHQD.shape[2]
-    blocked = q_BHQD.new_full((length, length), -torch.inf)
-    return blocked.triu(1) + blocked.tril(-(window or length))
+def _attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rules: LayerRules) -> Tensor:
+    """For the rules that the fused kernel lacks. Like that kernel, it keeps no scores for the backward pass."""
+    rows = max(1, MAX_SCORES // k.shape[:3].numel())
+    run = partial(checkpoint, _attend_by_steps, use_reentrant=False) if torch.is_grad_enabled() else _attend_by_steps
+    chunks = zip(q.split(rows, dim=2), bias.split(rows, dim=-2), strict=True)
+    return torch.cat([run(own_q, k, v, own_bias, rules) for own_q, own_bias in chunks], dim=2)
 
 
 def _attend_by_steps(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rules: LayerRules) -> Tensor:
-    """For the rules that the fused kernel lacks."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.transpose(2, 3) * (rules.scale or q.shape[-1] ** -0.5)
     if rules.softcap is not None:
         scores = torch.tanh(scores / rules.softcap) * rules.softcap

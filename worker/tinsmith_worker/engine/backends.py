@@ -87,8 +87,9 @@ class PlainBackend:
 
     def __init__(self, model: AdaptedModel, use_cache: bool) -> None:
         self._model = model
-        accepted = inspect.signature(model.stock.forward).parameters if use_cache else ()
-        self._cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), None)
+        accepted = inspect.signature(model.stock.forward).parameters
+        self._slices_logits = "logits_to_keep" in accepted
+        self._cache_name = next((name for name in ("cache", "past_key_values") if use_cache and name in accepted), None)
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
         logits: Tensor = self._run(forest.tokens, routes, use_cache=False).logits
@@ -103,13 +104,14 @@ class PlainBackend:
 
     def _extend(self, span: Span) -> Tensor:
         routes = [Route(0, len(span.tokens), span.adapter)]
+        options = {"logits_to_keep": span.wanted} if self._slices_logits else {}
         if self._cache_name is None:
-            output = self._run(span.tokens, routes, use_cache=False)
+            output = self._run(span.tokens, routes, use_cache=False, **options)
         else:
             # Recurrent layers continue from a cache one token at a time; anything else starts over.
             resume = span.rows == 1 and span.memo.get("length") == span.start
             cache = {self._cache_name: span.memo["cache"] if resume else None}
-            output = self._run(span.tokens[span.start if resume else 0 :], routes, use_cache=True, **cache)
+            output = self._run(span.tokens[span.start if resume else 0 :], routes, use_cache=True, **options, **cache)
             span.memo.update(length=len(span.tokens), cache=getattr(output, self._cache_name))
         logits: Tensor = output.logits[0, -span.wanted :].clone()
         return logits

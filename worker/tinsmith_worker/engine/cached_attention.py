@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from .adapter import Adapter
 from .attention import LayerRules, Mask, attend
+from .tree import depth_first
 
 MAX_GROUP = 16
+MAX_GATHER = 16384
+"""Keys copied out of the cache at a time, unless one block alone has more."""
 
 
 @dataclass
@@ -25,8 +28,6 @@ class Span:
     """How many of the last rows need logits."""
     adapter: Adapter | None
     slots: np.ndarray
-    shared: int = 0
-    """How many of the first slots other sequences may hold too."""
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts as long as the sequence's lease. The plain backend keeps its cache here."""
 
@@ -91,7 +92,10 @@ class CachedAttention:
         by_size = defaultdict(list)
         for block in _blocks(spans):
             by_size[(len(block.rows) - 1).bit_length(), (len(block.slots) - 1).bit_length()].append(block)
-        self._batches = [_Batch(blocks, device) for blocks in by_size.values()]
+        self._batches = []
+        for (_, key_bits), blocks in by_size.items():
+            count = max(1, MAX_GATHER >> key_bits)
+            self._batches += [_Batch(blocks[i : i + count], device) for i in range(0, len(blocks), count)]
         padded_rows = torch.cat([batch.rows.flatten() for batch in self._batches]).cpu().numpy()
         self._order = torch.from_numpy(np.unique(padded_rows, return_index=True)[1]).to(device)
 
@@ -106,26 +110,27 @@ class CachedAttention:
 
 
 def _blocks(spans: Sequence[Span]) -> list[_Block]:
-    """A block for each prefill, and for each group of decoding sequences behind one prompt."""
-    blocks = []
-    groups: dict[int, list[tuple[int, Span]]] = defaultdict(list)
+    """A block for each prefill, and for each group of decoding sequences behind one prefix."""
+    blocks, decoding = [], []
     row = 0
     for span in spans:
-        if span.rows == 1 and 0 < span.shared <= span.start:
-            groups[int(span.slots[span.shared - 1])].append((row, span))
+        if span.rows == 1:
+            decoding.append((row, span))
         else:
             positions = np.arange(len(span.tokens))
             new = positions[span.start :]
             blocks.append(_Block(row + np.arange(span.rows), new, span.slots, positions, positions <= new[:, None]))
         row += span.rows
-    for group in groups.values():
-        # A group reads its prompt once, but each member also scores its siblings' keys.
-        shared = group[0][1].shared
-        longest = max(len(span.slots) - shared for _, span in group)
-        size = min(MAX_GROUP, max(1, 4 * shared // longest))
-        count = -(-len(group) // size)
-        blocks += [_group_block(group[i::count], shared) for i in range(count)]
-    return blocks
+    groups: list[tuple[list[tuple[int, Span]], int]] = []
+    for index, shared in depth_first([span.slots for _, span in decoding]):
+        if shared:
+            group, shared = [*groups[-1][0], decoding[index]], min(shared, groups[-1][1])
+            # A group reads its prefix once, but each member also scores its siblings' keys.
+            if len(group) <= MAX_GROUP and sum(len(span.slots) - shared for _, span in group) <= 4 * shared:
+                groups[-1] = group, shared
+                continue
+        groups.append(([decoding[index]], len(decoding[index][1].slots)))
+    return blocks + [_group_block(*group) for group in groups]
 
 
 def _group_block(group: Sequence[tuple[int, Span]], shared: int) -> _Block:

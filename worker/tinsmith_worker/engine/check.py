@@ -49,6 +49,7 @@ def adapt_and_check(stock: Any) -> CheckedModel:
         packed = PackedBackend(model)
         probe.check_windows(model, packed)
         probe.check_packing(model, packed)
+        probe.check_isolation(model, packed)
         kv_bytes = probe.check_decoding(packed)
         return CheckedModel(model, packed, None, kv_bytes, probe.activation_bytes(model, packed))
     except Exception as error:  # Model code that does not expect our hook can fail in any way.
@@ -116,6 +117,22 @@ class _Probe:
         features = backend.encode(forest, [Route(*bounds, adapter) for bounds in forest.bounds])
         nodes = np.concatenate([path for group in forest.paths for path in group])
         self._compare("packed", backend.logits(features, [])[nodes], self.expected.flatten(0, 1))
+
+    @torch.enable_grad()
+    def check_isolation(self, model: AdaptedModel, backend: Backend) -> None:
+        """A sequence's derivative by its neighbours is exactly zero, so no tolerance can hide a leak here."""
+        embedded: list[Tensor] = []
+
+        def watch(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with model.stock.get_input_embeddings().register_forward_hook(watch):
+            features_TD = backend.encode(pack([[tokens] for tokens in self.sequences]), [])
+        (gradient,) = torch.autograd.grad(features_TD[LENGTH : 2 * LENGTH, 0].sum(), embedded[0])
+        before, _, after = gradient.squeeze(0).split(LENGTH)
+        if before.any() or after.any():
+            raise EngineError("packed sequences influence each other")
 
     @torch.no_grad()
     def check_decoding(self, backend: Backend) -> int:

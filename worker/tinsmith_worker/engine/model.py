@@ -44,7 +44,8 @@ class AdaptedModel:
         if rope.get("rope_type") == "longrope":
             # Past this length the longest sequence of a pass would change the rotation of all others.
             return int(rope["original_max_position_embeddings"])
-        return int(getattr(self.config, "max_position_embeddings", None) or UNSTATED_CONTEXT)
+        stated = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        return int(next(filter(None, stated), UNSTATED_CONTEXT))
 
     @property
     def eos_tokens(self) -> set[int]:

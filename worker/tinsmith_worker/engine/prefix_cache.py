@@ -36,6 +36,14 @@ class Lease:
     def __len__(self) -> int:
         return len(self.slots)
 
+    @property
+    def exclusive(self) -> int:
+        """How many slots closing this lease would make available."""
+        count, node = len(self) - self.shared, self.node
+        while node.parent is not None and node.users == 1:
+            count, node = count + len(node.slots), node.parent
+        return count
+
 
 class PrefixCache:
     def __init__(self, capacity: int) -> None:

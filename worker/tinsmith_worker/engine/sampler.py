@@ -3,19 +3,18 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .cached_attention import KvCache, Span
+from .cached_attention import KvCache
 from .check import CheckedModel
 from .config import Budgets
 from .draw import draw, process
 from .errors import NonFiniteError, settle
-from .generation import SampleJob, SampleResult, TopK
+from .generation import SampleJob, TopK
 from .lora import merge_routes
-from .scheduler import Scheduler
-from .sequence import Sample, Scores
+from .scheduler import Plan, Scheduler
+from .sequence import Results, Sample, Scores
 
 
 class Sampler:
@@ -26,38 +25,50 @@ class Sampler:
         self._logit_rows, self._eos, self._decode = budgets.logit_rows, eos, decode
         self._kv = KvCache(budgets.kv_cache_tokens)
         self.scheduler = Scheduler(budgets, checked.backend.shares)
-        self._samples: dict[SampleJob, list[Sample]] = {}
-        self._unfinished: dict[SampleJob, int] = {}
 
     @property
     def busy(self) -> bool:
         return self.scheduler.busy
 
     def submit(self, job: SampleJob) -> None:
-        samples = self._samples[job] = [Sample(job, index) for index in range(job.count)]
-        self._unfinished[job] = job.count
-        for sample in samples:
-            if sample.finished:  # It asks for no tokens and has nothing to score.
-                self._count_finished(job)
-            else:
-                self.scheduler.add(sample)
+        first = Sample(job, Results())
+        if first.finished:  # It asks for no tokens and has nothing to score.
+            first.deliver()
+        else:
+            self.scheduler.add(first)
 
     def step(self) -> None:
         # Neighbours with one adapter share its product.
         plan = sorted(self.scheduler.schedule(), key=lambda entry: entry[0].lane)
         try:
-            if plan:
-                self._run(plan)
+            whole = not plan or self._run(plan)
         except Exception as error:
-            self.scheduler.reset()
+            whole = False
             for sample, _ in plan:
                 settle(sample.job.future, error)
-        for job in [job for job in self._samples if job.future.done()]:
-            del self._samples[job], self._unfinished[job]
+        if not whole:
+            self.scheduler.reset()
 
     @torch.inference_mode()
-    def _run(self, plan: Sequence[tuple[Sample, Span]]) -> None:
-        features_RD = self._backend.extend([span for _, span in plan], self._kv)
+    def _run(self, plan: Plan) -> bool:
+        """Returns whether every planned slot was filled."""
+        try:
+            features_RD = self._backend.extend([span for _, span in plan], self._kv)
+        except Exception as error:
+            if len(plan) == 1:
+                settle(plan[0][0].job.future, error)
+                return False
+        else:
+            self._advance(plan, features_RD)
+            return True
+        # Find whose fault it was. The rest of that lane may need the slots left unfilled, so it sits out.
+        spoiled = set()
+        for sample, span in plan:
+            if sample.lane not in spoiled and not self._run([(sample, span)]):
+                spoiled.add(sample.lane)
+        return not spoiled
+
+    def _advance(self, plan: Plan, features_RD: Tensor) -> None:
         owners = [sample for sample, span in plan for _ in range(span.wanted)]
         broken: set[Sample] = set()
         for start in range(0, len(owners), self._logit_rows):
@@ -66,10 +77,11 @@ class Sampler:
         for sample, _ in plan:
             if sample in broken:
                 self.scheduler.remove(sample, keep_cached=False)
-                settle(sample.job.future, NonFiniteError("the sampler's weights give logits that are not finite"))
+                error = NonFiniteError("the sampler's weights give logits that are not finite")
+                settle(sample.job.future, error)
             elif sample.finished:
                 self.scheduler.remove(sample)
-                self._count_finished(sample.job)
+                sample.deliver()
 
     def _consume(self, features_RD: Tensor, owners: Sequence[Sample]) -> set[Sample]:
         """Score prompt rows and draw from last rows. Returns the samples whose logits are not finite."""
@@ -89,7 +101,7 @@ class Sampler:
                 drawing[o.temperature, o.top_k, o.top_p, o.processed_logprobs, o.top_sample_logprobs].append(row)
             sample.next_row += 1
         for sample, rows in scoring.items():
-            job, scores = sample.job, sample.prompt_scores
+            job, scores = sample.job, sample.results.prompt
             first = len(job.prompt) - job.options.scored_prompt_tokens + len(scores.logprobs)
             tokens_R = torch.tensor(job.prompt[first : first + len(rows)], device=logprobs_RV.device)
             _record([scores] * len(rows), logprobs_RV[rows], tokens_R.long(), job.options.top_prompt_logprobs)
@@ -105,20 +117,6 @@ class Sampler:
         _record([sample.scores for sample in samples], reported_RV, tokens_R, options.top_sample_logprobs)
         for sample, token in zip(samples, tokens_R.tolist(), strict=True):
             sample.append(token, self._eos, self._decode)
-
-    def _count_finished(self, job: SampleJob) -> None:
-        self._unfinished[job] -= 1
-        if not self._unfinished[job]:
-            del self._unfinished[job]
-            samples = self._samples.pop(job)
-            prompt = samples[0].prompt_scores
-            result = SampleResult(
-                [sample.completion() for sample in samples],
-                np.array(prompt.logprobs, dtype=np.float32),
-                prompt.stacked_top(job.options.top_prompt_logprobs),
-                samples[0].cached_tokens or 0,
-            )
-            settle(job.future, result)
 
 
 def _record(targets: Sequence[Scores], logprobs_RV: Tensor, tokens_R: Tensor, top: int) -> None:

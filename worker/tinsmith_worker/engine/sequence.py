@@ -1,4 +1,4 @@
-"""One sample in progress. No tensor code."""
+"""Samples in progress. No tensor code."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .generation import Completion, SampleJob, TopK
+from .errors import settle
+from .generation import Completion, SampleJob, SampleResult, TopK
 from .prefix_cache import Lease
 
 
@@ -25,17 +26,27 @@ class Scores:
         return TopK(tokens, np.array([row.logprobs for row in self.top], dtype=np.float32).reshape(-1, k))
 
 
-class Sample:
-    """Sample `index` of a job. The first sample also scores the prompt."""
+@dataclass
+class Results:
+    """What a job's samples have brought in so far."""
 
-    def __init__(self, job: SampleJob, index: int) -> None:
-        self.job, self.index = job, index
+    completions: dict[int, Completion] = field(default_factory=dict)
+    prompt: Scores = field(default_factory=Scores)
+    cached_tokens: int = 0
+
+
+class Sample:
+    """Sample `index` of a job. The first also scores the prompt. Each is made when the one before it starts."""
+
+    def __init__(self, job: SampleJob, results: Results, index: int = 0) -> None:
+        self.job, self.results, self.index = job, results, index
         self.tokens = job.prompt
-        self.scores, self.prompt_scores = Scores(), Scores()
+        self.scores = Scores()
         self.next_row = len(job.prompt) - 1 - (job.options.scored_prompt_tokens if index == 0 else 0)
         """The first position whose logits are still needed. Earlier ones may come from the cache."""
-        self.cached_tokens: int | None = None
-        self.stopped = False
+        self.started = self.stopped = False
+        self.overtaken = 0
+        """How many others were admitted while this one waited for room in the cache."""
         # These last only while the sample is running.
         self.lease: Lease | None = None
         self.computed = 0
@@ -55,6 +66,14 @@ class Sample:
         scored = self.next_row >= len(self.job.prompt) - 1
         return scored and (self.stopped or len(self.scores.logprobs) == self.job.options.max_tokens)
 
+    def start(self, cached_tokens: int) -> "Sample | None":
+        """Returns the job's next sample, if it has one."""
+        self.started = True
+        if self.index == 0:
+            self.results.cached_tokens = cached_tokens
+        more = self.index + 1 < self.job.count and self.job.options.max_tokens > 0
+        return Sample(self.job, self.results, self.index + 1) if more else None
+
     def append(self, token: int, eos: set[int], decode: Callable[[list[int]], str]) -> None:
         options = self.job.options
         self.tokens = np.append(self.tokens, token)
@@ -62,21 +81,36 @@ class Sample:
             token in options.stop_tokens or (options.stop_at_eos and token in eos) or self._has_stop_string(decode)
         )
 
-    def completion(self) -> Completion:
-        return Completion(
-            self.tokens[len(self.job.prompt) :],
+    def deliver(self) -> None:
+        """Hand in a finished sample. The job's last one ends its future."""
+        job, results = self.job, self.results
+        completion = Completion(
+            self.tokens[len(job.prompt) :].copy(),  # A view would keep a copy of the prompt alive.
             np.array(self.scores.logprobs, dtype=np.float32),
             self.stopped,
-            self.scores.stacked_top(self.job.options.top_sample_logprobs),
+            self.scores.stacked_top(job.options.top_sample_logprobs),
         )
+        # Where no tokens are asked for, the first sample stands for all.
+        results.completions |= dict.fromkeys([self.index] if job.options.max_tokens else range(job.count), completion)
+        if len(results.completions) == job.count:
+            result = SampleResult(
+                [results.completions[index] for index in range(job.count)],
+                np.array(results.prompt.logprobs, dtype=np.float32),
+                results.prompt.stacked_top(job.options.top_prompt_logprobs),
+                results.cached_tokens,
+            )
+            settle(job.future, result)
 
     def _has_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
-        stops = self.job.options.stop_strings
+        stops, prompt_length = self.job.options.stop_strings, len(self.job.prompt)
         if not stops:
             return False
         # A token is at least one byte, so a stop that the last token completes lies in this tail.
-        start = max(len(self.job.prompt), len(self.tokens) - max(len(stop.encode()) for stop in stops) - 4)
-        # Some tokenizers drop a leading space, so decode from one token earlier and cut that off.
-        tail = self.tokens[start - 1 :].tolist()
-        text = decode(tail).removeprefix(decode(tail[:1]))
+        # It begins a token early, because some tokenizers drop a leading space.
+        start = max(prompt_length, len(self.tokens) - max(len(stop.encode()) for stop in stops)) - 1
+        # A tail that begins inside a character can spoil the whole run of byte tokens after it.
+        for first in range(start, max(start - 4, -1), -1):
+            if not (text := decode(self.tokens[first:].tolist())).startswith("\N{REPLACEMENT CHARACTER}"):
+                break
+        text = text.removeprefix(decode(self.tokens[first:prompt_length].tolist()))
         return any(stop in text for stop in stops)

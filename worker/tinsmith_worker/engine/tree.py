@@ -22,13 +22,13 @@ def depth_first(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
 def cut(sequences: Sequence[np.ndarray], budget: int) -> list[tuple[list[int], int]]:
     """Cut sequences into pieces of about `budget` tree nodes, each as `(indices, node count)`.
 
-    A sequence may overrun the budget by the length of its shared prefix, since moving it to the next
-    piece would compute that prefix again. So no piece exceeds the budget plus its longest sequence.
+    A sequence may overrun the budget by twice its shared prefix, since moving it to the next piece would
+    compute that prefix again. So no piece exceeds the budget plus twice its longest sequence.
     """
     pieces: list[tuple[list[int], int]] = []
     for index, shared in depth_first(sequences):
         length = len(sequences[index])
-        if pieces and (grown := pieces[-1][1] + length - shared) <= budget + shared:
+        if pieces and (grown := pieces[-1][1] + length - shared) <= budget + 2 * shared:
             pieces[-1][0].append(index)
             pieces[-1] = (pieces[-1][0], grown)
         else:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .attention import LayerRules, Mask, attend
+from .attention import CausalMask, LayerRules, Mask, attend
 from .tree import Block, Forest
 
 
@@ -31,9 +31,9 @@ class TreeAttention:
         return torch.cat([attend(q, k, v, mask, rules) for q, k, v, mask in blocks], dim=1).squeeze(0)
 
 
-def _mask(forest: Forest, block: Block, keys: np.ndarray) -> Mask | None:
+def _mask(forest: Forest, block: Block, keys: np.ndarray) -> Mask | CausalMask:
     if forest.positions[block.end - 1] == block.end - block.start - 1 and not len(block.ancestors):
-        return None  # One unbranched sequence.
+        return CausalMask()
     queries = np.arange(block.start, block.end)
     visible = (keys <= queries[:, None]) & (queries[:, None] < forest.subtree_ends[keys])
     return Mask(visible[None], forest.positions[queries][None], forest.positions[keys][None])
