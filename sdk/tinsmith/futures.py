@@ -78,6 +78,12 @@ def combine(parts: Sequence[Promise[T]], merge: Callable[[list[T]], U]) -> Promi
     return promise
 
 
+def kept(value: T) -> Promise[T]:
+    promise: Promise[T] = Promise()
+    promise.set_result(value)
+    return promise
+
+
 def attempt(start: Callable[[], Promise[T]]) -> Promise[T]:
     """Bad arguments fail the future too, so that a caller meets every error in one place."""
     try:
@@ -120,6 +126,10 @@ class APIFuture(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         return self.result_async().__await__()
+
+    async def coroutine(self) -> T:
+        """For `asyncio.create_task`, which takes no other awaitable."""
+        return await self
 
     def done(self) -> bool:
         return self._promise.done()

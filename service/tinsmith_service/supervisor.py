@@ -21,6 +21,7 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 MAX_SAMPLE_ATTEMPTS = 4
+MAX_FIRST_LOADS = 3
 STOP_SECONDS = 20
 MAX_RESTART_DELAY = 30
 
@@ -57,15 +58,19 @@ class WorkerProcess:
         return sampling_pb2.SampleOutcome(error=error.to_proto())
 
     async def supervise(self, on_change: Callable[[], Awaitable[None]]) -> None:
-        """Runs until cancelled. Raises if the model does not load at the first try, which no restart mends."""
-        has_worked, failures = False, 0
+        """Runs until cancelled. Raises if the model has never loaded and more restarts would not mend that."""
+        has_loaded, failures = False, 0
         while True:
-            worked, load_error, code = await self._run_once(on_change)
-            has_worked |= worked
-            failures = 0 if worked else failures + 1
-            if not has_worked and (load_error or code > 0):
-                raise TinsmithError(f"cannot load {self._model}: {load_error or 'see the log above'}")
+            loaded, load_error, code = await self._run_once(on_change)
+            has_loaded |= loaded
+            failures = 0 if loaded else failures + 1
             cause = load_error or (f"signal {-code}" if code < 0 else f"exit code {code}")
+            if not has_loaded and (load_error or code > 0):
+                raise TinsmithError(f"cannot load {self._model}: {cause}")
+            if not has_loaded and failures == MAX_FIRST_LOADS:
+                raise TinsmithError(
+                    f"cannot load {self._model}: its worker ended {failures} times with {cause}; memory may be short"
+                )
             logger.warning("the worker for %s ended (%s); starting another", self._model, cause)
             self.obstacle = f"the worker for {self._model} to restart (the last one ended with {cause})"
             await asyncio.sleep(min(0.25 * (2 ** min(failures, 10) - 1), MAX_RESTART_DELAY))
@@ -75,12 +80,14 @@ class WorkerProcess:
         with theirs:
             process = await self._spawn(theirs.fileno())
         self._pipe = pipe = await messages.Pipe.over(ours)
-        worked, load_error = False, None
+        loaded, load_error = False, None
         try:
             while message := await pipe.receive():
                 match message:
+                    case messages.Loaded():
+                        loaded, self.obstacle = True, f"the worker for {self._model} to resume unfinished work"
                     case messages.Ready():
-                        worked, self.obstacle = True, None
+                        self.obstacle = None
                         self._ready.set()
                         logger.info("%s is ready (worker process %d)", self._model, process.pid)
                         await on_change()
@@ -101,7 +108,7 @@ class WorkerProcess:
                 await asyncio.wait_for(process.wait(), STOP_SECONDS)
             if process.returncode is None:
                 process.kill()
-        return worked, load_error, await process.wait()
+        return loaded, load_error, await process.wait()
 
     def _end_sample(self, ticket: int, outcome: bytes | None) -> None:
         if ticket in self._samples and not self._samples[ticket].done():

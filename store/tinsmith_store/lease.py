@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath
 from tinsmith.errors import ConflictError, TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
+from tinsmith.v1.runs_pb2 import CHECKPOINT_KIND_SAMPLER
 
 from .blobs import DamagedBlobError, Payload
 from .journal import end_in_error
@@ -84,7 +85,9 @@ class Lease:
     def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: bytes) -> None:
         path = CheckpointPath(self.run.id, CHECKPOINT_KINDS[save.kind], save.name)
         blob, now = self._store.blobs.put("checkpoint", data), time.time()
-        with self._finishing(operation, pb.OperationResult(path=str(path))) as session:
+        for_sampling = save.kind == CHECKPOINT_KIND_SAMPLER
+        version = weight_version(self.run.id, operation.position) if for_sampling else ""
+        with self._finishing(operation, pb.OperationResult(path=str(path), sampler_id=version)) as session:
             old = session.get(Checkpoint, tuple(path))
             if old and not save.overwrite and (old.expires_at is None or old.expires_at > now):
                 raise ConflictError(f"{path} exists; choose another name, or pass overwrite=True")
@@ -98,6 +101,8 @@ class Lease:
                 expires_at=now + save.ttl_seconds if save.HasField("ttl_seconds") else None,
             )
             session.merge(checkpoint)
+            if for_sampling:  # Opened here, since by the client's next call the name may mean later weights.
+                session.add(Sampler(id=version, run_id=self.run.id, position=operation.position, blob=blob))
 
     def sampler_needs_weights(self, version: str) -> bool:
         with self._store.db.read() as session:

@@ -43,8 +43,13 @@ class CancelSample:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """From the worker: the model is loaded."""
+
+
+@dataclass(frozen=True)
 class Ready:
-    """From the worker: the model is loaded, and what was in flight at the last crash is settled."""
+    """From the worker: what was in flight at the last crash is settled."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class SampleEnded:
     body: bytes
 
 
-Message = Wake | Release | StartSample | CancelSample | Ready | LoadFailed | Progress | SampleEnded
+Message = Wake | Release | StartSample | CancelSample | Loaded | Ready | LoadFailed | Progress | SampleEnded
 
 _TYPES = {kind.__name__: kind for kind in get_args(Message)}
 _LENGTHS = struct.Struct("<II")

@@ -106,6 +106,30 @@ def test_work_in_flight_and_recorded_failures_survive_a_kill(fragile, model):
             marked.optim_step(ADAM).result()
 
 
+def test_a_batch_repeated_after_the_client_gave_up_waiting_is_not_counted_twice(fragile, model):
+    with tinsmith.ServiceClient(base_url=fragile.url, api_key=fragile.key, retry_seconds=0.2) as client:
+        trainer = start_run(client, model)
+        with fragile.worker_frozen():
+            gradient = trainer.forward_backward(batch(0), "cross_entropy")
+            wait_for(lambda: "the worker" in gradient.waiting_for)
+            fragile.kill_everything()
+        with pytest.raises(tinsmith.APIConnectionError):
+            gradient.result()
+        fragile.start().wait_until_ready()
+        trainer.forward_backward(batch(0), "cross_entropy")
+        with pytest.raises(tinsmith.RequestFailedError, match=r"applied nothing.*gave up"):
+            trainer.optim_step(ADAM).result()
+
+
+def test_an_unforeseen_error_in_a_restore_fails_the_call(fragile, model):
+    with fragile.client() as client:
+        trainer = start_run(client, model)
+        with fragile.store.db.write() as session:
+            session.get(Run, trainer.model_id).state_blob = fragile.store.blobs.put("snapshot", b"not safetensors")
+        with pytest.raises(tinsmith.InternalServerError, match="could not be restored"):
+            probe(trainer)
+
+
 def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
     with fragile.client() as client:
         trainer = train(start_run(client, model), range(3))
@@ -127,15 +151,21 @@ def test_an_operation_that_keeps_killing_its_worker_is_failed_alone(fragile, mod
         deadly, neighbour = start_run(client, model), start_run(client, model)
         with fragile.worker_frozen():
             futures = [run.forward_backward(batch(0), "cross_entropy") for run in (deadly, neighbour)]
-            wait_until_journalled(fragile, deadly, 1)
-            wait_until_journalled(fragile, neighbour, 1)
+            later = [run.save_state("later") for run in (deadly, neighbour)]
+            wait_until_journalled(fragile, deadly, 2)
+            wait_until_journalled(fragile, neighbour, 2)
             with fragile.store.db.write() as session:
                 session.get(Operation, f"{deadly.model_id}:1:1").attempts = 3
             fragile.kill_worker()
         with pytest.raises(tinsmith.InternalServerError, match="died 3 times"):
             futures[0].result()
-        futures[1].result()
+        assert all(future.result() for future in [futures[1], *later])
         with fragile.store.db.read() as session:
+            suspects, others = (
+                [session.get(Operation, f"{run.model_id}:1:{n}").finished_at for run in (deadly, neighbour)]
+                for n in (1, 2)
+            )
+            assert max(suspects) < min(others)
             assert session.get(Operation, f"{neighbour.model_id}:1:1").attempts == 1
         with pytest.raises(tinsmith.RequestFailedError, match="applied nothing"):
             deadly.optim_step(ADAM).result()

@@ -1,5 +1,7 @@
 """If any part of a batch fails, the next step applies nothing, clears the gradient and says why."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,19 @@ def custom_loss_raises(trainer):
     return trainer.forward_backward_custom(batch(1), lambda data, logprobs: 1 / 0), ZeroDivisionError, "by zero"
 
 
-FAULTS = [last_chunk_refused, ratio_overflows, gradient_overflows, cannot_be_encoded, custom_loss_raises]
+def custom_loss_exits(trainer):
+    future = trainer.forward_backward_custom(batch(1), lambda data, logprobs: sys.exit("diverged"))
+    return future, tinsmith.RequestFailedError, "SystemExit"
+
+
+FAULTS = [
+    custom_loss_exits,
+    last_chunk_refused,
+    ratio_overflows,
+    gradient_overflows,
+    cannot_be_encoded,
+    custom_loss_raises,
+]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -41,6 +41,16 @@ def test_every_sample_says_which_weights_made_it(client, model, new_run):
     assert len({sampler.weight_version for sampler in samplers}) == 3
 
 
+def test_a_named_sampler_keeps_its_weights_when_the_name_is_reused_at_once(new_run):
+    reference, trainer, samplers = new_run(), new_run(), []
+    with trainer._writer._lock:  # Holds the sender back, so that all calls leave in one bundle.
+        for step in range(5):
+            trainer.forward_backward(batch(step), "cross_entropy")
+            trainer.optim_step(ADAM)
+            samplers.append(trainer.save_weights_and_get_sampling_client("latest"))
+    assert close([probe_sampler(sampler) for sampler in samplers], [probe(train(reference, [n])) for n in range(5)])
+
+
 def test_a_sampler_outlives_the_replacement_and_deletion_of_its_checkpoint(client, new_run):
     trainer = train(new_run(), [0])
     path, old_weights = trainer.save_weights_for_sampler("latest").result().path, probe(trainer)

@@ -159,6 +159,8 @@ def test_bad_runs_and_samplers(service, client, model, victim):
         (lambda: load(sampler_path), tinsmith.BadRequestError, "is a sampler checkpoint, not a training state"),
         (lambda: load(f"tinsmith://{victim.model_id}/weights/none"), tinsmith.NotFoundError, "no checkpoint"),
         (lambda: load("/tmp/file"), tinsmith.BadRequestError, "not a checkpoint path"),
+        (lambda: client.create_sampling_client("", model), tinsmith.BadRequestError, "not a checkpoint path"),
+        (client.create_rest_client().list_checkpoints(None).result, tinsmith.BadRequestError, "must be a run's id"),
         (lambda: load(""), tinsmith.BadRequestError, "not a checkpoint path"),
         (lambda: client.attach_training_client("run-0"), tinsmith.NotFoundError, "no run 'run-0'"),
         (lambda: client.create_sampling_client(), tinsmith.BadRequestError, "needs a checkpoint path or a base model"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import torch
 import tinsmith
 from tests.support.engines import tokens
 from tests.support.models import CONTEXT, EOS, VOCAB, byte_tokenizer, tiny_model
-from tests.support.services import ADAM, batch, close, probe, train, wait_for
+from tests.support.services import ADAM, batch, close, probe, probe_sampler, train, wait_for
 from tinsmith import SamplingParams
 
 
@@ -197,6 +198,8 @@ def test_listing_and_deleting(service, model):
         rest.delete_training_run(second.model_id, delete_checkpoints=True).result()
         assert [c.path for c in rest.list_user_checkpoints().result().checkpoints] == [light]
         assert rest.list_training_runs().result().training_runs == []
+        rest.delete_training_run(first.model_id, delete_checkpoints=True).result()
+        assert rest.list_user_checkpoints().result().checkpoints == []
 
 
 def test_a_checkpoint_expires(client, new_run):
@@ -215,10 +218,25 @@ def test_a_new_process_reattaches_and_its_last_unawaited_calls_arrive(service, c
         "import sys, tinsmith\n"
         "trainer = tinsmith.ServiceClient().attach_training_client(sys.argv[1])\n"
         "trainer.optim_step(tinsmith.AdamParams(learning_rate=1e-2, eps=1e-8))\n"
+        "for _ in range(300): trainer.zero_grad()\n"  # More than one bundle.
+        "trainer.save_state('last')\n"
+        "import threading; threading.Thread.start = None\n"  # Python 3.12 starts no thread at exit.
     )
     environment = os.environ | {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": service.key}
     subprocess.run([sys.executable, "-c", script, trainer.model_id], env=environment, check=True)
     assert probe(client.attach_training_client(trainer.model_id)) == probe(train(new_run(), [0]))
+    assert client.create_rest_client().get_training_run(trainer.model_id).result().last_checkpoint is not None
+
+
+def test_tinkers_other_ways_in_and_out(service, new_run, monkeypatch):
+    trainer = train(new_run(), [0])
+    rest = tinsmith.RestClient(base_url=service.url, api_key=service.key)
+    assert asyncio.run(rest.get_training_run(trainer.model_id).coroutine()).lora_rank == 4
+    pickled = pickle.dumps(trainer.save_weights_and_get_sampling_client())
+    assert service.key.encode() not in pickled
+    monkeypatch.setenv("TINSMITH_API_KEY", service.key)
+    assert close(probe_sampler(pickle.loads(pickled)), probe(trainer))
+    assert service.client().close("success").result() is None
 
 
 def test_capabilities(client, model):

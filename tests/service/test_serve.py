@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import tinsmith
 from tests.support.models import save_tiny_model
-from tests.support.services import batch, probe, train, wait_for
+from tests.support.services import Service, batch, probe, train, wait_for
 from tinsmith._launch import LocalService
 from tinsmith.cli import main
 
@@ -111,6 +111,17 @@ def test_what_stops_a_start_is_said_without_a_traceback(service, model, tmp_path
         assert result.returncode == 1
         assert words in result.stderr
         assert "Traceback" not in result.stderr
+
+
+def test_a_worker_that_is_killed_at_every_first_load_ends_the_service(model, tmp_path):
+    service = Service(model, tmp_path).start()
+    try:
+        for _ in range(3):
+            service.kill_worker()
+        assert service.process.wait(30) == 1
+    finally:
+        service.stop()
+    assert "3 times with signal 9; memory may be short" in service.log.read_text()
 
 
 def test_two_models_one_on_the_plain_path_and_without_a_tokenizer(model, tmp_path):

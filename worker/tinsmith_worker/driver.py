@@ -5,19 +5,22 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+
 from tinsmith.errors import InternalServerError, TinsmithError
-from tinsmith_store.blobs import DamagedBlobError
 from tinsmith_store.lease import Lease, LeaseLostError
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Operation, Status
 
-from .engine import Adapter, EngineError, LoraSpec
+from .engine import Adapter, LoraSpec
 from .engine_thread import EngineThread
-from .executor import PASSES, Executor, ReplayError
+from .executor import PASSES, Executor
 from .run_state import RunState
+from .translate import public_error
 from .write_behind import WriteBehind
 
 logger = logging.getLogger(__name__)
@@ -26,6 +29,7 @@ WINDOW = 32
 """Operations read, and so at most in flight, at a time."""
 MAX_ATTEMPTS = 3
 RELEASE_SECONDS = 300
+STORAGE_ERRORS = (OSError, OperationalError, PoolTimeoutError)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Host:
     snapshot_seconds: float
     on_weights: Callable[[str, Adapter], None]
     on_progress: Callable[[str], None]
+    serving: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once every run has settled. Until then one operation runs at a time."""
 
 
 class RunDriver:
@@ -67,15 +73,18 @@ class RunDriver:
             self.writes = WriteBehind(lease)
             try:
                 await self._follow(lease, self.writes)
-            except (DamagedBlobError, EngineError, ReplayError) as error:
-                self.error = InternalServerError(f"run {self._run_id} could not be restored: {error}")
+            except (LeaseLostError, *STORAGE_ERRORS):
+                raise
+            except Exception as error:
+                cause = public_error(error)
+                self.error = InternalServerError(f"run {self._run_id} could not be restored: {cause}")
                 logger.error("%s", self.error)
                 await asyncio.to_thread(lease.fail_pending, self.error)
                 self._host.on_progress(self._run_id)
         except LeaseLostError:
             pass
-        except Exception:
-            # Most likely the disk. What is in memory may be ahead of the journal, so the sweep starts afresh.
+        except STORAGE_ERRORS:
+            # What is in memory may be ahead of the journal, so the sweep starts the run afresh.
             logger.exception("run %s: cannot record its work, and will try again", self._run_id)
         finally:
             self.settled.set()
@@ -99,7 +108,7 @@ class RunDriver:
                 if self._unsaved_seconds >= host.snapshot_seconds:
                     self._snapshot()
             if len(operations) < WINDOW:
-                self._settle()
+                await self._settle()
                 if not await self._idle():
                     return
 
@@ -127,11 +136,12 @@ class RunDriver:
                     with suppress(Exception):
                         lease.set_attempts(operation, operation.attempts)
                 raise
-        self._settle()
+        await self._settle()
 
-    def _settle(self) -> None:
+    async def _settle(self) -> None:
         self._after_crash = False
         self.settled.set()
+        await self._host.serving.wait()
 
     async def _idle(self) -> bool:
         """Wait for work. False if none came, and the run can leave memory."""

@@ -55,9 +55,11 @@ class Worker:
         except Exception as error:
             self._pipe.send(messages.LoadFailed(f"{type(error).__name__}: {error}"))
             return
+        self._pipe.send(messages.Loaded())
         # Nothing else runs yet, so a crash here can be laid at one operation's door.
         for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
             await self._wake(run_id, after_crash=True).settled.wait()
+        self._host.serving.set()
         self._pipe.send(messages.Ready())
         async with asyncio.TaskGroup() as group:
             group.create_task(self._sweep())

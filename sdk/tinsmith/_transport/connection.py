@@ -11,13 +11,14 @@ import grpc
 from ..errors import APIConnectionError, NotFoundError, from_status
 from ..futures import Promise
 from ..v1.service_pb2_grpc import TinsmithServiceStub
-from .endpoint import Endpoint
+from .endpoint import resolve
 
 T = TypeVar("T")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 CALL_SECONDS = 120
+RETRY_SECONDS = 600
 FIRST_CONTACT_SECONDS = 5
 """A service that has never answered is more likely a wrong address than a restart."""
 
@@ -35,7 +36,8 @@ _OPTIONS = [
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, retry_seconds: float) -> None:
+    def __init__(self, base_url: str | None, api_key: str | None, retry_seconds: float = RETRY_SECONDS) -> None:
+        endpoint = resolve(base_url, api_key)
         self.endpoint, self.retry_seconds = endpoint, retry_seconds
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.local))]
         if endpoint.secure:

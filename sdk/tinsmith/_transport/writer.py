@@ -6,7 +6,7 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ..errors import TinsmithError, from_proto
@@ -37,7 +37,7 @@ class _Unsent:
 class Writer:
     """A sender thread has one bundle in flight at a time, which keeps the order. A collector thread long-polls.
 
-    Each thread lives only while it has work.
+    Both live only while there is work. They start together, since no thread can start during the flush at exit.
     """
 
     def __init__(self, connection: Connection, run_id: str, epoch: int) -> None:
@@ -45,10 +45,11 @@ class Writer:
         self._sequence = itertools.count(1)
         self._lock = threading.Condition()
         self._queue: deque[_Unsent | Callable[[], None]] = deque()
-        self._awaited: dict[str, Outcome] = {}
+        self._awaited: dict[str, tuple[Outcome, bool]] = {}
+        """By operation id: its outcome, and whether it touches the gradient."""
         self._sending = self._collecting = False
         self._lost: TinsmithError | None = None
-        """Why the last bundle failed, if that leaves the gradient in doubt. The next one tells the service."""
+        """Why the caller cannot know what the gradient holds, if so. The next bundle tells the service."""
         _writers.add(self)
 
     def submit(self, operations: Sequence[ops.Operation], next_in_line: bool = False) -> list[Outcome]:
@@ -86,21 +87,31 @@ class Writer:
             if not self._sending:
                 self._sending = True
                 start_thread(self._send_all)
+            if not self._collecting:
+                self._collecting = True
+                start_thread(self._collect_all)
 
     def _send_all(self) -> None:
         while work := self._take():
             if callable(work):
                 work()
                 continue
-            if self._lost:
-                work.insert(0, _Unsent(_abandonment(self._lost), Promise(), 0))
+            with self._lock:
+                lost, self._lost = self._lost, None
+            if lost:
+                work.insert(0, _Unsent(_abandonment(lost), Promise(), 0))
             try:
                 self._send(work)
-                self._lost = None
             except TinsmithError as error:
-                self._lost = error if any(map(_touches_gradient, work)) else None
-                for entry in work:
-                    entry.outcome.fail(error)
+                self._give_up([(entry.outcome, _touches_gradient(entry)) for entry in work], error)
+
+    def _give_up(self, calls: Collection[tuple[Outcome, bool]], error: TinsmithError) -> None:
+        """These calls may or may not have happened. A caller who repeats a batch must not step on both."""
+        with self._lock:
+            if any(touches_gradient for _, touches_gradient in calls):
+                self._lost = error
+        for outcome, _ in calls:
+            outcome.fail(error)
 
     def _take(self) -> list[_Unsent] | Callable[[], None] | None:
         with self._lock:
@@ -127,19 +138,18 @@ class Writer:
             request.operations.append(entry.operation)
         response = self.connection.call(self.connection.stub.SubmitOperations, request)
         waiting = {
-            status.id: entry.outcome
+            status.id: (entry.outcome, _touches_gradient(entry))
             for entry, status in zip(bundle, response.statuses, strict=True)
             if not self._update(entry.outcome, status)
         }
         with self._lock:
             self._awaited |= waiting
-            if self._awaited and not self._collecting:
-                self._collecting = True
-                start_thread(self._collect_all)
+            self._lock.notify_all()
 
     def _collect_all(self) -> None:
         while True:
             with self._lock:
+                self._lock.wait_for(lambda: self._awaited or not self._sending)
                 # Operations end in order, so only the oldest are worth asking about.
                 oldest = dict(itertools.islice(self._awaited.items(), BUNDLE_OPERATIONS))
                 if not oldest:
@@ -148,12 +158,11 @@ class Writer:
             request = pb.WaitOperationsRequest(run_id=self._run_id, operation_ids=oldest, timeout_seconds=POLL_SECONDS)
             try:
                 for status in self.connection.call(self.connection.stub.WaitOperations, request).statuses:
-                    self._update(oldest[status.id], status)
+                    self._update(oldest[status.id][0], status)
             except TinsmithError as error:
-                for id_, outcome in oldest.items():
-                    outcome.fail(type(error)(error.message, id_))
+                self._give_up(oldest.values(), error)
             with self._lock:
-                for id_, outcome in oldest.items():
+                for id_, (outcome, _) in oldest.items():
                     if outcome.done():
                         del self._awaited[id_]
 

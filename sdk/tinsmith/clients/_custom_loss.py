@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._transport import encode
-from ..errors import BadRequestError
+from ..errors import BadRequestError, RequestFailedError
 from ..types import Datum, ForwardBackwardOutput
 from ..types.inputs import to_array
 from ..v1 import operations_pb2 as ops
@@ -37,7 +37,12 @@ class CustomLoss:
         import torch
 
         logprobs = [output["logprobs"].to_torch().requires_grad_() for output in forward.loss_fn_outputs]
-        returned = self._loss_fn(self._data, logprobs)
+        try:
+            returned = self._loss_fn(self._data, logprobs)
+        except Exception:
+            raise
+        except BaseException as error:  # Such as sys.exit(), which would only end the thread that sends.
+            raise RequestFailedError(f"loss_fn raised {error!r}") from error
         if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)):
             raise BadRequestError("loss_fn must return (loss, metrics): a scalar tensor and a dict")
         loss, metrics = returned

@@ -7,6 +7,7 @@ from .._transport import decode
 from .._transport.connection import Connection
 from .._transport.encode import build
 from .._wire import CheckpointPath
+from ..errors import BadRequestError
 from ..futures import APIFuture
 from ..types import CheckpointsListResponse, Cursor, GetServerCapabilitiesResponse, TrainingRun, TrainingRunsResponse
 from ..v1 import common_pb2
@@ -19,10 +20,16 @@ PAGE = 1000
 
 
 class RestClient:
-    """Made by `ServiceClient.create_rest_client`. It sees only the key's own tenant. Lists are newest first."""
+    """It sees only the key's own tenant. Lists are newest first.
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._call, self._stub = connection, connection.call, connection.stub
+    `base_url` and `api_key` default as in `ServiceClient`, whose `create_rest_client` makes one too.
+    """
+
+    def __init__(
+        self, _connection: Connection | None = None, *, base_url: str | None = None, api_key: str | None = None
+    ) -> None:
+        self._connection = _connection or Connection(base_url, api_key)
+        self._call, self._stub = self._connection.call, self._connection.stub
 
     def get_server_capabilities(self) -> APIFuture[GetServerCapabilitiesResponse]:
         return self._start(lambda: decode.capabilities(self._call(self._stub.ListModels, pb.ListModelsRequest())))
@@ -55,6 +62,8 @@ class RestClient:
         """All of one run's checkpoints."""
 
         def fetch() -> CheckpointsListResponse:
+            if not training_run_id:  # On the wire that would ask for every run's.
+                raise BadRequestError(f"training_run_id is {training_run_id!r}; it must be a run's id")
             found = self._list_checkpoints(training_run_id, PAGE, 0).checkpoints
             page = found
             while len(page) == PAGE:

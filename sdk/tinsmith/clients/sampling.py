@@ -3,8 +3,10 @@
 from typing import Any
 
 from .._transport import decode, encode
+from .._transport.connection import Connection
 from .._transport.session import Session
-from ..futures import APIFuture, ClientFuture, Promise, attempt
+from .._wire import CheckpointPath
+from ..futures import APIFuture, ClientFuture, Promise, attempt, kept
 from ..types import SampleResponse, SamplingParams
 from ..types.inputs import Tokens
 from ..v1 import sampling_pb2, service_pb2
@@ -72,6 +74,10 @@ class SamplingClient(ClientFuture):
     def get_base_model(self) -> str:
         return self._base_model
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no key: the process that loads it finds its own, as `ServiceClient` does."""
+        return _reconnect, (self._session.connection.endpoint.url, self._base_model, self.weight_version)
+
     def _opened(self) -> APIFuture[str]:
         return self._future
 
@@ -97,8 +103,12 @@ class SamplingClient(ClientFuture):
 
 
 def open_sampler(session: Session, model_path: str | None, base_model: str | None) -> SamplingClient:
+    if model_path is not None:
+        CheckpointPath.parse(model_path)  # On the wire an empty path would ask for the bare base model.
     request = encode.build(service_pb2.OpenSamplerRequest, checkpoint_path=model_path, base_model=base_model)
     response = session.connection.call(session.connection.stub.OpenSampler, request)
-    sampler_id: Promise[str] = Promise()
-    sampler_id.set_result(response.sampler_id)
-    return SamplingClient(session, response.base_model, sampler_id)
+    return SamplingClient(session, response.base_model, kept(response.sampler_id))
+
+
+def _reconnect(url: str, base_model: str, sampler_id: str) -> SamplingClient:
+    return SamplingClient(Session(Connection(url, None)), base_model, kept(sampler_id))

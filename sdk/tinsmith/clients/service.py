@@ -1,15 +1,16 @@
 """The entry point of the SDK."""
 
+import logging
 import uuid
 from collections.abc import Mapping
 from typing import Any, Self
 
-from .._transport.connection import Connection
+from .._transport.connection import RETRY_SECONDS, Connection
 from .._transport.encode import build
-from .._transport.endpoint import resolve
 from .._transport.session import Session
 from .._transport.writer import flush_writers
 from .._wire import CheckpointPath
+from ..futures import APIFuture, kept
 from ..types import GetServerCapabilitiesResponse
 from ..v1 import runs_pb2
 from ..v1 import service_pb2 as pb
@@ -35,10 +36,10 @@ class ServiceClient:
         *,
         base_url: str | None = None,
         api_key: str | None = None,
-        retry_seconds: float = 600,
+        retry_seconds: float = RETRY_SECONDS,
     ) -> None:
         self._metadata = build(pb.CreateRunRequest, user_metadata=user_metadata)
-        self._connection = Connection(resolve(base_url, api_key), retry_seconds)
+        self._connection = Connection(base_url, api_key, retry_seconds)
         self._session = Session(self._connection)
 
     def get_server_capabilities(self) -> GetServerCapabilitiesResponse:
@@ -92,10 +93,16 @@ class ServiceClient:
         """For listing and deleting runs and checkpoints."""
         return RestClient(self._connection)
 
-    def close(self) -> None:
-        """Send what is queued and hang up. Acknowledged operations still run, and runs can be reattached."""
+    def close(self, status: str | None = None, detail: str | None = None) -> APIFuture[None]:
+        """Send what is queued and hang up. Acknowledged operations still run, and runs can be reattached.
+
+        `status` and `detail` say how the work ended, as in Tinker. They go to the `tinsmith` logger.
+        """
+        if status or detail:
+            logging.getLogger("tinsmith").info("closing with status %s: %s", status, detail)
         flush_writers(self._connection)
         self._connection.close()
+        return APIFuture(kept(None))
 
     def __enter__(self) -> Self:
         return self

@@ -126,7 +126,7 @@ class TrainingClient(ClientFuture):
     ) -> APIFuture[SaveWeightsResponse]:
         """Store the adapter, the optimizer and any pending gradient as `tinsmith://RUN/weights/NAME`."""
         saved = self._save(runs_pb2.CHECKPOINT_KIND_TRAINING, name, ttl_seconds, overwrite, user_metadata)
-        return APIFuture(saved.then(SaveWeightsResponse))
+        return APIFuture(saved.then(lambda result: SaveWeightsResponse(result.path)))
 
     def save_weights_for_sampler(
         self,
@@ -138,21 +138,19 @@ class TrainingClient(ClientFuture):
     ) -> APIFuture[SaveWeightsForSamplerResponse]:
         """Store the adapter alone as `tinsmith://RUN/sampler_weights/NAME`."""
         saved = self._save(runs_pb2.CHECKPOINT_KIND_SAMPLER, name, ttl_seconds, overwrite, user_metadata)
-        return APIFuture(saved.then(SaveWeightsForSamplerResponse))
+        return APIFuture(saved.then(lambda result: SaveWeightsForSamplerResponse(result.path)))
 
     def save_weights_and_get_sampling_client(self, name: str | None = None) -> SamplingClient:
         """A sampler on the weights as they are after all earlier calls. It can be used at once.
 
-        Without a name it closes when it has long been idle. With one it is also a sampler checkpoint.
+        Without a name it closes when it has long been idle. With one it is also saved as a sampler
+        checkpoint, in place of any that has the name.
         """
         if name is None:
-            frozen = self._submit(lambda: ops.Operation(freeze_weights=ops.FreezeWeights()))
-            sampler_id = frozen.then(lambda result: result.sampler_id)
+            opened = self._submit(lambda: ops.Operation(freeze_weights=ops.FreezeWeights()))
         else:
-            sampler_id = self._save(runs_pb2.CHECKPOINT_KIND_SAMPLER, name).chain(
-                lambda path: self._session.connection.start(lambda: self.create_sampling_client(path).weight_version)
-            )
-        return SamplingClient(self._session, self._run.base_model, sampler_id)
+            opened = self._save(runs_pb2.CHECKPOINT_KIND_SAMPLER, name, overwrite=True)
+        return SamplingClient(self._session, self._run.base_model, opened.then(lambda result: result.sampler_id))
 
     def create_sampling_client(self, model_path: str) -> SamplingClient:
         """Open a sampler on a checkpoint."""
@@ -196,12 +194,11 @@ class TrainingClient(ClientFuture):
         ttl_seconds: int | None = None,
         overwrite: bool = False,
         user_metadata: Mapping[str, str] | None = None,
-    ) -> Promise[str]:
+    ) -> Outcome:
         fields = {"name": name, "ttl_seconds": ttl_seconds, "overwrite": overwrite, "user_metadata": user_metadata}
-        saved = self._submit(
+        return self._submit(
             lambda: ops.Operation(save_checkpoint=encode.build(ops.SaveCheckpoint, kind=kind, **fields))
         )
-        return saved.then(lambda result: result.path)
 
     forward_async = twin(forward)
     forward_backward_async = twin(forward_backward)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 TopLogprobs = list[tuple[int, float]]
 """The likeliest tokens at one position with their logprobs, best first."""
 
@@ -32,6 +34,14 @@ class SampledSequence:
     weight_version: str
     """The id of the sampler that made it."""
     topk_logprobs: list[TopLogprobs] | None = None
+
+    @property
+    def tokens_np(self) -> np.ndarray:
+        return np.array(self.tokens, dtype=np.int32)
+
+    @property
+    def logprobs_np(self) -> np.ndarray:
+        return np.array(self.logprobs, dtype=np.float32)
 
 
 @dataclass(frozen=True)

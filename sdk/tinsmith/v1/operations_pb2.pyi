@@ -398,7 +398,7 @@ class OperationResult(_message.Message):
     path: _builtins.str
     """SaveCheckpoint."""
     sampler_id: _builtins.str
-    """FreezeWeights."""
+    """FreezeWeights, and SaveCheckpoint of the sampler kind."""
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Tensor]:
         """ForwardBackward: for each datum, shaped like its `target_tokens`."""

@@ -73,23 +73,27 @@ class Runs:
     @threaded
     def _close(self, caller: Caller, request: pb.DeleteRunRequest) -> Run:
         with self._db.write() as session:
-            run = find_run(session, caller, request.run_id, for_update=True)
+            # Checkpoints that were kept when their run was deleted can still go in one call.
+            run = find_run(session, caller, request.run_id, for_update=True, even_deleted=request.delete_checkpoints)
             if request.delete_checkpoints:
                 session.execute(delete(Checkpoint).where(Checkpoint.run_id == run.id))
             journal.close(session, run)
         return run
 
 
-def find_run(session: Session, caller: Caller, run_id: str, for_update: bool = False) -> Run:
+def find_run(
+    session: Session, caller: Caller, run_id: str, for_update: bool = False, even_deleted: bool = False
+) -> Run:
     """Another tenant's run gives the same error as none at all."""
-    query = _owned(caller).where(Run.id == run_id)
+    query = _owned(caller, even_deleted).where(Run.id == run_id)
     if (run := session.scalar(query.with_for_update() if for_update else query)) is None:
         raise NotFoundError(f"there is no run {show(run_id)}; it never existed or was deleted")
     return run
 
 
-def _owned(caller: Caller) -> Select[Run]:
-    return select(Run).where(Run.tenant_id == caller.tenant_id, Run.deleted_at.is_(None))
+def _owned(caller: Caller, even_deleted: bool = False) -> Select[Run]:
+    query = select(Run).where(Run.tenant_id == caller.tenant_id)
+    return query if even_deleted else query.where(Run.deleted_at.is_(None))
 
 
 def _fresh(request: pb.CreateRunRequest) -> Run:
