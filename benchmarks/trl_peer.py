@@ -51,7 +51,7 @@ def step_seconds(work: RlStep) -> list[float]:
             lr_scheduler_type="constant",
             beta=0.0,
             use_cpu=True,
-            # Both are on by default, and both are slower on a CPU.
+            # Both are on by default. One would change the precision, and the other adds a forward pass.
             bf16=False,
             activation_checkpointing=False,
             report_to="none",
