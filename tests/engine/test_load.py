@@ -64,6 +64,11 @@ def test_a_folder_without_a_tokenizer_serves_token_ids(tmp_path):
         engine.submit(sample_job(tokens(4), stop_strings=("x",)))
 
 
+def test_a_missing_folder_is_called_one(tmp_path):
+    with pytest.raises(EngineError, match="no such folder"):
+        Engine.load(str(tmp_path / "missing"), CPU)
+
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -1,6 +1,7 @@
 """The engine's front door."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -37,13 +38,18 @@ class Engine:
     def load(cls, name: str, config: EngineConfig | None = None) -> "Engine":
         """Load a model from the Hugging Face hub or a folder, without remote code or pickles."""
         config = config or EngineConfig()
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=config.pick_dtype(),
-            attn_implementation="eager",
-            trust_remote_code=False,
-            use_safetensors=True,
-        )
+        try:
+            model: Any = AutoModelForCausalLM.from_pretrained(
+                name,
+                dtype=config.pick_dtype(),
+                attn_implementation="eager",
+                trust_remote_code=False,
+                use_safetensors=True,
+            )
+        except OSError as error:
+            if Path(name).is_dir():
+                raise
+            raise EngineError(f"there is no such folder, and loading it from the hub failed: {error}") from error
         return cls(model.to(config.pick_device()), _load_tokenizer(name), config)
 
     def new_state(self, spec: LoraSpec, seed: int) -> TrainState:
