@@ -209,5 +209,5 @@ def test_a_waiting_future_says_what_it_waits_for(service, client, model, new_run
 
 def test_a_failure_that_nobody_reads_is_logged(new_run, caplog):
     new_run().optim_step(ADAM)
-    wait_for(lambda: "never read" in caplog.text)
-    assert "no forward_backward" in caplog.text
+    [warning] = wait_for(lambda: [message for message in caplog.messages if "no forward_backward" in message])
+    assert "never read" in warning
