@@ -31,7 +31,7 @@ class Promise(concurrent.futures.Future[T]):
         except Exception as error:
             self.fail(error)
         else:
-            with suppress(concurrent.futures.InvalidStateError):  # Closing the client may have come first.
+            with suppress(concurrent.futures.InvalidStateError):
                 self.set_result(value)
 
     def fail(self, error: BaseException) -> None:
@@ -103,11 +103,9 @@ class APIFuture(Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the result. After `timeout` seconds raise `APITimeoutError`; the work goes on."""
-        try:
+        with suppress(TimeoutError):
             self._promise.exception(timeout)
-        except TimeoutError:
-            raise APITimeoutError(f"not done after {timeout:g} s: waiting for {self.waiting_for}") from None
-        return self.future().result()
+        return self._read(timeout)
 
     async def result_async(self, timeout: float | None = None) -> T:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
@@ -117,12 +115,14 @@ class APIFuture(Generic[T]):
                 loop.call_soon_threadsafe(ended.set)
 
         self._promise.add_done_callback(wake)
-        try:
+        with suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), timeout)
-        except TimeoutError:
-            if not self.done():
-                raise APITimeoutError(f"not done after {timeout:g} s: waiting for {self.waiting_for}") from None
-        return self.result()
+        return self._read(timeout)
+
+    def _read(self, waited: float | None) -> T:
+        if not self.done():
+            raise APITimeoutError(f"not done after {waited:g} s: waiting for {self.waiting_for}")
+        return self.future().result()
 
     def __await__(self) -> Generator[Any, None, T]:
         return self.result_async().__await__()

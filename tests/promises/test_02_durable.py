@@ -1,7 +1,6 @@
 """Acknowledged means durable: after any crash the run goes on by itself, and its samplers keep working."""
 
 import threading
-from contextlib import contextmanager
 
 import pytest
 from sqlalchemy import select
@@ -35,17 +34,6 @@ def wait_until_journalled(service, trainer, count):
             return session.get(Run, trainer.model_id).last_position >= count
 
     wait_for(journalled)
-
-
-@contextmanager
-def blobs_unwritable(service):
-    """Stands for a full disk."""
-    folder, aside = service.home / "blobs", service.home / "aside"
-    folder.rename(aside)
-    try:
-        yield
-    finally:
-        aside.rename(folder)
 
 
 def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, model):
@@ -133,7 +121,7 @@ def test_an_unforeseen_error_in_a_restore_fails_the_call(fragile, model):
 def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
     with fragile.client() as client:
         trainer = train(start_run(client, model), range(3))
-        with blobs_unwritable(fragile):
+        with fragile.blobs_unwritable():
             sampler = trainer.save_weights_and_get_sampling_client()
             expected = probe_sampler(sampler)
             train(trainer, [3])

@@ -56,6 +56,16 @@ class Service(LocalService):
             with suppress(psutil.NoSuchProcess):
                 worker.resume()
 
+    @contextmanager
+    def blobs_unwritable(self):
+        """Stands for a full disk."""
+        folder, aside = self.home / "blobs", self.home / "aside"
+        folder.rename(aside)
+        try:
+            yield
+        finally:
+            aside.rename(folder)
+
     def tenant(self, name):
         with self.client() as admin:
             key = admin.create_rest_client().create_api_key(name).result()

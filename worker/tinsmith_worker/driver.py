@@ -46,10 +46,9 @@ class Host:
 
 
 class RunDriver:
-    def __init__(self, host: Host, run_id: str, after_crash: bool = False) -> None:
+    def __init__(self, host: Host, run_id: str) -> None:
         self._host, self._run_id = host, run_id
         self._doorbell = asyncio.Event()
-        self._after_crash = after_crash
         self.settled = asyncio.Event()
         """Set once the operations that may have been in flight at a crash have ended."""
         self.error: TinsmithError | None = None
@@ -98,7 +97,7 @@ class RunDriver:
             operations = await asyncio.to_thread(lease.read_after, position, WINDOW)
             for step in _steps(operations):
                 started = time.monotonic()
-                if self._after_crash and any(operation.status == Status.PENDING for operation in step):
+                if not host.serving.is_set() and any(operation.status == Status.PENDING for operation in step):
                     await self._execute_suspects(lease, executor, step)
                 else:
                     await executor.execute(step)
@@ -139,7 +138,6 @@ class RunDriver:
         await self._settle()
 
     async def _settle(self) -> None:
-        self._after_crash = False
         self.settled.set()
         await self._host.serving.wait()
 

@@ -23,10 +23,6 @@ from .write_behind import WriteBehind
 PASSES = (Kind.FORWARD, Kind.FORWARD_BACKWARD)
 
 
-class ReplayError(InternalServerError):
-    """An operation that had succeeded could not be repeated, so the run's state is out of reach."""
-
-
 class Executor:
     """If a method raises, `state` may be ahead of the journal, and the executor must be thrown away."""
 
@@ -148,6 +144,6 @@ class Executor:
 
     async def _fail(self, operation: Operation, error: TinsmithError) -> None:
         if operation.status != Status.PENDING:
-            raise ReplayError(f"operation {operation.id} could not be repeated: {error}")
+            raise InternalServerError(f"operation {operation.id} could not be repeated: {error}")
         await asyncio.to_thread(self._lease.fail, operation, error)
         self._on_progress()

@@ -58,7 +58,7 @@ class Worker:
         self._pipe.send(messages.Loaded())
         # Nothing else runs yet, so a crash here can be laid at one operation's door.
         for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
-            await self._wake(run_id, after_crash=True).settled.wait()
+            await self._wake(run_id).settled.wait()
         self._host.serving.set()
         self._pipe.send(messages.Ready())
         async with asyncio.TaskGroup() as group:
@@ -86,10 +86,10 @@ class Worker:
             for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
                 self._wake(run_id)
 
-    def _wake(self, run_id: str, after_crash: bool = False) -> RunDriver:
+    def _wake(self, run_id: str) -> RunDriver:
         driver = self._drivers.get(run_id)
         if driver is None or driver.task.done():
-            driver = self._drivers[run_id] = RunDriver(self._host, run_id, after_crash)
+            driver = self._drivers[run_id] = RunDriver(self._host, run_id)
         driver.wake()
         return driver
 

@@ -13,6 +13,7 @@ from tinsmith_store.store import Store
 from tinsmith_store.tables import Checkpoint, Run
 
 from .common import paged, threaded, timestamp
+from .ownership import find_run
 from .tenants import Caller
 
 _KINDS = {name: kind for kind, name in CHECKPOINT_KINDS.items()}
@@ -28,9 +29,7 @@ class Checkpoints:
         with self._db.read() as session:
             if request.run_id:
                 # A deleted run still answers here, since its checkpoints may have been kept.
-                run = session.get(Run, request.run_id)
-                if run is None or run.tenant_id != caller.tenant_id:
-                    raise NotFoundError(f"there is no run {show(request.run_id)}")
+                run = find_run(session, caller, request.run_id, even_deleted=True)
                 query = query.where(Checkpoint.run_id == run.id)
             rows, cursor = paged(session, query, request.page)
             checkpoints = [describe_checkpoint(row, session.get_one(Run, row.run_id)) for row in rows]

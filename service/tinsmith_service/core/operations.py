@@ -18,7 +18,7 @@ from tinsmith_store.tables import Kind, Model, Operation, Run, Status
 
 from .common import fingerprint, threaded
 from .models import Models
-from .runs import find_run
+from .ownership import find_run
 from .tenants import Caller
 from .validation.checks import in_range
 from .validation.training import complete_operation

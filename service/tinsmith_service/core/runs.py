@@ -2,11 +2,11 @@
 
 import secrets
 
-from sqlalchemy import Select, delete, select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import show
-from tinsmith.errors import BadRequestError, ConflictError, NotFoundError
+from tinsmith.errors import BadRequestError, ConflictError
 from tinsmith.v1 import runs_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store import journal
@@ -16,6 +16,7 @@ from tinsmith_store.tables import Checkpoint, Run
 from .checkpoints import describe_checkpoint, find_checkpoint, owned_checkpoints
 from .common import fingerprint, paged, threaded, timestamp
 from .models import Models
+from .ownership import find_run, owned_runs
 from .tenants import Caller
 from .validation.checks import check_metadata, check_request_id
 from .validation.training import complete_lora
@@ -61,7 +62,7 @@ class Runs:
     @threaded
     def list(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
         with self._db.read() as session:
-            runs, cursor = paged(session, _owned(caller).order_by(Run.created_at.desc(), Run.id), request.page)
+            runs, cursor = paged(session, owned_runs(caller).order_by(Run.created_at.desc(), Run.id), request.page)
             return pb.ListRunsResponse(runs=[_describe(session, caller, run) for run in runs], cursor=cursor)
 
     async def delete(self, caller: Caller, request: pb.DeleteRunRequest) -> pb.DeleteRunResponse:
@@ -79,21 +80,6 @@ class Runs:
                 session.execute(delete(Checkpoint).where(Checkpoint.run_id == run.id))
             journal.close(session, run)
         return run
-
-
-def find_run(
-    session: Session, caller: Caller, run_id: str, for_update: bool = False, even_deleted: bool = False
-) -> Run:
-    """Another tenant's run gives the same error as none at all."""
-    query = _owned(caller, even_deleted).where(Run.id == run_id)
-    if (run := session.scalar(query.with_for_update() if for_update else query)) is None:
-        raise NotFoundError(f"there is no run {show(run_id)}; it never existed or was deleted")
-    return run
-
-
-def _owned(caller: Caller, even_deleted: bool = False) -> Select[Run]:
-    query = select(Run).where(Run.tenant_id == caller.tenant_id)
-    return query if even_deleted else query.where(Run.deleted_at.is_(None))
 
 
 def _fresh(request: pb.CreateRunRequest) -> Run:
