@@ -15,7 +15,6 @@ from tinsmith_store.tables import Kind, Operation, Status, weight_version
 
 from . import translate
 from .engine import Adapter, Learner, TrainResult
-from .engine.optimizer import adamw_step
 from .engine_thread import EngineThread
 from .run_state import RunState
 from .write_behind import WriteBehind
@@ -88,7 +87,8 @@ class Executor:
                 if self._failure:
                     raise RequestFailedError(self._failure)
                 settings = translate.adam_settings(request.optim_step)
-                self._learner.state, norm = await self._thread.call(adamw_step, self._learner.state, settings)
+                step = self._thread.engine.optim_step
+                self._learner.state, norm = await self._thread.call(step, self._learner.state, settings)
             except Exception as error:
                 cause = translate.public_error(error)
                 await self._fail(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .attention import Attention
 from .cached_attention import CachedAttention, KvCache, Span
-from .lora import Route, merge_routes
 from .model import AdaptedModel
+from .routes import Route, merge_routes
 from .tree import Forest
 from .tree_attention import TreeAttention
 

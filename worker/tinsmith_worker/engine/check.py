@@ -18,8 +18,8 @@ from .attention import IMPLEMENTATION, LayerRules, attention_hook
 from .backends import Backend, PackedBackend, PlainBackend
 from .cached_attention import KvCache, Span
 from .errors import EngineError
-from .lora import Route
 from .model import AdaptedModel
+from .routes import Route
 from .tree import pack
 from .tree_attention import TreeAttention
 

@@ -1,17 +1,15 @@
 """The engine's front door."""
 
 import time
-from pathlib import Path
 from typing import Any
-
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .adapter import Layout, LoraSpec, initial_adapter
 from .check import adapt_and_check
 from .config import EngineConfig, choose_budgets
 from .errors import EngineError
 from .generation import SampleJob
-from .optimizer import TrainState
+from .loading import load_model, load_tokenizer
+from .optimizer import AdamSettings, TrainState, adamw_step
 from .sampler import Sampler
 from .trainer import Trainer
 from .training import TrainJob
@@ -38,22 +36,14 @@ class Engine:
     def load(cls, name: str, config: EngineConfig | None = None) -> "Engine":
         """Load a model from the Hugging Face hub or a folder, without remote code or pickles."""
         config = config or EngineConfig()
-        try:
-            model: Any = AutoModelForCausalLM.from_pretrained(
-                name,
-                dtype=config.pick_dtype(),
-                attn_implementation="eager",
-                trust_remote_code=False,
-                use_safetensors=True,
-            )
-        except OSError as error:
-            if Path(name).is_dir():
-                raise
-            raise EngineError(f"there is no such folder, and loading it from the hub failed: {error}") from error
-        return cls(model.to(config.pick_device()), _load_tokenizer(name), config)
+        return cls(load_model(name, config), load_tokenizer(name), config)
 
     def new_state(self, spec: LoraSpec, seed: int) -> TrainState:
         return TrainState(initial_adapter(Layout(spec, self.model.sites), seed, self.model.device))
+
+    def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
+        """The next state, and the gradient's norm before clipping."""
+        return adamw_step(state, settings)
 
     def submit(self, job: TrainJob | SampleJob) -> None:
         if isinstance(job, TrainJob):
@@ -92,13 +82,3 @@ class Engine:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-
-def _load_tokenizer(name: str) -> Any:
-    """A model without a tokenizer still trains and samples token ids."""
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
-        return None
-    # Given no files, transformers builds a tokenizer that has only its special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None

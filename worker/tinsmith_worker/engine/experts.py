@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .adapter import Site
-from .lora import FrozenWeight, Router, Term, lora_linear
+from .frozen import FrozenWeight
+from .lora import lora_linear
+from .routes import LoopedUpdate, Router, Term, terms_at
 
 
 def is_expert_stack(module: nn.Module) -> bool:
@@ -42,7 +44,7 @@ class LoraExperts(nn.Module):
         experts, order = top_k_index.flatten().sort(stable=True)
         tokens = order // top_k_index.shape[-1]
         counts = experts.bincount().tolist()
-        up_terms, down_terms = (self.router.terms(site.name, len(hidden_TD)) for site in self.sites)
+        up_terms, down_terms = (terms_at(self.router.updates.routes, site.name, len(hidden_TD)) for site in self.sites)
         host_tokens = np.split(tokens.cpu().numpy(), np.cumsum(counts)[:-1])
         outputs = []
         for expert, (x, own) in enumerate(zip(hidden_TD[tokens].split(counts), host_tokens, strict=True)):
@@ -54,7 +56,7 @@ class LoraExperts(nn.Module):
         return torch.zeros_like(hidden_TD).index_add(0, tokens, weighted.to(hidden_TD.dtype))
 
 
-def _narrow(terms: list[Term], expert: int, tokens: np.ndarray) -> list[Term]:
+def _narrow(terms: list[Term], expert: int, tokens: np.ndarray) -> LoopedUpdate | None:
     """The terms of a whole pass, restated for one expert and the tokens sent to it."""
     narrowed = []
     for rows, scale, a, b, gradient in terms:
@@ -63,4 +65,4 @@ def _narrow(terms: list[Term], expert: int, tokens: np.ndarray) -> list[Term]:
         if start < end:
             own = (gradient[0][expert], gradient[1][expert]) if gradient else None
             narrowed.append(Term(slice(start, end), scale, a[expert], b[expert], own))
-    return narrowed
+    return LoopedUpdate(narrowed) if narrowed else None

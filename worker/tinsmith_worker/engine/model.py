@@ -13,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from .adapter import Part, Site
 from .config import total_memory
 from .experts import LoraExperts, is_expert_stack
-from .lora import FrozenWeight, LoraLinear, Router
+from .frozen import FrozenWeight
+from .lora import LoraLinear
+from .routes import Router
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 ATTENTION_NAMES = ("attn", "attention", "mixer", "mamba", "conv")
@@ -84,10 +86,10 @@ class AdaptedModel:
         # transformers checkpoints only in training mode, which would also switch dropout on.
         if not (self.recompute and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        routes = self.router.routes
+        updates = self.router.updates
 
         def routed(*args: Any) -> Any:
-            with self.router.use(routes):
+            with self.router.use(updates):
                 return forward(*args, **kwargs)
 
         return checkpoint(routed, *args, use_reentrant=False, preserve_rng_state=False)

@@ -12,7 +12,7 @@ from .config import Budgets
 from .draw import draw, process
 from .errors import NonFiniteError, settle
 from .generation import SampleJob, TopK
-from .lora import merge_routes
+from .routes import merge_routes
 from .scheduler import Plan, Scheduler
 from .sequence import Results, Sample, Scores
 

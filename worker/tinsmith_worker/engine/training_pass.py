@@ -13,9 +13,9 @@ from .adapter import Adapter
 from .check import CheckedModel
 from .config import Budgets
 from .errors import NonFiniteError
-from .lora import Route
 from .losses import POLICY_LOSSES, Totals, complete_inputs, compute_loss
 from .optimizer import all_finite
+from .routes import Route
 from .training import Learner, TrainJob
 from .tree import pack
 from .vocabulary import Projection

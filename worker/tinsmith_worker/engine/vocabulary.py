@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .adapter import Adapter
 from .backends import Backend
-from .lora import Route
+from .routes import Route
 
 
 @dataclass(frozen=True)
