@@ -9,7 +9,7 @@ import click
 from tinsmith._local import DEFAULT_GRPC_PORT, default_home
 from tinsmith._requirements import require_server
 
-from .settings import EngineSettings, Settings
+from .settings import EngineSettings, Settings, WorkerSettings
 
 PORT = click.IntRange(0, 65535)
 SECONDS = click.FloatRange(0, min_open=True)
@@ -36,6 +36,13 @@ SECONDS = click.FloatRange(0, min_open=True)
 @click.option("--grpc-port", type=PORT, default=DEFAULT_GRPC_PORT, help="0 picks a free port.")
 @click.option("--snapshot-seconds", type=SECONDS, default=30.0, help="A run's compute time between snapshots.")
 @click.option("--sampler-idle-seconds", type=SECONDS, default=3600.0, help="When an unused, unnamed sampler closes.")
+@click.option("--resident-runs", type=click.IntRange(1), default=16, help="Runs whose state is on the device.")
+@click.option(
+    "--offload-mib",
+    type=click.FloatRange(0, 2**40),
+    show_default="0 on a CPU, else a quarter of host memory",
+    help="Host memory for the state of further runs. The rest is in storage.",
+)
 @click.option("--device", show_default="cuda if present, else cpu", help="A torch device, such as cuda:1.")
 @click.option(
     "--dtype", type=click.Choice(["float32", "bfloat16"]), show_default="by device", help="Of the base model."
@@ -44,6 +51,9 @@ SECONDS = click.FloatRange(0, min_open=True)
 @click.option("--kv-cache-tokens", type=click.IntRange(2), show_default="by memory", help="The KV cache's size.")
 def serve(
     models: tuple[str, ...],
+    snapshot_seconds: float,
+    resident_runs: int,
+    offload_mib: float | None,
     device: str | None,
     dtype: str | None,
     pass_tokens: int | None,
@@ -56,5 +66,6 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tinsmith_service").setLevel(logging.INFO)
+    worker = WorkerSettings(snapshot_seconds, resident_runs, offload_mib)
     engine = EngineSettings(device, dtype, pass_tokens, kv_cache_tokens)
-    run(Settings(tuple(dict.fromkeys(models)), engine=engine, **options))
+    run(Settings(tuple(dict.fromkeys(models)), worker=worker, engine=engine, **options))

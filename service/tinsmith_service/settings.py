@@ -15,12 +15,21 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class WorkerSettings:
+    """Passed on to the worker's class of the same name."""
+
+    snapshot_seconds: float
+    resident_runs: int
+    offload_mib: float | None
+
+
+@dataclass(frozen=True)
 class Settings:
     models: tuple[str, ...]
     home: Path
     host: str
     http_port: int
     grpc_port: int
-    snapshot_seconds: float
     sampler_idle_seconds: float
+    worker: WorkerSettings
     engine: EngineSettings

@@ -119,7 +119,7 @@ class WorkerProcess:
             "pipe": pipe,
             "home": str(self._settings.home),
             "model": self._model,
-            "snapshot_seconds": self._settings.snapshot_seconds,
+            "worker": asdict(self._settings.worker),
             "engine": asdict(self._settings.engine),
         }
         return await asyncio.create_subprocess_exec(

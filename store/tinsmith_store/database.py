@@ -1,15 +1,18 @@
 """Connections, transactions and migrations."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from sqlalchemy import URL, Connection, create_engine, event
 from sqlalchemy.orm import Session, sessionmaker
 
 from tinsmith.errors import TinsmithError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Database:
@@ -36,6 +39,14 @@ class Database:
         """A transaction that is on disk when the block ends."""
         with self._write_lock, self._writer.begin() as session:
             yield session
+
+    async def brief(self, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """From an event loop, call a function that only reads a few small rows by their keys.
+
+        Readers of a WAL wait for nobody, so this costs less than a hop to a thread. A database across a network
+        needs that hop here.
+        """
+        return read(*args, **kwargs)
 
     def upgrade(self) -> None:
         from alembic import command, util  # Slow to import, and workers never migrate.

@@ -12,7 +12,7 @@ from tinsmith.errors import ConflictError, TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1.runs_pb2 import CHECKPOINT_KIND_SAMPLER
 
-from .blobs import DamagedBlobError, Payload
+from .blobs import Content, DamagedBlobError, Payload
 from .journal import end_in_error
 from .store import Store
 from .tables import Checkpoint, Operation, Run, Sampler, Status, weight_version
@@ -44,6 +44,14 @@ class Lease:
             run.fence += 1
         self.run = run
         """As it was when taken."""
+
+    def current_run(self) -> Run:
+        """The run's row with its latest snapshot."""
+        with self._store.db.read() as session:
+            run = session.get_one(Run, self.run.id)
+        if run.fence != self.run.fence:
+            raise LeaseLostError(run.id)
+        return run
 
     def read_after(self, position: int, limit: int) -> list[Operation]:
         query = select(Operation).where(Operation.run_id == self.run.id, Operation.position > position)
@@ -82,9 +90,10 @@ class Lease:
         with self._finishing(operation, pb.OperationResult(sampler_id=version)) as session:
             session.add(Sampler(id=version, run_id=self.run.id, position=operation.position))
 
-    def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: bytes) -> None:
+    def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: Content) -> None:
         path = CheckpointPath(self.run.id, CHECKPOINT_KINDS[save.kind], save.name)
         blob, now = self._store.blobs.put("checkpoint", data), time.time()
+        size = self._store.blobs.size(blob)
         for_sampling = save.kind == CHECKPOINT_KIND_SAMPLER
         version = weight_version(self.run.id, operation.position) if for_sampling else ""
         with self._finishing(operation, pb.OperationResult(path=str(path), sampler_id=version)) as session:
@@ -95,7 +104,7 @@ class Lease:
                 **path._asdict(),
                 position=operation.position,
                 blob=blob,
-                size_bytes=len(data),
+                size_bytes=size,
                 user_metadata=dict(save.user_metadata),
                 created_at=now,
                 expires_at=now + save.ttl_seconds if save.HasField("ttl_seconds") else None,
@@ -108,12 +117,12 @@ class Lease:
         with self._store.db.read() as session:
             return bool(session.scalar(select(exists().where(Sampler.id == version, Sampler.blob.is_(None)))))
 
-    def store_sampler(self, version: str, data: bytes) -> None:
+    def store_sampler(self, version: str, data: Content) -> None:
         blob = self._store.blobs.put("sampler", data)
         with self._write() as session:
             session.execute(update(Sampler).where(Sampler.id == version).values(blob=blob))
 
-    def store_snapshot(self, position: int, data: bytes) -> None:
+    def store_snapshot(self, position: int, data: Content) -> None:
         """Make this the run's state, and drop the requests that led to it."""
         blob = self._store.blobs.put("snapshot", data)
         unstored = exists().where(Sampler.run_id == self.run.id, Sampler.position <= position, Sampler.blob.is_(None))

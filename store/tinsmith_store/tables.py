@@ -174,3 +174,8 @@ def operation_id(run_id: str, epoch: int, sequence: int) -> str:
 
 def weight_version(run_id: str, position: int) -> str:
     return f"{run_id}:v{position}"
+
+
+def parse_weight_version(version: str) -> tuple[str, int]:
+    run_id, _, position = version.rpartition(":v")
+    return run_id, int(position)

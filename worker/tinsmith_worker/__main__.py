@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -14,13 +15,13 @@ from tinsmith_store.messages import Pipe
 from tinsmith_store.store import Store
 
 from .engine import EngineConfig
+from .settings import WorkerSettings
 from .worker import Worker
 
 
-async def main(pipe: int, home: str, model: str, snapshot_seconds: float, engine: dict[str, object]) -> None:
+async def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any]) -> None:
     connection = await Pipe.over(socket.socket(fileno=pipe))
-    config = EngineConfig(**engine)  # type: ignore[arg-type]
-    await Worker(Store.in_folder(Path(home)), connection, model, snapshot_seconds).run(config)
+    await Worker(Store.in_folder(Path(home)), connection, model, WorkerSettings(**worker)).run(EngineConfig(**engine))
 
 
 if __name__ == "__main__":

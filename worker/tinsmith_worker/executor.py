@@ -20,6 +20,8 @@ from .run_state import RunState
 from .write_behind import WriteBehind
 
 PASSES = (Kind.FORWARD, Kind.FORWARD_BACKWARD)
+STEP_BYTES = 2 << 20
+"""No more requests are opened once this much is in the engine, so a batch of any size takes bounded memory."""
 
 
 class Executor:
@@ -42,12 +44,12 @@ class Executor:
     def state(self) -> RunState:
         return RunState(self._learner.state, self._failure)
 
-    async def execute(self, operations: Sequence[Operation]) -> None:
-        """Run either one operation, or several forward and backward ones that may share passes."""
+    async def execute(self, operations: Sequence[Operation]) -> int:
+        """Run one operation, or some forward and backward ones that may share passes. Returns how many ran."""
         first = operations[0]
         if first.kind in PASSES:
-            await self._passes(operations)
-        elif first.status == Status.REFUSED:
+            return await self._passes(operations)
+        if first.status == Status.REFUSED:
             pass
         elif first.kind == Kind.OPTIM_STEP:
             await self._optim_step(first)
@@ -58,16 +60,16 @@ class Executor:
             await self._freeze(first)
         elif first.kind == Kind.SAVE_CHECKPOINT and first.status == Status.PENDING:
             await self._save(first)
+        return 1
 
-    async def _passes(self, operations: Sequence[Operation]) -> None:
+    async def _passes(self, operations: Sequence[Operation]) -> int:
         jobs: dict[str, asyncio.Future[TrainResult]] = {}
+        count = size = 0
         try:
-            for operation in operations:
-                replayed = operation.status == Status.DONE and operation.kind == Kind.FORWARD_BACKWARD
-                if (replayed or operation.status == Status.PENDING) and (request := await self._request(operation)):
-                    job = translate.train_job(request.forward_backward, self._learner)
-                    jobs[operation.id] = self._thread.submit(job)
-            for operation in operations:
+            while count < len(operations) and size < STEP_BYTES:
+                size += await self._start_pass(operations[count], jobs)
+                count += 1
+            for operation in operations[:count]:
                 if operation.id in jobs:
                     try:
                         result = await jobs[operation.id]
@@ -80,6 +82,15 @@ class Executor:
         finally:
             for future in jobs.values():
                 future.cancel()
+        return count
+
+    async def _start_pass(self, operation: Operation, jobs: dict[str, asyncio.Future[TrainResult]]) -> int:
+        """Returns the size of the request, which is not kept: the job has its own copy."""
+        replayed = operation.status == Status.DONE and operation.kind == Kind.FORWARD_BACKWARD
+        if (replayed or operation.status == Status.PENDING) and (request := await self._request(operation)):
+            jobs[operation.id] = self._thread.submit(translate.train_job(request.forward_backward, self._learner))
+            return request.ByteSize()
+        return 0
 
     async def _optim_step(self, operation: Operation) -> None:
         if operation.status != Status.FAILED and (request := await self._request(operation)):
@@ -117,7 +128,7 @@ class Executor:
             state = RunState.of_weights(state.train.adapter)
             self._on_weights(weight_version(operation.run_id, operation.position), state.train.adapter)
         try:
-            await asyncio.to_thread(lambda: self._lease.finish_save(operation, save, state.encode()))
+            await asyncio.to_thread(self._lease.finish_save, operation, save, state.stream())
         except ConflictError as error:
             await self._fail(operation, error)
         except OSError as error:

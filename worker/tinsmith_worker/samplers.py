@@ -1,8 +1,9 @@
 """Finds the weights of a sampler: in memory, in storage, or by replaying its run."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from tinsmith.errors import NotFoundError
 from tinsmith_store.store import Store
@@ -12,38 +13,42 @@ from .driver import RunDriver
 from .engine import Adapter
 from .engine_thread import EngineThread
 from .run_state import RunState
+from .sampler_cache import SamplerCache
+from .turns import Turns
 
-RESIDENT = 16
 REPLAY_POLL_SECONDS = 0.05
+MIN_ROOM = 4
 
 
 class Samplers:
-    def __init__(self, store: Store, thread: EngineThread, wake: Callable[[str], RunDriver]) -> None:
+    def __init__(self, store: Store, thread: EngineThread, wake: Callable[[str], RunDriver], runs: int) -> None:
         self._store, self._thread, self._wake = store, thread, wake
-        self._resident: OrderedDict[str, Adapter] = OrderedDict()
+        room = max(runs, MIN_ROOM)
+        self.cache: SamplerCache[Adapter] = SamplerCache(room, self._forget)
+        # Weights in use cannot leave memory, so their number is bounded. By tenant, so that none waits for another.
+        self._turns: dict[str, Turns] = defaultdict(lambda: Turns(2 * room))
         self._loading: dict[str, asyncio.Task[Adapter]] = {}
 
-    def add(self, version: str, adapter: Adapter) -> None:
-        self._resident[version] = adapter
-        if len(self._resident) > RESIDENT:
-            # Jobs that still use these weights keep their own reference.
-            oldest, _ = self._resident.popitem(last=False)
-            self._thread.call(self._thread.engine.forget, oldest)
+    @asynccontextmanager
+    async def weights(self, version: str, tenant: str) -> AsyncIterator[Adapter]:
+        async with self._turns[tenant].take(version):
+            with self.cache.pinned(version):
+                yield self.cache.get(version) or await asyncio.shield(self._start_loading(version))
 
-    async def weights(self, version: str) -> Adapter:
-        if version in self._resident:
-            self._resident.move_to_end(version)
-            return self._resident[version]
+    def _forget(self, version: str) -> None:
+        self._thread.call(self._thread.engine.forget, version)
+
+    def _start_loading(self, version: str) -> asyncio.Task[Adapter]:
         if version not in self._loading:
             self._loading[version] = task = asyncio.create_task(self._load(version))
             task.add_done_callback(lambda _: self._loading.pop(version))
-        return await asyncio.shield(self._loading[version])
+        return self._loading[version]
 
     async def _load(self, version: str) -> Adapter:
-        while (row := await asyncio.to_thread(self._row, version)).blob is None:
+        while (row := await self._store.db.brief(self._row, version)).blob is None:
             # The last worker died before it stored them, or this one is storing them now.
             driver = self._wake(row.run_id)
-            if driver.writes and (adapter := driver.writes.samplers.get(version)):
+            if adapter := driver.unstored_weights(version):
                 break
             await asyncio.wait([driver.task], timeout=REPLAY_POLL_SECONDS)
             if driver.error:
@@ -51,7 +56,7 @@ class Samplers:
         else:
             state = await asyncio.to_thread(RunState.read, self._store, row.blob, self._thread.engine, True)
             adapter = state.train.adapter
-        self.add(version, adapter)
+        self.cache.add(version, adapter)
         return adapter
 
     def _row(self, version: str) -> Sampler:

@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+
+import torch
 
 from tinsmith.v1 import sampling_pb2, service_pb2
 from tinsmith_store import messages
@@ -14,8 +17,11 @@ from tinsmith_store.tables import Model
 from . import translate
 from .driver import Host, RunDriver
 from .engine import EngineConfig
+from .engine.config import total_memory
 from .engine_thread import EngineThread
+from .residency import Residency
 from .samplers import Samplers
+from .settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +30,13 @@ STOP_SECONDS = 15
 
 
 class Worker:
-    def __init__(self, store: Store, pipe: messages.Pipe, model: str, snapshot_seconds: float) -> None:
-        self._store, self._pipe, self._model = store, pipe, model
+    _host: Host
+    """Made once the engine has chosen its device."""
+
+    def __init__(self, store: Store, pipe: messages.Pipe, model: str, settings: WorkerSettings) -> None:
+        self._store, self._pipe, self._model, self._settings = store, pipe, model, settings
         self._thread = EngineThread()
-        self._samplers = Samplers(store, self._thread, self._wake)
-        self._host = Host(store, self._thread, snapshot_seconds, self._samplers.add, self._report_progress)
+        self._samplers = Samplers(store, self._thread, self._wake, settings.resident_runs)
         self._drivers: dict[str, RunDriver] = {}
         self._samples: dict[int, asyncio.Task[None]] = {}
         self._inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
@@ -55,6 +63,7 @@ class Worker:
         except Exception as error:
             self._pipe.send(messages.LoadFailed(f"{type(error).__name__}: {error}"))
             return
+        self._host = self._make_host()
         self._pipe.send(messages.Loaded())
         # Nothing else runs yet, so a crash here can be laid at one operation's door.
         for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
@@ -66,12 +75,25 @@ class Worker:
             while True:
                 self._handle(await self._inbox.get())
 
+    def _make_host(self) -> Host:
+        settings = self._settings
+        if settings.offload_mib is not None:
+            host_bytes = int(settings.offload_mib * 2**20)
+        elif self._thread.engine.model.device.type == "cpu":
+            host_bytes = 0  # It is the device's own memory, so a move would free nothing.
+        else:
+            host_bytes = total_memory(torch.device("cpu")) // 4
+        residency, on_weights = Residency(settings.resident_runs, host_bytes), self._samplers.cache.add
+        return Host(self._store, self._thread, residency, settings.snapshot_seconds, on_weights, self._report_progress)
+
     def _handle(self, message: messages.Message) -> None:
         match message:
             case messages.Wake(run_id):
                 self._wake(run_id)
-            case messages.Release(run_id) if run_id in self._drivers:
-                self._drivers[run_id].task.cancel()
+            case messages.Release(run_id):
+                self._samplers.cache.release(run_id)
+                if run_id in self._drivers:
+                    self._drivers[run_id].task.cancel()
             case messages.StartSample(ticket):
                 self._samples[ticket] = task = asyncio.create_task(self._sample(message))
                 task.add_done_callback(lambda _: self._samples.pop(ticket))
@@ -82,6 +104,7 @@ class Worker:
         """Finds the work whose doorbell was lost, or whose first try met a storage error."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
+            self._samplers.cache.trim()
             self._drivers = {run_id: driver for run_id, driver in self._drivers.items() if not driver.task.done()}
             for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
                 self._wake(run_id)
@@ -98,9 +121,11 @@ class Worker:
 
     async def _sample(self, message: messages.StartSample) -> None:
         request = sampling_pb2.SampleRequest.FromString(message.body)
+        tenant = message.tenant_id
+        weights = self._samplers.weights(request.sampler_id, tenant) if message.has_adapter else nullcontext()
         try:
-            adapter = await self._samplers.weights(request.sampler_id) if message.has_adapter else None
-            result = await self._thread.submit(translate.sample_job(request, adapter, message.tenant_id))
+            async with weights as adapter:
+                result = await self._thread.submit(translate.sample_job(request, adapter, tenant))
             outcome = sampling_pb2.SampleOutcome(response=translate.sample_response(request, result))
         except Exception as error:
             outcome = sampling_pb2.SampleOutcome(error=translate.public_error(error).to_proto())

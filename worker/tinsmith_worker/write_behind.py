@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 from tinsmith_store.lease import Lease, LeaseLostError
 
@@ -12,6 +13,9 @@ logger = logging.getLogger(__name__)
 
 MAX_UNSTORED_SAMPLERS = 4
 RETRY_SECONDS = 2
+
+# Threads of their own, so that many snapshots at once do not hold up the recording of results.
+_WRITERS = ThreadPoolExecutor(2, "write-behind")
 
 
 class WriteBehind:
@@ -53,12 +57,13 @@ class WriteBehind:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _write_one(self) -> None:
+        lease, run = self._lease, asyncio.get_running_loop().run_in_executor
         if self.samplers:
             version, adapter = next(iter(self.samplers.items()))
-            await asyncio.to_thread(lambda: self._lease.store_sampler(version, RunState.of_weights(adapter).encode()))
+            await run(_WRITERS, lease.store_sampler, version, RunState.of_weights(adapter).stream())
             del self.samplers[version]
         elif snapshot := self._snapshot:
             position, state = snapshot
-            await asyncio.to_thread(lambda: self._lease.store_snapshot(position, state.encode()))
+            await run(_WRITERS, lease.store_snapshot, position, state.stream())
             if self._snapshot is snapshot:
                 self._snapshot = None

@@ -5,12 +5,14 @@ state has them, `gradient`, `exp_avg` and `exp_avg_sq`. The metadata key `tinsmi
 with `format`, `lora`, `step` and the caller's `notes`.
 """
 
+import io
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import accumulate, pairwise
+from typing import Any
 
-import numpy as np
-import safetensors.numpy
 import torch
 from torch import Tensor
 
@@ -19,9 +21,13 @@ from .errors import EngineError
 from .optimizer import TrainState
 
 FORMAT = 1
+PIECE_VALUES = 4 << 20
+"""Copied from a GPU at a time."""
+MAX_HEADER_BYTES = 100 << 20
 
 
-def encode_state(state: TrainState, notes: Mapping[str, str]) -> bytes:
+def stream_state(state: TrainState, notes: Mapping[str, str]) -> Iterator[bytes | memoryview]:
+    """The file in pieces. Tensors lie in it as they do in memory, so on a CPU nothing is copied."""
     layout = state.adapter.layout
     groups = {
         "weights": state.adapter.flat,
@@ -29,41 +35,60 @@ def encode_state(state: TrainState, notes: Mapping[str, str]) -> bytes:
         "exp_avg": state.exp_avg,
         "exp_avg_sq": state.exp_avg_sq,
     }
-    tensors = {
-        f"{group}/{name}": view.numpy()
-        for group, flat in groups.items()
-        if flat is not None
-        for name, view in layout.views(flat.cpu()).items()
-    }
-    header = {"format": FORMAT, "lora": asdict(layout.spec), "step": state.step, "notes": dict(notes)}
-    return safetensors.numpy.save(tensors, {"tinsmith": json.dumps(header)})
+    flats = {group: flat for group, flat in groups.items() if flat is not None}
+    about = {"format": FORMAT, "lora": asdict(layout.spec), "step": state.step, "notes": dict(notes)}
+    header: dict[str, Any] = {"__metadata__": {"tinsmith": json.dumps(about)}}
+    spans = _spans(layout)
+    for index, group in enumerate(flats):
+        base = 4 * layout.size * index
+        for name, (start, end) in spans.items():
+            entry = {"dtype": "F32", "shape": layout.shapes[name], "data_offsets": (base + start, base + end)}
+            header[f"{group}/{name}"] = entry
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for flat in flats.values():
+        for piece in flat.split(PIECE_VALUES):
+            yield _bytes_of(piece.cpu())
 
 
-def decode_state(
-    data: bytes, sites: Sequence[Site], device: torch.device, weights_only: bool = False
+def read_state(
+    file: io.BufferedIOBase, sites: Sequence[Site], device: torch.device, weights_only: bool = False
 ) -> tuple[TrainState, dict[str, str]]:
-    # safetensors reads metadata from files only. Its header is a length, then JSON.
-    length = int.from_bytes(data[:8], "little")
-    header = json.loads(json.loads(data[8 : 8 + length])["__metadata__"]["tinsmith"])
-    if header["format"] > FORMAT:
-        raise EngineError(f"the state has format {header['format']} and this release reads up to {FORMAT}")
-    layout = Layout(LoraSpec(**header["lora"]), sites)
-    tensors = safetensors.numpy.load(data)
+    """Reads each tensor straight into its place, whatever their order in the file."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise EngineError("the state is not a safetensors file")
+    header = json.loads(file.read(length))
+    about = json.loads(header.pop("__metadata__")["tinsmith"])
+    if about["format"] > FORMAT:
+        raise EngineError(f"the state has format {about['format']} and this release reads up to {FORMAT}")
+    layout = Layout(LoraSpec(**about["lora"]), sites)
 
     def read(group: str) -> Tensor | None:
-        stored = {name.partition("/")[2]: value for name, value in tensors.items() if name.startswith(f"{group}/")}
-        return _flatten(stored, layout).to(device) if stored else None
+        stored = {name.partition("/")[2]: entry for name, entry in header.items() if name.startswith(f"{group}/")}
+        return _read_flat(file, 8 + length, stored, layout).to(device) if stored else None
 
     weights = read("weights")
     assert weights is not None
     adapter = Adapter(layout, weights)
     if weights_only:
         return TrainState(adapter), {}
-    return TrainState(adapter, read("gradient"), read("exp_avg"), read("exp_avg_sq"), header["step"]), header["notes"]
+    return TrainState(adapter, read("gradient"), read("exp_avg"), read("exp_avg_sq"), about["step"]), about["notes"]
 
 
-def _flatten(stored: Mapping[str, np.ndarray], layout: Layout) -> Tensor:
-    shapes = {name: value.shape for name, value in stored.items()}
+def encode_state(state: TrainState, notes: Mapping[str, str]) -> bytes:
+    return b"".join(stream_state(state, notes))
+
+
+def decode_state(
+    data: bytes, sites: Sequence[Site], device: torch.device, weights_only: bool = False
+) -> tuple[TrainState, dict[str, str]]:
+    return read_state(io.BytesIO(data), sites, device, weights_only)
+
+
+def _read_flat(file: io.BufferedIOBase, base: int, stored: Mapping[str, Any], layout: Layout) -> Tensor:
+    shapes = {name: tuple(entry["shape"]) for name, entry in stored.items()}
     for name in sorted(shapes.keys() | layout.shapes.keys()):
         if shapes.get(name) != layout.shapes.get(name):
             raise EngineError(
@@ -72,5 +97,19 @@ def _flatten(stored: Mapping[str, np.ndarray], layout: Layout) -> Tensor:
             )
     # torch allocates, since BLAS rounds by alignment and a restored run must repeat bit for bit.
     flat = torch.empty(layout.size, dtype=torch.float32)
-    np.concatenate([stored[name].ravel() for name in layout.shapes], out=flat.numpy())
+    target = _bytes_of(flat)
+    for name, (start, end) in _spans(layout).items():
+        file.seek(base + stored[name]["data_offsets"][0])
+        if stored[name]["dtype"] != "F32" or file.readinto(target[start:end]) != end - start:
+            raise EngineError(f"the state does not hold {name} whole and in float32")
     return flat
+
+
+def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
+    """The bytes that each matrix takes in a flat tensor."""
+    ends = list(accumulate(4 * math.prod(shape) for shape in layout.shapes.values()))
+    return dict(zip(layout.shapes, pairwise([0, *ends]), strict=True))
+
+
+def _bytes_of(flat: Tensor) -> memoryview:
+    return flat.numpy().data.cast("B")

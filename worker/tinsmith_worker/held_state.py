@@ -1,0 +1,67 @@
+"""A run's state in a worker's hands, and its moves between device, host memory and storage."""
+
+import asyncio
+
+import torch
+
+from tinsmith_store.lease import Lease
+from tinsmith_store.store import Store
+
+from .engine import LoraSpec
+from .engine_thread import EngineThread
+from .run_state import RunState
+from .write_behind import WriteBehind
+
+
+class HeldState:
+    def __init__(self, store: Store, lease: Lease, thread: EngineThread) -> None:
+        self._store, self._lease, self._thread = store, lease, thread
+        self.writes = WriteBehind(lease)
+        self.position = lease.run.state_position
+        """Of the last operation that the state includes."""
+        self._state: RunState | None = None
+        self._unsaved = False
+        self.unsaved_seconds = 0.0
+        """The work that a replay would repeat."""
+
+    @property
+    def state(self) -> RunState:
+        assert self._state is not None, "the run has no turn"
+        return self._state
+
+    @property
+    def size_bytes(self) -> int:
+        return self._state.size_bytes if self._state else 0
+
+    def advance(self, position: int, state: RunState, seconds: float) -> None:
+        self.position, self._state, self._unsaved = position, state, True
+        self.unsaved_seconds += seconds
+
+    def snapshot(self) -> None:
+        """Start to store the state, if no snapshot has it."""
+        if self._unsaved:
+            self.writes.add_snapshot(self.position, self.state)
+        self._unsaved, self.unsaved_seconds = False, 0.0
+
+    async def load(self) -> None:
+        thread = self._thread
+        if self._state is not None:
+            self._state = await thread.call(self._state.copy_to, thread.engine.model.device)
+            return
+        run = await self._store.db.brief(self._lease.current_run)
+        if run.state_blob is None:
+            self._state = RunState(await thread.call(thread.engine.new_state, LoraSpec(**run.lora), run.seed % 2**64))
+        else:
+            self._state = await asyncio.to_thread(
+                RunState.read, self._store, run.state_blob, thread.engine, run.state_weights_only
+            )
+
+    async def offload(self) -> None:
+        await self.writes.flush()  # What waits to be written is on the device too.
+        if self._state is not None:
+            self._state = await self._thread.call(self._state.copy_to, torch.device("cpu"))
+
+    async def store(self) -> None:
+        self.snapshot()
+        await self.writes.flush()
+        self._state = None

@@ -1,0 +1,89 @@
+"""Decides whose state is on the device, whose in host memory, and whose only in storage. No tensor code."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from .turns import Turns
+
+logger = logging.getLogger(__name__)
+
+
+class Resident(Hashable, Protocol):
+    @property
+    def size_bytes(self) -> int: ...
+
+    async def load(self) -> None:
+        """Bring the state to the device, from wherever it is."""
+
+    async def offload(self) -> None:
+        """Move the state to host memory."""
+
+    async def store(self) -> None:
+        """Make sure that storage has the state, and let go of it."""
+
+
+class Residency:
+    """A run leaves a tier only to make room, and the one that has been idle longest goes first.
+
+    There are as many turns as places on the device, so a run that has a turn always finds an idle one to
+    displace. Nothing waits for a turn while it has one, which rules out a deadlock.
+    """
+
+    def __init__(self, device_runs: int, host_bytes: int) -> None:
+        self._device_runs, self._host_bytes = device_runs, host_bytes
+        self._turns = Turns(device_runs)
+        # Both in order of last use. The host's values are sizes in bytes.
+        self._device: dict[Resident, None] = {}
+        self._host: dict[Resident, int] = {}
+        self._moving = asyncio.Lock()
+
+    @property
+    def contested(self) -> bool:
+        """Whether a run with work is waiting for a turn."""
+        return self._turns.contested
+
+    @asynccontextmanager
+    async def turn(self, run: Resident, tenant: str) -> AsyncIterator[None]:
+        """The run's state is on the device within the block."""
+        async with self._turns.take(run, tenant):
+            if run not in self._device:
+                # A move that is cut short would leave another run's state in no tier.
+                await asyncio.shield(self._make_room(run))
+                await run.load()
+            yield
+            self._device[run] = self._device.pop(run)
+
+    def remove(self, run: Resident) -> None:
+        self._device.pop(run, None)
+        self._host.pop(run, None)
+
+    async def _make_room(self, run: Resident) -> None:
+        async with self._moving:
+            if run not in self._turns:
+                return
+            self._host.pop(run, None)
+            if len(self._device) >= self._device_runs:
+                await self._displace(next(other for other in self._device if other not in self._turns))
+            if run in self._turns:
+                self._device[run] = None
+
+    async def _displace(self, run: Resident) -> None:
+        del self._device[run]
+        if run.size_bytes > self._host_bytes:
+            await run.store()
+            return
+        self._host[run] = run.size_bytes
+        while sum(self._host.values()) > self._host_bytes:
+            await self._store(next(iter(self._host)))
+        try:
+            await run.offload()
+        except Exception as error:
+            logger.warning("cannot move a run to host memory, so it goes to storage: %s", error)
+            await self._store(run)
+
+    async def _store(self, run: Resident) -> None:
+        self._host.pop(run, None)
+        await run.store()
