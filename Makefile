@@ -6,7 +6,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	&& find $(1)/tinsmith/v1 -name '*_pb2_grpc.py*' ! -name 'service_*' -delete
 
-.PHONY: setup demo test lint format proto proto-check bench
+.PHONY: setup demo test lint format proto proto-check bench bench-gpu
 
 setup: .venv/.installed
 
@@ -43,3 +43,6 @@ proto-check: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -1,42 +1,41 @@
-"""`make bench`: `rl-step` on Tinsmith and on TRL, one after the other."""
+"""`make bench`."""
 
-import os
-from importlib.metadata import version
+from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Table
+import transformers
 
-from .measure import measure
-from .workload import RlStep
+from .run import run
+from .suite import Settings
+from .workloads import GROUPS, WORKLOADS
+
+FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.argument("names", nargs=-1, type=click.Choice([*WORKLOADS, *GROUPS]))
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Llama, by name or folder.")
 @click.option("--repeats", type=click.IntRange(1), default=3, help="Timed steps, after one to warm up.")
-def main(model: str, repeats: int) -> None:
-    """Run nothing else meanwhile: both sides use every core."""
-    console = Console(markup=False, highlight=False)
-    work = RlStep(model, steps=1 + repeats)
-    console.print(
-        f"rl-step: {work.prompts} fresh prompts of {work.prompt_tokens} tokens, {work.group_size} samples each of "
-        f"{work.reply_tokens} tokens, one update.\n{model}, float32, rank {work.rank}, {os.cpu_count()} CPU cores."
-    )
-    table = Table("", "Median step", "Each step", "Warm-up", "Peak memory")
-    medians = []
-    for side, title in [("ours", "Tinsmith"), ("trl_peer", f"TRL {version('trl')} GRPOTrainer")]:
-        console.print(f"Running {title}")
-        result = measure(side, work)
-        medians.append(result.median_seconds)
-        table.add_row(
-            title,
-            f"{result.median_seconds:.1f} s",
-            " ".join(f"{seconds:.1f}" for seconds in result.step_seconds),
-            f"{result.warm_up_seconds:.1f} s",
-            f"{result.peak_bytes / 1e9:.1f} GB",
-        )
-    console.print(table)
-    console.print(f"Tinsmith is {medians[1] / medians[0]:.2f}x as fast.", style="bold")
+@click.option("--ours-only", is_flag=True, help="Leave out the peers.")
+@click.option("--gsm8k", type=FILE, show_default="synthetic rows", help="JSON lines with question and answer, for sft.")
+@click.option("--llama-cpp", type=FILE, show_default="from PATH", help="The program llama-batched-bench.")
+@click.option("--json", "output", type=click.Path(dir_okay=False, path_type=Path), default="build/bench.json")
+def main(
+    names: tuple[str, ...],
+    model: str,
+    repeats: int,
+    ours_only: bool,
+    gsm8k: Path | None,
+    llama_cpp: Path | None,
+    output: Path,
+) -> None:
+    """Time the named workloads, or else the six of `speed`. Run nothing else meanwhile: they use every core."""
+    transformers.logging.disable_progress_bar()
+    chosen = dict.fromkeys(each for name in names or ["speed"] for each in GROUPS.get(name, [name]))
+    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    if errors := run(list(chosen), Settings(model, repeats, not ours_only, gsm8k, llama_cpp), output):
+        raise click.ClickException("; ".join(f"{name}: {error}" for name, error in errors.items()))
 
 
-main(prog_name="python -m benchmarks")
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks")

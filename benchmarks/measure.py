@@ -1,55 +1,106 @@
-"""Runs one side in a process of its own, and watches the memory of that process and all its children."""
+"""Runs each side in a process of its own. Sides take turns step by step, so that a host's drift hits them alike."""
 
-import importlib
-import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
 from pathlib import Path
+from typing import Any
 
-import psutil
+from . import memory
+from .work import Reading
 
-from .workload import RlStep
-
-WATCH_SECONDS = 0.25
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
-@dataclass(frozen=True)
+class BenchmarkError(Exception):
+    """A side failed, or did other work than it was given."""
+
+
+class Job:
+    """A function under `sides`, such as `ours.rl.run`, and its arguments after `turns`."""
+
+    def __init__(self, function: str, **arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+
+
+@dataclass
 class Measurement:
-    warm_up_seconds: float
-    step_seconds: list[float]
-    peak_bytes: int
+    warm_up: Reading | None = None
+    repeats: list[Reading] = field(default_factory=list)
+    peak_bytes: int = 0
 
-    @property
-    def median_seconds(self) -> float:
-        return statistics.median(self.step_seconds)
+    def each(self, name: str) -> list[float]:
+        return [reading[name] for reading in self.repeats]
 
+    def median(self, name: str) -> float:
+        return statistics.median(self.each(name))
 
-def measure(side: str, work: RlStep) -> Measurement:
-    """`side` names a module of this package that has `step_seconds(work)`."""
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "seconds.json"
-        command = [sys.executable, "-m", __name__, side, json.dumps(asdict(work)), str(output)]
-        peak = 0
-        with subprocess.Popen(command, env=environment) as process:
-            root = psutil.Process(process.pid)
-            while process.poll() is None:
-                with suppress(psutil.NoSuchProcess):
-                    peak = max(peak, sum(each.memory_info().rss for each in [root, *root.children(recursive=True)]))
-                time.sleep(WATCH_SECONDS)
-        if process.returncode:
-            raise SystemExit(f"{side} failed with exit code {process.returncode}")
-        warm_up, *seconds = json.loads(output.read_text())
-    return Measurement(warm_up, seconds, peak)
+    def require(self, name: str, expected: list[int]) -> None:
+        """A side that did less work must not be reported as faster."""
+        if self.each(name) != expected:
+            raise BenchmarkError(f"a side reports {name} of {self.each(name)}; the work has {expected}")
 
 
-if __name__ == "__main__":
-    _, name, settings, path = sys.argv
-    module = importlib.import_module(f"benchmarks.{name}")
-    Path(path).write_text(json.dumps(module.step_seconds(RlStep(**json.loads(settings)))))
+class SideProcess:
+    def __init__(self) -> None:
+        self._channel, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.sides", str(theirs.fileno())],
+                cwd=Path(__file__).parent.parent,
+                env=os.environ | QUIET,
+                pass_fds=[theirs.fileno()],
+                stdout=sys.__stderr__,
+            )
+        self._function = ""
+
+    def start(self, job: Job) -> None:
+        self._function = job.function
+        self._channel.send((job.function, job.arguments))
+
+    def wants_turn(self) -> bool:
+        """Waits until the side is at rest. False means that its job is over."""
+        return bool(self._receive())
+
+    def turn(self) -> Reading:
+        self._channel.send(None)
+        return dict(self._receive())
+
+    def peak_bytes(self) -> int:
+        return memory.peak_bytes(memory.family(self._process.pid))
+
+    def close(self) -> None:
+        self._channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.terminate()
+        self._process.wait()
+
+    def _receive(self) -> Any:
+        try:
+            return self._channel.recv()
+        except (EOFError, ConnectionError):
+            raise BenchmarkError(f"{self._function} ended with exit code {self._process.wait()}") from None
+
+
+def alternate(sides: Mapping[str, SideProcess], warm_up: bool) -> dict[str, Measurement]:
+    """Run the started jobs to their ends. No side computes while another is timed."""
+    results = {title: Measurement() for title in sides}
+    waiting = [title for title, side in sides.items() if side.wants_turn()]
+    while waiting:
+        title = waiting.pop(0)
+        side, result = sides[title], results[title]
+        if warm_up and result.warm_up is None:
+            result.warm_up = side.turn()
+        else:
+            result.repeats.append(side.turn())
+        if side.wants_turn():
+            waiting.append(title)
+        else:
+            result.peak_bytes = side.peak_bytes()
+    return results

@@ -1,0 +1,56 @@
+"""Token ids for every side, and the random models that some workloads run on."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from .work import Row, Tokens
+
+
+class Inputs:
+    """Nothing is handed out twice, so no cache can help a side."""
+
+    def __init__(self, model: str) -> None:
+        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(model)
+        self._chance = random.Random(0)
+        pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        words = {token: piece for token, piece in enumerate(pieces) if re.fullmatch(r" [a-z]+|[0-9]", piece)}
+        # TRL takes prompts as text, so a row of these must come back as the same ids.
+        doubled = tokenizer([word * 2 for word in words.values()], add_special_tokens=False)["input_ids"]
+        self._words = [token for token, again in zip(words, doubled, strict=True) if again == [token, token]]
+
+    def prompts(self, count: int, tokens: int) -> list[Tokens]:
+        return [self._words_of(tokens) for _ in range(count)]
+
+    def synthetic_rows(self, count: int, mean_tokens: tuple[int, int]) -> list[Row]:
+        """The lengths are skewed like real ones, since their spread sets what padding costs."""
+        draw = self._chance.gammavariate
+        return [Row(*(self._words_of(1 + int(draw(6, mean / 6))) for mean in mean_tokens)) for _ in range(count)]
+
+    def gsm8k_rows(self, count: int, path: Path) -> list[Row]:
+        """Without the chat template, whose system prompt would be a shared prefix."""
+        lines = [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+        if len(lines) < count:
+            raise ValueError(f"{path} has {len(lines)} rows, and the steps need {count} different ones")
+        records = [json.loads(line) for line in lines[:count]]
+        end = self._tokenizer.eos_token_id
+        return [Row(self._encode(each["question"] + "\n"), [*self._encode(each["answer"]), end]) for each in records]
+
+    def _words_of(self, tokens: int) -> Tokens:
+        return self._chance.choices(self._words, k=tokens)
+
+    def _encode(self, text: str) -> Tokens:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+
+def random_model(folder: Path, width: int, layers: int) -> str:
+    config = LlamaConfig(
+        vocab_size=256, hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers, num_attention_heads=4
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)

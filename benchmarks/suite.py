@@ -1,0 +1,70 @@
+"""What the workloads share: the settings, the inputs, and the way to run sides."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from .flops import Flops
+from .inputs import Inputs, random_model
+from .measure import Job, Measurement, SideProcess, alternate
+from .results import Result
+from .work import RANK, Groups, Sizes, Tokens
+
+OURS = "Tinsmith"
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    repeats: int = 3
+    peers: bool = True
+    gsm8k: Path | None = None
+    llama_cpp: Path | None = None
+    sizes: Sizes = field(default_factory=Sizes)
+    matrix_size: int = 2048
+    smoke: bool = False
+    """Use the one model and the same processes for everything. It starts far sooner, and its figures mean nothing."""
+
+
+class Suite(ExitStack):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings, self.sizes, self.model = settings, settings.sizes, settings.model
+        self.turns = 1 + settings.repeats
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.inputs = Inputs(self.model)
+        self.config = AutoConfig.from_pretrained(self.model)
+        self.flops = Flops.of(self.config, RANK)
+        self.results: dict[str, Result] = {}
+        self._kept: dict[int, SideProcess] = {}
+
+    @cached_property
+    def tiny_model(self) -> str:
+        return self.model if self.settings.smoke else random_model(self.folder / "tiny", width=32, layers=2)
+
+    @cached_property
+    def small_model(self) -> str:
+        """Quick to train, but with adapters of 1.3 MB, so that keeping hundreds of them would show."""
+        return self.model if self.settings.smoke else random_model(self.folder / "small", width=256, layers=4)
+
+    def prompts(self, groups: Groups, times: int = 1) -> list[list[Tokens]]:
+        """For each turn, fresh prompts for `times` as many groups."""
+        return [self.inputs.prompts(times * groups.prompts, groups.prompt_tokens) for _ in range(self.turns)]
+
+    def measure(
+        self, ours: Job, peers: Mapping[str, Job] | None = None, warm_up: bool = True
+    ) -> dict[str, Measurement]:
+        jobs = {OURS: ours, **(peers if peers and self.settings.peers else {})}
+        with ExitStack() as own:
+            owner, processes = (self, self._kept) if self.settings.smoke else (own, {})
+            for place, job in enumerate(jobs.values()):
+                if place not in processes:
+                    processes[place] = SideProcess()
+                    owner.callback(processes[place].close)
+                processes[place].start(job)
+            return alternate({title: processes[place] for place, title in enumerate(jobs)}, warm_up)

@@ -1,0 +1,73 @@
+"""What the sides are asked to do. Sides import this, so it loads nothing large."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Tokens = list[int]
+Reading = dict[str, float]
+"""What a side reports of one turn."""
+
+RANK = 16
+ALPHA = 32
+LEARNING_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Replies of one exact length to prompts of one exact length."""
+
+    prompts: int
+    prompt_tokens: int
+    group_size: int
+    reply_tokens: int
+
+    @property
+    def samples(self) -> int:
+        return self.prompts * self.group_size
+
+    @property
+    def generated_tokens(self) -> int:
+        return self.samples * self.reply_tokens
+
+    def __str__(self) -> str:
+        return (
+            f"{self.prompts} x {self.prompt_tokens} prompt tokens, {self.group_size} x {self.reply_tokens} sampled each"
+        )
+
+
+@dataclass(frozen=True)
+class Row:
+    """A supervised example. The loss is on the completion."""
+
+    prompt: Tokens
+    completion: Tokens
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The defaults are the benchmark. Tests run it smaller."""
+
+    rl_step: Groups = Groups(4, 192, 8, 32)
+    long_replies: Groups = Groups(4, 32, 8, 128)
+    sft_rows: int = 32
+    sft_tokens: tuple[int, int] = (58, 100)
+    """Mean lengths of synthetic questions and answers, as in GSM8K."""
+    decode: Groups = Groups(32, 32, 1, 32)
+    adapters: int = 8
+    tenants: int = 8
+    tenant_step: Groups = Groups(1, 32, 4, 32)
+    saturating: Groups = Groups(32, 192, 8, 32)
+    """The prompts are one call's datums. The first, with all the samples, is one call to the sampler."""
+    round_trips: int = 100
+    datums: int = 8
+    datum_tokens: int = 96
+    long_datum_tokens: int = 8192
+    one_prompt: Groups = Groups(1, 192, 32, 32)
+    open_runs: int = 200
+    resident_runs: int = 16
+    samplers: int = 1000
+
+
+def reward(reply: Sequence[int]) -> float:
+    """Arbitrary but varied, so that every sample has an advantage and a gradient."""
+    return sum(reply) % 1000 / 1000

@@ -1,0 +1,85 @@
+"""Training steps beside TRL: `rl-step`, `long-replies` and `sft`."""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+from ..measure import BenchmarkError, Job, Measurement
+from ..results import Figure, Result, Target
+from ..suite import OURS, Suite
+from ..work import Groups
+
+GRPO = "TRL GRPOTrainer"
+SFT = "TRL SFTTrainer"
+
+RL_STEP_MICRO_BATCH = 2
+"""The fastest and smallest of 2, 4, 8 and 32 on two cores."""
+
+LONG_REPLIES_MICRO_BATCH = 2
+
+SFT_BATCHING = {"micro_batch": 2, "padding_free": False}
+
+
+def rl_step(suite: Suite) -> Result:
+    result = _rl(suite, suite.sizes.rl_step, RL_STEP_MICRO_BATCH, speed_up=5)
+    ours, peer = result.measurements[OURS], result.measurements.get(GRPO)
+    share = 100 * ours.peak_bytes / peer.peak_bytes if peer else None
+    result.targets.append(Target("Peak memory against TRL's", share, "at most", 50, "%"))
+    return result
+
+
+def long_replies(suite: Suite) -> Result:
+    return _rl(suite, suite.sizes.long_replies, LONG_REPLIES_MICRO_BATCH, speed_up=2)
+
+
+def sft(suite: Suite) -> Result:
+    size, path = suite.sizes.sft_rows, suite.settings.gsm8k
+    if path:
+        rows = suite.inputs.gsm8k_rows(size * suite.turns, path)
+    else:
+        rows = suite.inputs.synthetic_rows(size * suite.turns, suite.sizes.sft_tokens)
+    steps = [rows[start : start + size] for start in range(0, len(rows), size)]
+    sides = suite.measure(
+        Job("ours.alone.sft", model=suite.model, steps=steps),
+        {SFT: Job("trl_sft.run", model=suite.model, steps=steps, **SFT_BATCHING)},
+    )
+    tokens = [sum(len(row.prompt) + len(row.completion) for row in step) for step in steps[1:]]
+    for side in sides.values():
+        side.require("tokens", tokens)
+        side.require("loss_tokens", [sum(len(row.completion) for row in step) for step in steps[1:]])
+    # Before the first update both have the bare model, so the same rows, mask and precision give the same loss.
+    losses = [side.warm_up["loss"] for side in sides.values() if side.warm_up]
+    if not math.isclose(min(losses), max(losses), rel_tol=1e-4):
+        raise BenchmarkError(f"the sides' first losses differ: {losses}")
+    flops = statistics.median(suite.flops.sft(step) for step in steps[1:])
+    kind = "GSM8K" if path else "synthetic"
+    return Result(
+        f"one update on {size} {kind} rows, a median of {statistics.median(tokens):.0f} tokens",
+        sides,
+        _step_times(sides, flops),
+        [_speed_up(sides, SFT, 1.4)],
+        [] if path else ["They are random words with GSM8K's lengths; --gsm8k gives real ones."],
+    )
+
+
+def _rl(suite: Suite, groups: Groups, micro_batch: int, speed_up: float) -> Result:
+    work = {"model": suite.model, "groups": groups, "steps": suite.prompts(groups)}
+    sides = suite.measure(Job("ours.alone.rl", **work), {GRPO: Job("trl_grpo.run", micro_batch=micro_batch, **work)})
+    for side in sides.values():
+        side.require("generated_tokens", [groups.generated_tokens] * suite.settings.repeats)
+        side.require("loss_tokens", [groups.generated_tokens] * suite.settings.repeats)
+        side.require("tokens", [groups.samples * (groups.prompt_tokens + groups.reply_tokens)] * suite.settings.repeats)
+    figures = _step_times(sides, suite.flops.rl_step(groups))
+    figures[1:1] = [
+        Figure(f"of which {part}", sides[OURS].each(f"{part}_seconds"), "s") for part in ("sampling", "training")
+    ]
+    return Result(f"{groups}, one update", sides, figures, [_speed_up(sides, GRPO, speed_up)])
+
+
+def _step_times(sides: Mapping[str, Measurement], flops: float) -> list[Figure]:
+    return [Figure(title, side.each("seconds"), "s", side.peak_bytes, flops) for title, side in sides.items()]
+
+
+def _speed_up(sides: Mapping[str, Measurement], peer: str, bound: float) -> Target:
+    ratio = sides[peer].median("seconds") / sides[OURS].median("seconds") if peer in sides else None
+    return Target("Speed against TRL's", ratio, "at least", bound, "x")
