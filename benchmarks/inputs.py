@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+from .measure import BenchmarkError
 from .work import Row, Tokens
 
 
@@ -35,7 +36,7 @@ class Inputs:
         """Without the chat template, whose system prompt would be a shared prefix."""
         lines = [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
         if len(lines) < count:
-            raise ValueError(f"{path} has {len(lines)} rows, and the steps need {count} different ones")
+            raise BenchmarkError(f"{path} has {len(lines)} rows, and the steps need {count} different ones")
         records = [json.loads(line) for line in lines[:count]]
         end = self._tokenizer.eos_token_id
         return [Row(self._encode(each["question"] + "\n"), [*self._encode(each["answer"]), end]) for each in records]

@@ -71,8 +71,8 @@ class SideProcess:
         self._channel.send(None)
         return dict(self._receive())
 
-    def peak_bytes(self) -> int:
-        return memory.peak_bytes(memory.family(self._process.pid))
+    def processes(self) -> list[int]:
+        return sorted(memory.family(self._process.pid))
 
     def close(self) -> None:
         self._channel.close()
@@ -92,6 +92,7 @@ def alternate(sides: Mapping[str, SideProcess], warm_up: bool) -> dict[str, Meas
     """Run the started jobs to their ends. No side computes while another is timed."""
     results = {title: Measurement() for title in sides}
     waiting = [title for title, side in sides.items() if side.wants_turn()]
+    processes = {title: side.processes() for title, side in sides.items()}
     while waiting:
         title = waiting.pop(0)
         side, result = sides[title], results[title]
@@ -101,6 +102,8 @@ def alternate(sides: Mapping[str, SideProcess], warm_up: bool) -> dict[str, Meas
             result.repeats.append(side.turn())
         if side.wants_turn():
             waiting.append(title)
+        elif side.processes() == processes[title]:
+            result.peak_bytes = memory.peak_bytes(processes[title])
         else:
-            result.peak_bytes = side.peak_bytes()
+            raise BenchmarkError(f"{title} lost a process on the way, and its peak memory with it")
     return results

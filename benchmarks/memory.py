@@ -16,10 +16,6 @@ def peak_bytes(pids: Sequence[int]) -> int:
     return sum(_status(pid, "VmHWM") for pid in pids) - _counted_again(pids)
 
 
-def resident_bytes(pids: Sequence[int]) -> int:
-    return sum(_status(pid, "VmRSS") for pid in pids) - _counted_again(pids)
-
-
 def forget_peak(pid: int) -> None:
     Path(f"/proc/{pid}/clear_refs").write_text("5")
 

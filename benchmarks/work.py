@@ -50,7 +50,7 @@ class Sizes:
     rl_step: Groups = Groups(4, 192, 8, 32)
     long_replies: Groups = Groups(4, 32, 8, 128)
     sft_rows: int = 32
-    sft_tokens: tuple[int, int] = (58, 100)
+    sft_tokens: tuple[int, int] = (61, 124)
     """Mean lengths of synthetic questions and answers, as in GSM8K."""
     decode: Groups = Groups(32, 32, 1, 32)
     adapters: int = 8

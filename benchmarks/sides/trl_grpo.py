@@ -1,7 +1,5 @@
 """RL steps on TRL's `GRPOTrainer` with PEFT."""
 
-import gc
-import tempfile
 from typing import Any
 
 from datasets import Dataset
@@ -26,25 +24,23 @@ def run(turns: Turns, model: str, groups: Groups, steps: list[list[Tokens]], mic
             clock.counts.update(loss_tokens=replies, tokens=replies + int(inputs["prompt_mask"].sum()))
             return super().compute_loss(model, inputs, **options)
 
-    def train(steps: list[list[Tokens]]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            config = GRPOConfig(
-                output_dir=folder,
-                max_steps=len(steps),
-                num_generations=groups.group_size,
-                # All samples of a step are still generated in one batch.
-                per_device_train_batch_size=micro_batch,
-                gradient_accumulation_steps=len(steps[0]) * groups.group_size // micro_batch,
-                max_completion_length=groups.reply_tokens,
-                generation_kwargs={"min_new_tokens": groups.reply_tokens},
-                beta=0.0,
-                shuffle_dataset=False,
-                **SETTINGS,
-            )
-            data = Dataset.from_dict({"prompt": [tokenizer.decode(prompt) for step in steps for prompt in step]})
-            clock.train(CountingTrainer(policy, rewards, config, data, processing_class=tokenizer))
+    def trainer(steps: list[list[Tokens]], folder: str) -> Any:
+        config = GRPOConfig(
+            output_dir=folder,
+            max_steps=len(steps),
+            num_generations=groups.group_size,
+            # All samples of a step are still generated in one batch.
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=len(steps[0]) * groups.group_size // micro_batch,
+            max_completion_length=groups.reply_tokens,
+            generation_kwargs={"min_new_tokens": groups.reply_tokens},
+            beta=0.0,
+            shuffle_dataset=False,
+            **SETTINGS,
+        )
+        data = Dataset.from_dict({"prompt": [tokenizer.decode(prompt) for step in steps for prompt in step]})
+        return CountingTrainer(policy, rewards, config, data, processing_class=tokenizer)
 
     # One group warms it up as well as a whole step would: the micro-batches have the same shape, and nothing compiles.
-    train([steps[0][:1]])
-    gc.collect()
-    train(steps[1:])
+    clock.train(trainer, [steps[0][:1]])
+    clock.train(trainer, steps[1:])

@@ -1,6 +1,5 @@
 """Supervised steps on TRL's `SFTTrainer` with PEFT."""
 
-import tempfile
 from typing import Any
 
 from datasets import Dataset
@@ -15,7 +14,7 @@ NO_LOSS = -100
 
 
 def run(turns: Turns, model: str, steps: list[list[Row]], micro_batch: int, padding_free: bool) -> None:
-    clock = Clock(turns)
+    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model), Clock(turns)
 
     class CountingTrainer(SFTTrainer):  # type: ignore[misc]
         def compute_loss(self, model: Any, inputs: Any, **options: Any) -> Any:
@@ -25,13 +24,13 @@ def run(turns: Turns, model: str, steps: list[list[Row]], micro_batch: int, padd
             clock.counts["loss"] += loss.item()
             return loss
 
-    # Sorted within each step, which pads as little as length grouping can and keeps the steps' rows the same as ours.
-    rows = [row for step in steps for row in sorted(step, key=lambda row: len(row.prompt) + len(row.completion))]
-    data = {
-        "input_ids": [row.prompt + row.completion for row in rows],
-        "labels": [[NO_LOSS] * len(row.prompt) + row.completion for row in rows],
-    }
-    with tempfile.TemporaryDirectory() as folder:
+    def trainer(steps: list[list[Row]], folder: str) -> Any:
+        # Sorted within each step, which pads as little as length grouping can and keeps a step's rows the same as ours.
+        rows = [row for step in steps for row in sorted(step, key=lambda row: len(row.prompt) + len(row.completion))]
+        data = {
+            "input_ids": [row.prompt + row.completion for row in rows],
+            "labels": [[NO_LOSS] * len(row.prompt) + row.completion for row in rows],
+        }
         config = SFTConfig(
             output_dir=folder,
             max_steps=len(steps),
@@ -43,9 +42,7 @@ def run(turns: Turns, model: str, steps: list[list[Row]], micro_batch: int, padd
             dataset_kwargs={"skip_prepare_dataset": True},
             **SETTINGS,
         )
-        tokenizer = AutoTokenizer.from_pretrained(model)
-        clock.train(
-            CountingTrainer(
-                lora_model(model), config, train_dataset=Dataset.from_dict(data), processing_class=tokenizer
-            )
-        )
+        return CountingTrainer(policy, config, train_dataset=Dataset.from_dict(data), processing_class=tokenizer)
+
+    clock.train(trainer, steps[:1])
+    clock.train(trainer, steps[1:])

@@ -1,7 +1,10 @@
 """What TRL's two trainers have in common here: the model, the settings and the clock."""
 
+import gc
+import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,10 +42,14 @@ class Clock(TrainerCallback):
         self._turns = turns
         self.counts: Counter[str] = Counter()
 
-    def train(self, trainer: Any) -> None:
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(self)
-        trainer.train()
+    def train(self, build: Callable[[list[Any], str], Any], steps: list[Any]) -> None:
+        """A trainer has one batch size, so a smaller warm-up needs its own."""
+        gc.collect()  # The last one's optimizer must not count towards the peak.
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = build(steps, folder)
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(self)
+            trainer.train()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self._turns.wait()

@@ -4,13 +4,22 @@ from collections.abc import Callable
 
 from ..results import Result
 from ..suite import Suite
-from . import decode, training
+from . import decode, growth, overhead, tenants, training
 
 SPEED: dict[str, Callable[[Suite], Result]] = {
     "rl-step": training.rl_step,
     "long-replies": training.long_replies,
     "sft": training.sft,
     "decode": decode.decode,
+    "tenants": tenants.tenants,
+    "overhead": overhead.overhead,
 }
-WORKLOADS = SPEED
-GROUPS = {"speed": list(SPEED)}
+GROWTH: dict[str, Callable[[Suite], Result]] = {
+    "many-datums": growth.many_datums,
+    "long-datum": growth.long_datum,
+    "split-requests": growth.split_requests,
+    "open-runs": growth.open_runs,
+    "samplers": growth.samplers,
+}
+WORKLOADS = SPEED | GROWTH
+GROUPS = {"speed": list(SPEED), "growth": list(GROWTH), "all": list(WORKLOADS)}

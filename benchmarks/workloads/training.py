@@ -12,12 +12,16 @@ from ..work import Groups
 GRPO = "TRL GRPOTrainer"
 SFT = "TRL SFTTrainer"
 
-RL_STEP_MICRO_BATCH = 2
-"""The fastest and smallest of 2, 4, 8 and 32 on two cores."""
+RL_STEP_MICRO_BATCH = 1
+"""On two cores, 2 was the fastest of 2, 4, 8 and 32. Training on one group then took 24.5 and 22.8 s with 2, and 21.0
+and 18.5 s with 1. Continuous batching was slower than `generate`."""
 
 LONG_REPLIES_MICRO_BATCH = 2
 
-SFT_BATCHING = {"micro_batch": 2, "padding_free": False}
+SFT_BATCHING = {"micro_batch": 2, "padding_free": True}
+"""Eight GSM8K rows of like length on two cores, in seconds. Padded, micro-batches of 1: 19.4 and 18.1; of 2: 18.3 and
+16.1; of 4: 21.3 and 17.8; of 8: 20.0. Padding-free, of 2: 15.3; of 4: 20.1; of 8: 25.1. Packing has padding-free's
+cost and would change which rows a step holds. `loss_type="chunked_nll"` is another name for the default."""
 
 
 def rl_step(suite: Suite) -> Result:
@@ -34,11 +38,10 @@ def long_replies(suite: Suite) -> Result:
 
 def sft(suite: Suite) -> Result:
     size, path = suite.sizes.sft_rows, suite.settings.gsm8k
-    if path:
-        rows = suite.inputs.gsm8k_rows(size * suite.turns, path)
-    else:
-        rows = suite.inputs.synthetic_rows(size * suite.turns, suite.sizes.sft_tokens)
-    steps = [rows[start : start + size] for start in range(0, len(rows), size)]
+    warm_up = size // 4
+    count = warm_up + size * suite.settings.repeats
+    rows = suite.inputs.gsm8k_rows(count, path) if path else suite.inputs.synthetic_rows(count, suite.sizes.sft_tokens)
+    steps = [rows[:warm_up], *(rows[start : start + size] for start in range(warm_up, count, size))]
     sides = suite.measure(
         Job("ours.alone.sft", model=suite.model, steps=steps),
         {SFT: Job("trl_sft.run", model=suite.model, steps=steps, **SFT_BATCHING)},

@@ -41,18 +41,8 @@ class Stack:
         atexit.register(self._service.stop)
         self.client = self._service.wait_until_ready().client()
         atexit.register(self.client.close)
-        self._processes = memory.family(self._service.process.pid)
-
-    @property
-    def processes(self) -> list[int]:
-        """The client's, the service's and the worker's."""
-        if memory.family(self._service.process.pid) != self._processes:
-            raise RuntimeError(f"the worker was restarted:\n{self._service.log.read_text()}")
-        return [os.getpid(), *self._processes]
-
-    @property
-    def worker(self) -> int:
-        return self.processes[-1]
+        _, self.worker = memory.family(self._service.process.pid)
+        self.processes = [os.getpid(), self._service.process.pid, self.worker]
 
     def tenant(self, name: str) -> tinsmith.ServiceClient:
         key = self.client.create_rest_client().create_api_key(name).result()
@@ -64,7 +54,6 @@ class Stack:
 
     def engine_calls(self) -> list[EngineCall]:
         time.sleep(0.02)  # A call is logged just after its result is released.
-        assert self.processes
         lines = [line.split() for line in self._log.read_text().split("\n")[:-1]]
         return [EngineCall(method, *map(float, times)) for method, *times in lines]
 

@@ -1,0 +1,27 @@
+"""What the SDK, gRPC, the journal and the worker add to the engine's time."""
+
+from ..measure import Job
+from ..results import Figure, Result, Target
+from ..suite import OURS, Suite
+
+
+def overhead(suite: Suite) -> Result:
+    count, groups = suite.sizes.round_trips, suite.sizes.rl_step
+    trips = suite.measure(Job("ours.round_trips.run", model=suite.tiny_model, round_trips=count, steps=suite.turns))[
+        OURS
+    ]
+    if "rl-step" in suite.results:
+        steps = suite.results["rl-step"].measurements[OURS]
+    else:
+        steps = suite.measure(Job("ours.alone.rl", model=suite.model, groups=groups, steps=suite.prompts(groups)))[OURS]
+    figures = [
+        Figure(f"{name}, less compute", [1000 * seconds for seconds in trips.each(f"{name}_overhead")], "ms")
+        for name in ("forward_backward", "optim_step", "sample")
+    ]
+    share = Figure("Share of rl-step", [100 * step["stack_seconds"] / step["seconds"] for step in steps.repeats], "%")
+    targets = [
+        Target("Slowest median round trip", max(figure.median for figure in figures), "under", 10, "ms"),
+        Target(share.title, share.median, "under", 3, "%"),
+    ]
+    work = f"a repeat is the median of {count} round trips on a tiny model"
+    return Result(work, {"round trips": trips, "rl-step": steps}, [*figures, share], targets)

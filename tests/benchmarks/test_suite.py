@@ -1,0 +1,74 @@
+"""Every workload at toy size, beside the real peers. The suite itself refuses a side whose counts are off."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.run import run
+from benchmarks.suite import Settings
+from benchmarks.work import Groups, Sizes
+from benchmarks.workloads import WORKLOADS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+TOY = Sizes(
+    rl_step=Groups(2, 12, 4, 3),
+    long_replies=Groups(1, 4, 4, 6),
+    sft_rows=8,
+    decode=Groups(4, 6, 1, 3),
+    adapters=2,
+    tenants=2,
+    tenant_step=Groups(1, 4, 2, 3),
+    saturating=Groups(4, 24, 2, 8),
+    round_trips=3,
+    datums=2,
+    datum_tokens=8,
+    long_datum_tokens=200,
+    one_prompt=Groups(1, 12, 4, 3),
+    open_runs=5,
+    resident_runs=1,
+    samplers=10,
+)
+
+
+def test_every_workload(model, tmp_path, capsys):
+    rows, output = tmp_path / "rows.jsonl", tmp_path / "build" / "bench.json"
+    rows.write_text("".join(json.dumps({"question": f"{n}?", "answer": "1" * n}) + "\n" for n in range(10)))
+    settings = Settings(model, repeats=1, gsm8k=rows, sizes=TOY, matrix_size=64, smoke=True)
+    assert run(list(WORKLOADS), settings, output) == {}
+
+    record = json.loads(output.read_text())
+    results, printed = record["workloads"], capsys.readouterr().out
+    assert list(results) == list(WORKLOADS)
+    assert record["matrix_rate"] == max(max(rates.values()) for rates in record["matrix_rates"].values())
+    for name, result in results.items():
+        assert all(side["peak_bytes"] > 1e6 and len(side["repeats"]) == 1 for side in result["measurements"].values())
+        assert result["targets"]
+        for target in result["targets"]:
+            assert target["title"] in printed
+            assert target["verdict"] != "not checked" or (name == "decode" and "llama.cpp" in result["notes"][0])
+
+    def readings(name, key):
+        return [side["repeats"][0][key] for side in results[name]["measurements"].values()]
+
+    assert readings("rl-step", "tokens") == [2 * 4 * (12 + 3)] * 2
+    assert readings("long-replies", "loss_tokens") == [4 * 6] * 2
+    assert readings("sft", "loss_tokens") == [sum(n + 1 for n in range(2, 10))] * 2
+    assert readings("open-runs", "difference") == [0]
+    step = results["rl-step"]["measurements"]["Tinsmith"]["repeats"][0]
+    assert step["grad_norm"] > 0
+    decoding = results["decode"]["measurements"]["Tinsmith"]["repeats"][0]
+    assert decoding["one_cached_tokens"] == decoding["many_cached_tokens"] == 4 * (6 - 1)
+    # These hold only if the probe sees the engine.
+    trips = results["overhead"]["measurements"]["round trips"]["repeats"][0]
+    assert all(0 < trips[f"{name}_overhead"] < trips[f"{name}_seconds"] for name in ("optim_step", "sample"))
+    assert results["tenants"]["measurements"]["beside training"]["repeats"][0]["training_passes"] >= 1
+
+
+def test_our_client_is_light():
+    modules = ", ".join(f"benchmarks.sides.ours.{name}" for name in ("alone", "growth", "round_trips", "tenants"))
+    code = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
