@@ -1,7 +1,7 @@
 """The two ways to run a model: our packed fast path, and the plain one that it is checked against."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,9 +11,13 @@ from torch import Tensor
 from .attention import Attention
 from .cached_attention import CachedAttention, KvCache, Span
 from .model import AdaptedModel
-from .routes import Route, merge_routes
+from .routes import Route, Updates, merge_routes
+from .tables import upload
 from .tree import Forest
 from .tree_attention import TreeAttention
+
+TreeAttentionFactory = Callable[[Forest, torch.device], Attention]
+CachedAttentionFactory = Callable[[KvCache, Sequence[Span], torch.device], Attention]
 
 
 class Backend(Protocol):
@@ -44,20 +48,33 @@ class PackedBackend:
         # What model code does to logits after the head. The check at load catches any other way.
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
+        # The fast pieces replace these.
+        self.tree_attention: TreeAttentionFactory = TreeAttention
+        self.cached_attention: CachedAttentionFactory = CachedAttention
+        self.replay: Callable[[Sequence[Span], KvCache], Tensor | None] | None = None
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
-        return self.run(forest.tokens, forest.positions, routes, TreeAttention(forest, self._model.device))
+        return self.run(forest.tokens, forest.positions, routes, self.tree_attention(forest, self._model.device))
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        hidden_TD = self.run(
+        decoding = all(span.rows == 1 for span in spans)
+        hidden_TD = self.replay(spans, cache) if self.replay and decoding else None
+        if hidden_TD is None:
+            hidden_TD = self.extend_eagerly(spans, cache)
+        if all(span.wanted == span.rows for span in spans):
+            return hidden_TD
+        ends = np.cumsum([span.rows for span in spans])
+        wanted = np.concatenate([np.arange(end - s.wanted, end) for s, end in zip(spans, ends, strict=True)])
+        return hidden_TD.index_select(0, upload([wanted], hidden_TD.device)[0])
+
+    def extend_eagerly(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
+        """Features of all rows of the spans, without a graph."""
+        return self.run(
             np.concatenate([span.tokens[span.start :] for span in spans]),
             np.concatenate([np.arange(span.start, len(span.tokens)) for span in spans]),
             merge_routes([(span.rows, span.adapter) for span in spans]),
-            CachedAttention(cache, spans, self._model.device),
+            self.cached_attention(cache, spans, self._model.device),
         )
-        ends = np.cumsum([span.rows for span in spans])
-        wanted = np.concatenate([np.arange(end - s.wanted, end) for s, end in zip(spans, ends, strict=True)])
-        return hidden_TD[torch.from_numpy(wanted).to(hidden_TD.device)]
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
         with self._model.router.use(routes):
@@ -69,12 +86,15 @@ class PackedBackend:
         return logits_RV
 
     def run(self, tokens: np.ndarray, positions: np.ndarray, routes: Sequence[Route], attention: Attention) -> Tensor:
+        tokens_T, positions_T = upload([tokens, positions], self._model.device)
+        return self.forward(tokens_T, positions_T, routes, attention)
+
+    def forward(
+        self, tokens_T: Tensor, positions_T: Tensor, routes: Sequence[Route] | Updates, attention: Attention
+    ) -> Tensor:
         with self._model.router.use(routes):
             output = self._decoder(
-                input_ids=_batch_of_one(tokens, self._model),
-                position_ids=_batch_of_one(positions, self._model),
-                use_cache=False,
-                tinsmith_attention=attention,
+                input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, tinsmith_attention=attention
             )
         hidden: Tensor = output.last_hidden_state
         return hidden.squeeze(0)
@@ -118,8 +138,4 @@ class PlainBackend:
 
     def _run(self, tokens: np.ndarray, routes: Sequence[Route], **options: Any) -> Any:
         with self._model.router.use(routes):
-            return self._model.stock(input_ids=_batch_of_one(tokens, self._model), **options)
-
-
-def _batch_of_one(values: np.ndarray, model: AdaptedModel) -> Tensor:
-    return torch.tensor(values[None], dtype=torch.int64, device=model.device)
+            return self._model.stock(input_ids=upload([tokens[None]], self._model.device)[0], **options)

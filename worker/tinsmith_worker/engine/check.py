@@ -4,7 +4,7 @@ Some architectures mix tokens outside the attention hook, and would give wrong l
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from .backends import Backend, PackedBackend, PlainBackend
 from .cached_attention import KvCache, Span
 from .errors import EngineError
 from .model import AdaptedModel
+from .pieces import Pieces
 from .routes import Route
 from .tree import pack
 from .tree_attention import TreeAttention
@@ -37,12 +38,21 @@ class CheckedModel:
     fallback_reason: str | None
     kv_token_bytes: int
     activation_token_bytes: int
+    pieces: Pieces
 
 
-def adapt_and_check(stock: Any) -> CheckedModel:
-    """Adapt a model that was loaded with eager attention, and choose its backend."""
+def adapt_and_check(stock: Any, wanted_pieces: Collection[str] = ()) -> CheckedModel:
+    """Adapt a model that was loaded with eager attention, and choose its backend and its fast pieces."""
     probe = _Probe(stock)
     model = AdaptedModel(stock)
+    backend, reason, kv_bytes = _checked_backend(model, probe)
+    pieces = Pieces(model, backend, probe, wanted_pieces)
+    return CheckedModel(model, backend, reason, kv_bytes, probe.activation_bytes(model, backend), pieces)
+
+
+def _checked_backend(model: AdaptedModel, probe: "_Probe") -> tuple[Backend, str | None, int]:
+    """The backend, why it is not the packed one, and its cache's bytes per token."""
+    stock = model.stock
     AttentionInterface.register(IMPLEMENTATION, attention_hook)
     try:
         stock.set_attn_implementation(IMPLEMENTATION)
@@ -50,8 +60,7 @@ def adapt_and_check(stock: Any) -> CheckedModel:
         probe.check_windows(model, packed)
         probe.check_packing(model, packed)
         probe.check_isolation(model, packed)
-        kv_bytes = probe.check_decoding(packed)
-        return CheckedModel(model, packed, None, kv_bytes, probe.activation_bytes(model, packed))
+        return packed, None, probe.check_decoding(packed)
     except Exception as error:  # Model code that does not expect our hook can fail in any way.
         reason = f"{type(error).__name__}: {error}"
     stock.set_attn_implementation("eager")
@@ -62,8 +71,7 @@ def adapt_and_check(stock: Any) -> CheckedModel:
         reason,
     )
     # The stock cache is opaque, so count it as full keys and values in every layer.
-    kv_bytes = 2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize
-    return CheckedModel(model, plain, reason, kv_bytes, probe.activation_bytes(model, plain))
+    return plain, reason, 2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize
 
 
 def _checked_plain_backend(model: AdaptedModel, probe: "_Probe") -> PlainBackend:

@@ -1,7 +1,11 @@
 """The engine's front door."""
 
 import time
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+import torch
 
 from .adapter import Layout, LoraSpec, initial_adapter
 from .check import adapt_and_check
@@ -10,6 +14,7 @@ from .errors import EngineError
 from .generation import SampleJob
 from .loading import load_model, load_tokenizer
 from .optimizer import AdamSettings, TrainState, adamw_step
+from .pieces import PIECES
 from .sampler import Sampler
 from .trainer import Trainer
 from .training import TrainJob
@@ -18,10 +23,23 @@ from .training import TrainJob
 class Engine:
     """Submit jobs, call `step` while `busy`, and read each job's future. Use it from one thread."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, config: EngineConfig | None = None) -> None:
-        """Take over a causal language model that has eager attention and is on the config's device."""
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        config: EngineConfig | None = None,
+        pieces: Collection[str] | None = None,
+    ) -> None:
+        """Take over a causal language model that has eager attention and is on the config's device.
+
+        `pieces` names the fast pieces to try: by default all of them on CUDA, and none elsewhere.
+        """
         config = config or EngineConfig()
-        checked = adapt_and_check(model)
+        if pieces is None:
+            pieces = PIECES if model.device.type == "cuda" else ()
+        with _current(model.device):
+            checked = adapt_and_check(model, pieces)
+        self.pieces = checked.pieces
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
         self.budgets = choose_budgets(config, self.model.weight_bytes, checked.kv_token_bytes)
@@ -43,7 +61,8 @@ class Engine:
 
     def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
         """The next state, and the gradient's norm before clipping."""
-        return adamw_step(state, settings)
+        with _current(self.model.device):
+            return adamw_step(state, settings, self.pieces.adam_update)
 
     def submit(self, job: TrainJob | SampleJob) -> None:
         if isinstance(job, TrainJob):
@@ -64,7 +83,8 @@ class Engine:
         contested = self._trainer.busy and self._sampler.busy
         train = self._training_lead < 0 if contested else self._trainer.busy
         started = time.perf_counter()
-        (self._trainer if train else self._sampler).step()
+        with _current(self.model.device):
+            (self._trainer if train else self._sampler).step()
         elapsed = time.perf_counter() - started
         self._training_lead = self._training_lead + (elapsed if train else -elapsed) if contested else 0.0
 
@@ -82,3 +102,8 @@ class Engine:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton and CUDA graphs work on the thread's current GPU, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

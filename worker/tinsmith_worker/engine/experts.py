@@ -43,9 +43,11 @@ class LoraExperts(nn.Module):
         # A stable sort keeps each expert's tokens in pass order, so each adapter's stay together.
         experts, order = top_k_index.flatten().sort(stable=True)
         tokens = order // top_k_index.shape[-1]
-        counts = experts.bincount().tolist()
+        # The loop is steered from the host, so this is a wait for the device: the only one in the layer.
+        host_experts, sorted_tokens = torch.stack([experts, tokens]).cpu().numpy()
+        counts = np.bincount(host_experts).tolist()
         up_terms, down_terms = (terms_at(self.router.updates.routes, site.name, len(hidden_TD)) for site in self.sites)
-        host_tokens = np.split(tokens.cpu().numpy(), np.cumsum(counts)[:-1])
+        host_tokens = np.split(sorted_tokens, np.cumsum(counts)[:-1])
         outputs = []
         for expert, (x, own) in enumerate(zip(hidden_TD[tokens].split(counts), host_tokens, strict=True)):
             if len(own):

@@ -1,0 +1,105 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""Kernels for the products of many adapters at once. They read each adapter where it lies, by its address.
+
+A table starts with its number of lines, in a line of its own. A line gives a range of rows and its adapter.
+`matrix` is twice a site's number for its A, `[rank, SIZE]`, and one more for its B, `[SIZE, rank]`.
+Adapters are rounded to the activations' dtype as they are read, for the tensor cores. Sums are float32.
+`low` is `[SPLITS, count, width]`: each row in its adapter's rank, as partial sums.
+"""
+
+import triton
+import triton.language as tl
+
+FIELDS = tl.constexpr(6)
+"""First row, end row, rank, the scale's float32 bits, the flat tensor's address, the address of its offsets."""
+
+
+@triton.jit
+def _read_line(table, number, matrix):
+    """The rank is zero where the adapter lacks this site."""
+    line = table + (number + 1) * FIELDS
+    offset = tl.load(tl.load(line + 5).to(tl.pointer_type(tl.int64)) + matrix)
+    rank = tl.where(offset < 0, 0, tl.load(line + 2)).to(tl.int32)
+    scale = tl.load(line + 3).to(tl.int32).to(tl.float32, bitcast=True)
+    base = tl.load(line + 4).to(tl.pointer_type(tl.float32)) + offset
+    return tl.load(line).to(tl.int32), tl.load(line + 1).to(tl.int32), rank, scale, base
+
+
+@triton.jit
+def _entries(base, ranks, features, rank, SIZE: tl.constexpr, IS_B: tl.constexpr):
+    """Pointers into an A or a B, and which of them lie inside it."""
+    offsets = features * rank + ranks if IS_B else ranks * SIZE + features
+    return base + offsets, (ranks < rank) & (features < SIZE)
+
+
+@triton.jit(do_not_specialize=["matrix", "count"])
+def shrink(
+    x, low, table, matrix, count, width,
+    SIZE: tl.constexpr, IS_B: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, FEATURES: tl.constexpr,
+    SPLITS: tl.constexpr,
+):  # fmt: skip
+    """`low = x A'`, or `x B`. A line has at most `ROWS` rows."""
+    ranks, split = tl.program_id(0) * RANKS + tl.arange(0, RANKS), tl.program_id(1)
+    STEPS: tl.constexpr = (SIZE + SPLITS * FEATURES - 1) // (SPLITS * FEATURES)
+    # The number of lines is read here, because a graph's grid cannot follow it.
+    for number in range(tl.program_id(2), tl.load(table).to(tl.int32), tl.num_programs(2)):
+        first, end, rank, _, base = _read_line(table, number, matrix)
+        if tl.program_id(0) * RANKS < rank:
+            rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+            total = tl.full([ROWS, RANKS], 0, tl.float32)
+            for step in range(STEPS):
+                features = (split * STEPS + step) * FEATURES + tl.arange(0, FEATURES)
+                block = tl.load(x + rows * SIZE + features[None, :], (rows < end) & (features < SIZE), other=0.0)
+                entries, inside = _entries(base, ranks[None, :], features[:, None], rank, SIZE, IS_B)
+                weights = tl.load(entries, inside, other=0.0).to(block.dtype)
+                total = tl.dot(block, weights, total, input_precision="ieee")
+            tl.store(low + (split * count + rows) * width + ranks[None, :], total, rows < end)
+
+
+@triton.jit(do_not_specialize=["matrix", "count"])
+def expand(
+    low, y, table, matrix, count, width,
+    SIZE: tl.constexpr, IS_B: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, FEATURES: tl.constexpr,
+    SPLITS: tl.constexpr,
+):  # fmt: skip
+    """`y += scale * low B'`, or `scale * low A`. A line has at most `ROWS` rows."""
+    features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
+    for number in range(tl.program_id(1), tl.load(table).to(tl.int32), tl.num_programs(1)):
+        first, end, rank, scale, base = _read_line(table, number, matrix)
+        if rank > 0:
+            rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+            targets, wanted = y + rows * SIZE + features, (rows < end) & (features < SIZE)
+            before = tl.load(targets, wanted, other=0.0)
+            total = tl.full([ROWS, FEATURES], 0, tl.float32)
+            for start in range(0, rank, RANKS):
+                ranks = start + tl.arange(0, RANKS)
+                block = tl.load(low + rows * width + ranks[None, :], rows < end, other=0.0)
+                for split in tl.static_range(1, SPLITS):
+                    block += tl.load(low + (split * count + rows) * width + ranks[None, :], rows < end, other=0.0)
+                entries, inside = _entries(base, ranks[:, None], features, rank, SIZE, IS_B)
+                weights = tl.load(entries, inside, other=0.0).to(before.dtype)
+                total = tl.dot(block.to(before.dtype), weights, total, input_precision="ieee")
+            tl.store(targets, before.to(tl.float32) + total * scale, wanted)
+
+
+@triton.jit(do_not_specialize=["matrix"])
+def add_gradient(
+    x, low, table, matrix, width,
+    SIZE: tl.constexpr, IS_B: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, FEATURES: tl.constexpr,
+):  # fmt: skip
+    """`matrix += scale * x' low`, where a line is a whole route with its gradient and `low` has one split.
+
+    One program owns each entry, so there are no atomics, and a replay repeats the sum bit for bit.
+    """
+    ranks = tl.program_id(0) * RANKS + tl.arange(0, RANKS)[None, :]
+    features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
+    first, end, rank, scale, base = _read_line(table, tl.program_id(2), matrix)
+    if tl.program_id(0) * RANKS < rank:
+        total = tl.full([FEATURES, RANKS], 0, tl.float32)
+        for start in range(first, end, ROWS):
+            rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+            block = tl.load(x + rows * SIZE + features[None, :], (rows < end) & (features < SIZE), other=0.0)
+            lows = tl.load(low + rows * width + ranks, rows < end, other=0.0)
+            total = tl.dot(tl.trans(block), lows, total, input_precision="ieee")
+        entries, inside = _entries(base, ranks, features[:, None], rank, SIZE, IS_B)
+        tl.store(entries, tl.load(entries, inside, other=0.0) + total * scale, inside)

@@ -1,0 +1,31 @@
+"""The integer tables that steer a pass, sent to the device in one copy that the host does not wait for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(arrays: Sequence[np.ndarray], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
+    """Each array as an int64 tensor. With `into` they are views of it, placed by their sizes alone."""
+    starts = _starts(arrays)
+    # torch keeps a pinned block from reuse until the copies out of it are done.
+    host = torch.empty(starts[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    staged = host.numpy()
+    for start, array in zip(starts, arrays, strict=False):
+        staged[start : start + array.size] = array.ravel()
+    sent = host.to(device, non_blocking=True) if into is None else into[: len(host)].copy_(host, non_blocking=True)
+    return [sent[start : start + array.size].view(array.shape) for start, array in zip(starts, arrays, strict=False)]
+
+
+def room_for(arrays: Sequence[np.ndarray]) -> int:
+    return _starts(arrays)[-1]
+
+
+def _starts(arrays: Sequence[np.ndarray]) -> list[int]:
+    # Every table starts on 16 bytes, since Triton compiles a kernel again for each alignment of its pointers.
+    starts = [0]
+    for array in arrays:
+        starts.append(starts[-1] + array.size + array.size % 2)
+    return starts
