@@ -1,0 +1,42 @@
+# mypy: disable-error-code="import-untyped"
+"""Runs Triton kernels on the CPU for the length of a `with` block.
+
+`TRITON_INTERPRET=1` does the same for a whole process, but only if it is set before anything imports Triton.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+
+@contextmanager
+def interpreted() -> Iterator[None]:
+    twin = cache(interpreter.InterpretedFunction)
+
+    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        # A launch patches the language that the kernel sees. Triton's own helpers see another module of it.
+        scope = interpreter._patch_lang(tl.standard.sum.fn)
+        try:
+            with np.errstate(all="ignore"):  # A GPU makes infinities and NaNs without a word.
+                return twin(kernel.fn).run(*args, **kwargs)
+        finally:
+            scope.restore()
+
+    def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        return twin(helper.fn).rewrite()(*args, **kwargs)
+
+    # The overflow checks only feed assertions that are off, and are slow.
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    with (
+        patch.object(JITFunction, "run", launch),
+        patch.object(JITFunction, "__call__", call),
+        patch.object(interpreter.interpreter_builder, "options", options),
+    ):
+        yield

@@ -1,0 +1,85 @@
+"""The workloads on the engine, with its default settings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tinsmith_worker.engine import (
+    AdamSettings,
+    Engine,
+    EngineConfig,
+    Example,
+    Learner,
+    LoraSpec,
+    SampleJob,
+    SamplingOptions,
+    TrainJob,
+)
+
+from .limits import clock
+from .workloads import ALPHA, LEARNING_RATE, RANK, Row, Work, advantages
+
+CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
+
+
+class Ours:
+    def __init__(self, work: Work, device: torch.device, dtype: torch.dtype) -> None:
+        self._work, self._device = work, device
+        self.engine = Engine(work.model(device, dtype, "eager"), None, EngineConfig(device=str(device)))
+        self._learner = Learner(self.engine.new_state(LoraSpec(RANK, ALPHA, train_unembed=False), seed=0))
+        self.sampler_gap = 0.0
+        """The largest mean difference in any step between the sampler's logprobs and the trainer's."""
+
+    def sft(self, rows: Sequence[Row]) -> float:
+        count = sum(len(row.tokens) - row.prompt_length for row in rows)
+        examples = [
+            Example(t[:-1], {"target_tokens": t[1:], "weights": (np.arange(1, len(t)) >= prompt_length) / count})
+            for t, prompt_length in rows
+        ]
+        return self._update(TrainJob(self._learner, examples, "cross_entropy", all_logprobs=False))["loss:sum"]
+
+    def rl_step(self, prompts: np.ndarray) -> None:
+        jobs = self._submit(prompts, self._work.group_size)
+        self.engine.drain()
+        groups = [job.future.result(0).completions for job in jobs]
+        self._work.require_replies([len(c.tokens) for own in groups for c in own], len(jobs) * self._work.group_size)
+        replies = np.array([[completion.tokens for completion in group] for group in groups])
+        examples, zeros = [], np.zeros(prompts.shape[1] - 1)
+        for prompt, group, own in zip(prompts, groups, advantages(replies) / replies.size, strict=True):
+            for completion, advantage in zip(group, own, strict=True):
+                tokens = np.concatenate([prompt, completion.tokens])
+                inputs = {
+                    "target_tokens": tokens[1:],
+                    "logprobs": np.concatenate([zeros, completion.logprobs]),
+                    "advantages": np.concatenate([zeros, np.full(len(completion.tokens), advantage)]),
+                }
+                examples.append(Example(tokens[:-1], inputs))
+        metrics = self._update(TrainJob(self._learner, examples, "ppo", CLIP, all_logprobs=False))
+        self.sampler_gap = max(self.sampler_gap, metrics["sampler_gap:mean"])
+
+    def decode(self, prompts: np.ndarray) -> float:
+        jobs = self._submit(prompts, 1)
+        self.engine.step()  # The prompts fit one pass.
+        started = clock(self._device)
+        self.engine.drain()
+        seconds = clock(self._device) - started
+        self._work.require_replies([len(job.future.result(0).completions[0].tokens) for job in jobs], len(prompts))
+        return seconds
+
+    def _submit(self, prompts: np.ndarray, count: int) -> list[SampleJob]:
+        state, jobs = self._learner.state, []
+        for seed, prompt in enumerate(prompts):
+            options = SamplingOptions(self._work.reply_tokens, seed, stop_at_eos=False)
+            jobs.append(SampleJob(prompt, count, options, state.adapter, version=str(state.step)))
+            self.engine.submit(jobs[-1])
+        return jobs
+
+    def _update(self, job: TrainJob) -> dict[str, float]:
+        self.engine.submit(job)
+        self.engine.drain()
+        metrics = job.future.result(0).metrics
+        self.engine.forget(str(self._learner.state.step))
+        settings = AdamSettings(LEARNING_RATE, beta2=0.999, eps=1e-8, grad_clip_norm=1.0)
+        self._learner.state, _ = self.engine.optim_step(self._learner.state, settings)
+        return metrics

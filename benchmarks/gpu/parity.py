@@ -1,0 +1,70 @@
+"""The cases on which every kernel is compared with its plain twin, here and in the tests."""
+
+from collections.abc import Callable
+from functools import partial
+
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
+
+from tinsmith_worker.engine.adapter import Site
+from tinsmith_worker.engine.attention import LayerRules
+from tinsmith_worker.engine.cuda import parity
+from tinsmith_worker.engine.cuda.adamw import fused_update
+from tinsmith_worker.engine.cuda.lora import FEW_ROWS, GroupedLora
+from tinsmith_worker.engine.cuda.norms import fused_norm
+from tinsmith_worker.engine.cuda.paged_attention import PagedAttention
+from tinsmith_worker.engine.cuda.parity import AttentionShape, Inputs
+from tinsmith_worker.engine.cuda.rotary import fused_rotation
+from tinsmith_worker.engine.cuda.tree_attention import FusedTreeAttention
+
+# No size is a multiple of a block, and the head comes after a site that some adapters lack.
+SITES = [Site("attn", "attn", 40, 150), Site("mlp", "mlp", 270, 24), Site("head", "unembed", 24, 33)]
+
+
+def plain_shape(make: Inputs) -> AttentionShape:
+    return AttentionShape(2, 2, 16, 16, LayerRules(None, None, None, None))
+
+
+def odd_shape(make: Inputs) -> AttentionShape:
+    """Three heads to a group, odd and unequal head sizes, a window, a cap on scores and sinks."""
+    return AttentionShape(3, 1, 24, 10, LayerRules(0.3, 19, 3.0, make.normal(3) + 2))
+
+
+def tree(shape: Callable[[Inputs], AttentionShape], make: Inputs) -> float:
+    return parity.check_tree_attention(FusedTreeAttention, shape(make), make)
+
+
+def paged(shape: Callable[[Inputs], AttentionShape], make: Inputs) -> float:
+    return parity.check_paged_attention(PagedAttention.of, shape(make), make)
+
+
+def lora(rows: int, make: Inputs) -> float:
+    return parity.check_lora(GroupedLora, SITES, make, rows)
+
+
+def rms_norm(make: Inputs) -> float:
+    stock = Qwen3RMSNorm(40).requires_grad_(False)
+    stock.weight.data = make.normal(40)
+    fused = fused_norm(stock)
+    assert fused is not None
+    return parity.check_norm(fused, stock, make)
+
+
+def rotary(make: Inputs) -> float:
+    shape = odd_shape(make)
+    fused = fused_rotation(apply_rotary_pos_emb, shape.k_size)
+    assert fused is not None
+    return parity.check_rotation(fused, apply_rotary_pos_emb, shape, make)
+
+
+CASES: dict[str, Callable[[Inputs], float]] = {
+    "rms_norm": rms_norm,
+    "rotary": rotary,
+    "tree_attention plain": partial(tree, plain_shape),
+    "tree_attention odd": partial(tree, odd_shape),
+    "paged_attention plain": partial(paged, plain_shape),
+    "paged_attention odd": partial(paged, odd_shape),
+    "grouped_lora few rows": partial(lora, 40),
+    "grouped_lora many rows": partial(lora, FEW_ROWS + 8),
+    "adamw": partial(parity.check_adamw, fused_update),
+}
+"""Each returns its relative error, and raises if that is over the limit."""
