@@ -1,6 +1,7 @@
 """Puts the embedded service together, and runs it until a signal."""
 
 import asyncio
+import gc
 import logging
 import signal
 
@@ -28,6 +29,7 @@ def run(settings: Settings) -> None:
             store.db.upgrade()
         except DatabaseError as error:
             raise TinsmithError(f"cannot open the database in {settings.home}: {error.orig}") from None
+        gc.freeze()  # Or each full collection would stall calls to look through all that was imported.
         asyncio.run(_serve(settings, store))
 
 

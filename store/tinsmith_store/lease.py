@@ -1,10 +1,11 @@
 """The worker's side of a run's journal: reading it and recording outcomes, under a fencing number."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import exists, select, union, update
+from sqlalchemy import bindparam, exists, select, union, update
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath
@@ -12,10 +13,24 @@ from tinsmith.errors import ConflictError, TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1.runs_pb2 import CHECKPOINT_KIND_SAMPLER
 
-from .blobs import Content, DamagedBlobError, Payload
+from .blobs import INLINE_BYTES, Content, DamagedBlobError, Payload
 from .journal import end_in_error
+from .statement import Direct, Statement
 from .store import Store
 from .tables import Checkpoint, Operation, Run, Sampler, Status, weight_version
+
+_AFTER = Statement(
+    select(*(column for column in Operation.__table__.columns if column.name != "result"))
+    .where(Operation.run_id == bindparam("run"), Operation.position > bindparam("after"))
+    .order_by(Operation.position)
+    .limit(bindparam("count"))
+)
+_FENCE = Statement(select(Run.fence).where(Run.id == bindparam("run")).with_for_update())
+_RECORD = Statement(
+    update(Operation)
+    .where(Operation.id == bindparam("operation"))
+    .values(status=Status.DONE, finished_at=bindparam("now"), result=bindparam("inline"), result_blob=bindparam("blob"))
+)
 
 
 class LeaseLostError(Exception):
@@ -54,9 +69,10 @@ class Lease:
         return run
 
     def read_after(self, position: int, limit: int) -> list[Operation]:
-        query = select(Operation).where(Operation.run_id == self.run.id, Operation.position > position)
-        with self._store.db.read() as session:
-            return list(session.scalars(query.order_by(Operation.position).limit(limit)))
+        """Without their results."""
+        with self._store.db.direct() as direct:
+            rows = _AFTER.run(direct, run=self.run.id, after=position, count=limit)
+        return [Operation(**row._asdict()) for row in rows]
 
     def request(self, operation: Operation) -> pb.Operation:
         data = self._store.blobs.fetch(Payload(operation.request, operation.request_blob))
@@ -80,9 +96,16 @@ class Lease:
             for operation in session.scalars(pending):
                 end_in_error(operation, Status.FAILED, error)
 
-    def finish(self, operation: Operation, result: pb.OperationResult) -> None:
-        with self._finishing(operation, result):
-            pass
+    async def finish(self, operation: Operation, result: pb.OperationResult) -> None:
+        """This is on the hot path, so unlike the other methods it chooses for itself when to use a thread."""
+        data, stow = result.SerializeToString(), self._store.blobs.stow
+        payload = stow("result", data) if len(data) <= INLINE_BYTES else await asyncio.to_thread(stow, "result", data)
+
+        def record(direct: Direct) -> None:
+            self._check_fence(direct)
+            _RECORD.run(direct, operation=operation.id, now=time.time(), **payload._asdict())
+
+        await self._store.db.commit(record)
 
     def finish_freeze(self, operation: Operation) -> None:
         """The sampler exists from now on. Its weights are stored later, by `store_sampler`."""
@@ -136,15 +159,17 @@ class Lease:
 
     @contextmanager
     def _finishing(self, operation: Operation, result: pb.OperationResult) -> Iterator[Session]:
-        inline, blob = self._store.blobs.stow("result", result.SerializeToString())
+        payload = self._store.blobs.stow("result", result.SerializeToString())
         with self._write() as session:
             yield session
-            done = {"status": Status.DONE, "finished_at": time.time(), "result": inline, "result_blob": blob}
-            session.execute(update(Operation).where(Operation.id == operation.id).values(done))
+            _RECORD.run(session, operation=operation.id, now=time.time(), **payload._asdict())
 
     @contextmanager
     def _write(self) -> Iterator[Session]:
         with self._store.db.write() as session:
-            if session.scalar(select(Run.fence).where(Run.id == self.run.id).with_for_update()) != self.run.fence:
-                raise LeaseLostError(self.run.id)
+            self._check_fence(session)
             yield session
+
+    def _check_fence(self, via: Direct | Session) -> None:
+        if _FENCE.run(via, run=self.run.id) != [(self.run.fence,)]:
+            raise LeaseLostError(self.run.id)

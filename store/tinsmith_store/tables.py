@@ -7,6 +7,9 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, MetaData, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+REVISION = "0001"
+"""The migration that leads to these tables."""
+
 
 class Base(DeclarativeBase):
     # Constraints need names, or a later migration could not alter them.

@@ -2,6 +2,7 @@
 
 import grpc
 import pytest
+from sqlalchemy import select
 
 import tinsmith
 from tests.support.engines import tokens
@@ -9,6 +10,7 @@ from tests.support.services import ADAM, batch, close, probe, sft_datum, train, 
 from tinsmith._transport import encode
 from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.tables import ApiKey, Tenant
 
 
 @pytest.fixture
@@ -62,6 +64,18 @@ def test_every_call_refuses_another_tenants_ids_and_a_wrong_key(service, client,
                 next(call(method, request))
             assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, method
     assert probe(trainer) == before
+
+
+def test_a_key_that_is_removed_stops_working_at_once(service, model):
+    with service.tenant("dismissed") as client:
+        trainer = train(client.create_lora_training_client(model, rank=4), [0])
+        sampler = trainer.save_weights_and_get_sampling_client()
+        sampler.compute_logprobs([1, 2]).result()
+        with service.store.db.write() as session:
+            session.delete(session.scalar(select(ApiKey).join(Tenant).where(Tenant.name == "dismissed")))
+        for future in (sampler.compute_logprobs([1, 2]), trainer.zero_grad()):
+            with pytest.raises(tinsmith.AuthenticationError):
+                future.result()
 
 
 def test_own_run_does_not_unlock_another_tenants_results(service, model, new_run, tenants):

@@ -150,7 +150,7 @@ class Executor:
 
     async def _finish(self, operation: Operation, result: pb.OperationResult) -> None:
         if operation.status == Status.PENDING:
-            await asyncio.to_thread(self._lease.finish, operation, result)
+            await self._lease.finish(operation, result)
             self._on_progress()
 
     async def _fail(self, operation: Operation, error: TinsmithError) -> None:

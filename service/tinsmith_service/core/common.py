@@ -18,6 +18,8 @@ from .validation.checks import in_range
 P = ParamSpec("P")
 T = TypeVar("T")
 
+SMALL_BYTES = 4 << 10
+
 
 def threaded(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
     """Make a function that blocks on the store awaitable, so that the event loop never blocks."""
@@ -27,6 +29,11 @@ def threaded(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
         return await asyncio.to_thread(function, *args, **kwargs)
 
     return wrapper
+
+
+async def sized(size_bytes: int, work: Callable[[], T]) -> T:
+    """Work on a small message takes less than the hop to a thread, and involves no blob."""
+    return work() if size_bytes <= SMALL_BYTES else await asyncio.to_thread(work)
 
 
 def fingerprint(message: Message) -> str:

@@ -1,16 +1,20 @@
 """The base models on offer."""
 
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import show
 from tinsmith.errors import APIConnectionError, NotFoundError
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Model
 
 from .common import threaded
 from .tenants import Caller
 from .workers import Workers
+
+_MODEL = Statement(select(Model.__table__).where(Model.name == bindparam("model")))
 
 
 class Models:
@@ -21,13 +25,13 @@ class Models:
         """The models that cannot take work now, with what each waits for."""
         return {name: reason for name in self._workers.models if (reason := self._workers.obstacle(name))}
 
-    def require(self, session: Session, name: str) -> Model:
+    def require(self, via: Direct | Session, name: str) -> Model:
         if name not in self._workers.models:
             raise NotFoundError(f"unknown base model {show(name)}; this service has {', '.join(self._workers.models)}")
-        if (model := session.get(Model, name)) is None:
+        if (row := _MODEL.first(via, model=name)) is None:
             # Its limits are not known before its first load. Clients retry.
             raise APIConnectionError(f"waiting for {self._workers.obstacle(name)}")
-        return model
+        return Model(**row._asdict())
 
     @threaded
     def list(self, caller: Caller, request: pb.ListModelsRequest) -> pb.ListModelsResponse:

@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-
-from sqlalchemy import select
+from functools import partial
 
 from tinsmith._wire import show
 from tinsmith.errors import BadRequestError, NotFoundError, RequestFailedError, TinsmithError
@@ -12,19 +11,21 @@ from tinsmith.v1 import common_pb2
 from tinsmith.v1 import operations_pb2 as ops
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store import journal
-from tinsmith_store.blobs import DamagedBlobError, Payload
+from tinsmith_store.blobs import INLINE_BYTES, DamagedBlobError, Payload
+from tinsmith_store.journal import Standing
 from tinsmith_store.store import Store
-from tinsmith_store.tables import Kind, Model, Operation, Run, Status
+from tinsmith_store.tables import Kind, Model, Status
 
-from .common import fingerprint, threaded
+from .common import SMALL_BYTES, fingerprint, sized
 from .models import Models
-from .ownership import find_run
+from .ownership import find_base_model, no_such_run
 from .tenants import Caller
 from .validation.checks import in_range
 from .validation.training import complete_operation
 from .workers import Wakeups, Workers
 
 MAX_BUNDLE = 1000
+BRIEF_OPERATIONS = 16
 MAX_WAIT_SECONDS = 60
 REPLY_BYTES = 2 << 20
 """A reply takes no more results once it is this large."""
@@ -35,8 +36,16 @@ class Operations:
         self._store, self._models, self._workers, self._wakeups = store, models, workers, wakeups
 
     async def submit(self, caller: Caller, request: pb.SubmitOperationsRequest) -> pb.SubmitOperationsResponse:
-        run, statuses = await self._append(caller, request)
-        self._workers.wake(run.base_model, run.id)
+        in_range("the number of operations", len(request.operations), 1, MAX_BUNDLE)
+        model = await self._store.db.brief(self._model, caller, request.run_id)
+        size = request.ByteSize()
+        entries = await sized(size, lambda: [self._entry(operation, model) for operation in request.operations])
+        append = partial(journal.append, run_id=request.run_id, epoch=request.epoch, entries=entries)
+        rows = await self._store.db.commit(append, small=size <= SMALL_BYTES)
+        if rows is None:
+            raise no_such_run(request.run_id)
+        self._workers.wake(model.name, request.run_id)
+        statuses = await sized(_result_bytes(rows), lambda: [self._status(model.name, row, rows) for row in rows])
         return pb.SubmitOperationsResponse(statuses=statuses)
 
     async def wait(self, caller: Caller, request: pb.WaitOperationsRequest) -> pb.WaitOperationsResponse:
@@ -54,16 +63,9 @@ class Operations:
                     async with asyncio.timeout_at(deadline):
                         await progress.wait()
 
-    @threaded
-    def _append(self, caller: Caller, request: pb.SubmitOperationsRequest) -> tuple[Run, list[ops.OperationStatus]]:
-        in_range("the number of operations", len(request.operations), 1, MAX_BUNDLE)
-        with self._store.db.read() as session:
-            model = self._models.require(session, find_run(session, caller, request.run_id).base_model)
-        entries = [self._entry(operation, model) for operation in request.operations]
-        with self._store.db.write() as session:
-            run = find_run(session, caller, request.run_id, for_update=True)
-            rows = journal.append(session, run, request.epoch, entries)
-        return run, [self._status(run, row, rows) for row in rows]
+    def _model(self, caller: Caller, run_id: str) -> Model:
+        with self._store.db.direct() as direct:
+            return self._models.require(direct, find_base_model(direct, caller, run_id))
 
     def _entry(self, operation: ops.Operation, model: Model) -> journal.Entry:
         """A refusal is journalled like any operation, so that the step after a refused batch fails."""
@@ -80,25 +82,31 @@ class Operations:
         more_chunks = kind == Kind.FORWARD_BACKWARD and operation.forward_backward.more_chunks
         return journal.Entry(operation.sequence, kind, sha256, body, more_chunks)
 
-    @threaded
-    def _read(self, caller: Caller, request: pb.WaitOperationsRequest) -> list[ops.OperationStatus]:
-        with self._store.db.read() as session:
-            run = find_run(session, caller, request.run_id)
-            query = select(Operation).where(Operation.id.in_(request.operation_ids))
-            found = {row.id: row for row in session.scalars(query) if row.run_id == run.id}
+    async def _read(self, caller: Caller, request: pb.WaitOperationsRequest) -> list[ops.OperationStatus]:
+        read = self._store.db.brief if len(request.operation_ids) <= BRIEF_OPERATIONS else asyncio.to_thread
+        model, rows = await read(self._rows, caller, request)
+        return await sized(_result_bytes(rows), lambda: self._statuses(model, rows))
+
+    def _rows(self, caller: Caller, request: pb.WaitOperationsRequest) -> tuple[str, list[Standing]]:
+        with self._store.db.direct() as direct:
+            # In this order, so that a run deleted in between is reported as deleted.
+            found = journal.standings(direct, request.run_id, request.operation_ids)
+            model = find_base_model(direct, caller, request.run_id)
         if missing := [id_ for id_ in request.operation_ids if id_ not in found]:
-            raise NotFoundError(f"run {run.id} has no operation {show(missing[0])}")
-        rows = [found[id_] for id_ in request.operation_ids]
+            raise NotFoundError(f"run {request.run_id} has no operation {show(missing[0])}")
+        return model, [found[id_] for id_ in request.operation_ids]
+
+    def _statuses(self, model: str, rows: Sequence[Standing]) -> list[ops.OperationStatus]:
         statuses, size = [], 0
         for row in rows:
-            statuses.append(self._status(run, row, rows))
+            statuses.append(self._status(model, row, rows))
             if (size := size + statuses[-1].ByteSize()) > REPLY_BYTES:
                 break
         return statuses
 
-    def _status(self, run: Run, row: Operation, others: Sequence[Operation]) -> ops.OperationStatus:
+    def _status(self, model: str, row: Standing, others: Sequence[Standing]) -> ops.OperationStatus:
         if row.status == Status.PENDING:
-            return ops.OperationStatus(id=row.id, waiting_for=self._waiting_for(run, row, others))
+            return ops.OperationStatus(id=row.id, waiting_for=self._waiting_for(model, row, others))
         if row.status != Status.DONE:
             code = common_pb2.ErrorCode.ValueType(row.error_code or 0)
             return ops.OperationStatus(id=row.id, error=common_pb2.Error(code=code, message=row.error_message or ""))
@@ -109,13 +117,18 @@ class Operations:
             return ops.OperationStatus(id=row.id, error=lost.to_proto())
         return ops.OperationStatus(id=row.id, result=ops.OperationResult.FromString(result))
 
-    def _waiting_for(self, run: Run, row: Operation, others: Sequence[Operation]) -> str:
-        if obstacle := self._workers.obstacle(run.base_model):
+    def _waiting_for(self, model: str, row: Standing, others: Sequence[Standing]) -> str:
+        if obstacle := self._workers.obstacle(model):
             return obstacle
         first = next(other for other in others if other.status == Status.PENDING)
         if first.position < row.position:
             return f"{first.kind} {first.id}, which comes before it in the run"
-        return f"the worker for {run.base_model} to compute it"
+        return f"the worker for {model} to compute it"
+
+
+def _result_bytes(rows: Sequence[Standing]) -> int:
+    """At least."""
+    return sum(INLINE_BYTES if row.result_blob else len(row.result or b"") for row in rows)
 
 
 def _kind(operation: ops.Operation) -> Kind:

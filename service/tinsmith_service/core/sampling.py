@@ -6,18 +6,18 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, select, update
 
 from tinsmith._wire import show
 from tinsmith.errors import BadRequestError, NotFoundError, TinsmithError, from_proto
 from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Model, Run, Sampler, weight_version
 
 from .checkpoints import find_checkpoint
-from .common import threaded
+from .common import sized, threaded
 from .models import Models
 from .tenants import Caller
 from .validation.sampling import complete_sample
@@ -25,8 +25,15 @@ from .workers import Workers
 
 BASE_PREFIX = "base:"
 """A bare base model's sampler needs no row: its id is this and the model's name."""
+BRIEF_SAMPLERS = 64
 USE_LAG = 0.1
 """How far `last_used_at` may lag, as a share of the idle time."""
+
+_SAMPLER = Statement(
+    select(Run.base_model, Sampler.last_used_at)
+    .join(Sampler)
+    .where(Sampler.id == bindparam("sampler"), Run.tenant_id == bindparam("tenant"))
+)
 
 
 @dataclass(frozen=True)
@@ -83,32 +90,34 @@ class Sampling:
     def waiting_for(self, sample: StartedSample) -> str:
         return self._workers.obstacle(sample.base_model) or f"the worker for {sample.base_model} to generate it"
 
-    @threaded
-    def _admit(self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]) -> list[str | TinsmithError]:
+    async def _admit(self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]) -> list[str | TinsmithError]:
         """For each request, its base model or why it is refused."""
-        verdicts: list[str | TinsmithError] = []
-        models: dict[str, Model] = {}
         stale: set[str] = set()
-        with self._db.read() as session:
-            for request in requests:
-                try:
-                    if request.sampler_id not in models:
-                        name = self._base_model(session, caller, request.sampler_id, stale)
-                        models[request.sampler_id] = self._models.require(session, name)
-                    complete_sample(request, models[request.sampler_id])
-                    verdicts.append(models[request.sampler_id].name)
-                except TinsmithError as error:
-                    verdicts.append(error)
+        models: dict[str, Model | TinsmithError] = {}
+        for sampler_id in {request.sampler_id for request in requests}:
+            find = self._db.brief if len(models) < BRIEF_SAMPLERS else asyncio.to_thread
+            models[sampler_id] = await find(self._model, caller, sampler_id, stale)
         if stale:
-            with self._db.write() as session:
-                session.execute(update(Sampler).where(Sampler.id.in_(stale)).values(last_used_at=time.time()))
-        return verdicts
+            await self._note_use(stale)
+        size = sum(request.ByteSize() for request in requests)
+        return await sized(size, lambda: [_verdict(request, models[request.sampler_id]) for request in requests])
 
-    def _base_model(self, session: Session, caller: Caller, sampler_id: str, stale: set[str]) -> str:
+    @threaded
+    def _note_use(self, sampler_ids: set[str]) -> None:
+        with self._db.write() as session:
+            session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids)).values(last_used_at=time.time()))
+
+    def _model(self, caller: Caller, sampler_id: str, stale: set[str]) -> Model | TinsmithError:
+        with self._db.direct() as direct:
+            try:
+                return self._models.require(direct, self._base_model(direct, caller, sampler_id, stale))
+            except TinsmithError as error:
+                return error
+
+    def _base_model(self, direct: Direct, caller: Caller, sampler_id: str, stale: set[str]) -> str:
         if sampler_id.startswith(BASE_PREFIX):
             return sampler_id.removeprefix(BASE_PREFIX)
-        query = select(Run.base_model, Sampler.last_used_at).join(Sampler)
-        row = session.execute(query.where(Sampler.id == sampler_id, Run.tenant_id == caller.tenant_id)).first()
+        row = _SAMPLER.first(direct, sampler=sampler_id, tenant=caller.tenant_id)
         if row is None:
             raise NotFoundError(
                 f"there is no sampler {show(sampler_id)}; one without a checkpoint closes with its run, "
@@ -118,6 +127,16 @@ class Sampling:
         if time.time() - row.last_used_at > self._idle_seconds * USE_LAG:
             stale.add(sampler_id)
         return str(row.base_model)
+
+
+def _verdict(request: sampling_pb2.SampleRequest, model: Model | TinsmithError) -> str | TinsmithError:
+    if isinstance(model, TinsmithError):
+        return model
+    try:
+        complete_sample(request, model)
+    except TinsmithError as error:
+        return error
+    return model.name
 
 
 async def _refusal(error: TinsmithError) -> sampling_pb2.SampleOutcome:

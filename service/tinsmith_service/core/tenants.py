@@ -5,12 +5,13 @@ import secrets
 import uuid
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import KEY_PATTERN
 from tinsmith.errors import AuthenticationError, BadRequestError, PermissionDeniedError
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.statement import Statement
 from tinsmith_store.store import Store
 from tinsmith_store.tables import ApiKey, Tenant
 
@@ -19,6 +20,8 @@ from .validation.checks import check_name
 
 FIRST_KEY_ID = "first-admin"
 ADMIN_TENANT = "admin"
+
+_CALLER = Statement(select(Tenant.id, Tenant.name, ApiKey.role).join(ApiKey).where(ApiKey.sha256 == bindparam("hash")))
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,15 @@ class Tenants:
     def __init__(self, store: Store) -> None:
         self._db = store.db
 
-    @threaded
-    def authenticate(self, key: str | None) -> Caller:
+    async def authenticate(self, key: str | None) -> Caller:
+        """Asks the database every time, so that a key which is gone stops working at once on every replica."""
+        return await self._db.brief(self._find_caller, key)
+
+    def _find_caller(self, key: str | None) -> Caller:
         if not key:
             raise AuthenticationError("no API key was sent; the service expects `authorization: Bearer KEY`")
-        query = select(Tenant.id, Tenant.name, ApiKey.role).join(ApiKey).where(ApiKey.sha256 == _hash(key))
-        with self._db.read() as session:
-            if (row := session.execute(query).first()) is None:
+        with self._db.direct() as direct:
+            if (row := _CALLER.first(direct, hash=_hash(key))) is None:
                 raise AuthenticationError("this service does not know the API key; check TINSMITH_API_KEY")
         return Caller(row.id, row.name, row.role == "admin")
 
