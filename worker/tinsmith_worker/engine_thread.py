@@ -5,8 +5,10 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, overload
 
 from .engine import Engine, EngineConfig, SampleJob, SampleResult, TrainJob, TrainResult
@@ -17,6 +19,13 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+QUIET_SHARE = 0.1
+"""An idle engine starts once no call has come for this share of a pass."""
+MIN_QUIET_SECONDS = 0.003
+"""Requests come further apart than this, so a shorter pause would only add latency."""
+MAX_QUIET_SECONDS = 0.015
+MAX_PAUSES = 6
+
 
 class EngineThread:
     """All torch arithmetic happens here: a second thread would start a second OpenMP pool."""
@@ -26,6 +35,8 @@ class EngineThread:
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._loaded = False
+        self._pass_seconds = 0.0
+        """A moving average."""
         threading.Thread(target=self._loop, name="engine", daemon=True).start()
 
     async def load(self, model: str, config: EngineConfig) -> None:
@@ -62,15 +73,36 @@ class EngineThread:
         self._calls.put(run)
         return asyncio.wrap_future(future)
 
+    @property
+    def _busy(self) -> bool:
+        return self._loaded and self.engine.busy
+
+    def _run_waiting_calls(self) -> None:
+        for _ in range(self._calls.qsize()):
+            self._calls.get()()
+
+    def _gather(self) -> None:
+        """Work that is sent together arrives spread out. A pause far shorter than a pass lets it start together."""
+        quiet = min(self._pass_seconds * QUIET_SHARE, MAX_QUIET_SECONDS)
+        deadline = time.perf_counter() + (quiet * MAX_PAUSES if quiet >= MIN_QUIET_SECONDS else 0)
+        with suppress(queue.Empty):
+            while (left := deadline - time.perf_counter()) > 0:
+                self._calls.get(timeout=min(quiet, left))()
+        self._run_waiting_calls()
+
     def _loop(self) -> None:
         try:
             while True:
-                if not (self._loaded and self.engine.busy):
+                if not self._busy:
                     self._calls.get()()
-                for _ in range(self._calls.qsize()):
-                    self._calls.get()()
-                if self._loaded and self.engine.busy:
-                    self.engine.step()
+                    if self._busy:
+                        self._gather()
+                    continue
+                started = time.perf_counter()
+                self.engine.step()
+                self._pass_seconds += (time.perf_counter() - started - self._pass_seconds) / 8
+                if self._busy:
+                    self._run_waiting_calls()
         except BaseException:
             # Failed jobs do not get here. The engine's own books are in doubt, and a restart loses nothing.
             logger.exception("the engine failed")
