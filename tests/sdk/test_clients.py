@@ -160,6 +160,17 @@ def test_the_tokenizer_comes_from_the_service(base, new_run):
         assert tinsmith.chat_prompt(source.get_tokenizer(), chat) == tinsmith.chat_prompt(byte_tokenizer(), chat)
 
 
+def test_a_client_with_a_tokenizer_loads_no_torch(service, model):
+    script = (
+        "import sys, tinsmith\n"
+        "tokenizer = tinsmith.ServiceClient().create_sampling_client(base_model=sys.argv[1]).get_tokenizer()\n"
+        "tinsmith.chat_prompt(tokenizer, [{'role': 'user', 'content': tokenizer.decode([70, 71])}])\n"
+        "assert 'torch' not in sys.modules\n"
+    )
+    environment = os.environ | {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": service.key}
+    subprocess.run([sys.executable, "-c", script, model], env=environment, check=True)
+
+
 def test_listing_and_deleting(service, model):
     with service.tenant("librarian") as client:
         rest = client.create_rest_client()

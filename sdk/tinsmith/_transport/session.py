@@ -1,5 +1,6 @@
 """What the clients made from one `ServiceClient` share."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,6 @@ class Session:
     def tokenizer(self, base_model: str) -> Any:
         """It comes from the service, so it is the one the worker uses, even for a model in a folder there."""
         if base_model not in self._tokenizers:
-            from transformers import AutoTokenizer
-
             request = pb.GetTokenizerRequest(base_model=base_model)
             files = self.connection.call(self.connection.stub.GetTokenizer, request).files
             with tempfile.TemporaryDirectory() as name:
@@ -32,6 +31,17 @@ class Session:
                         raise InternalServerError(f"the service sent a tokenizer file named {show(relative)}")
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(content)
-                self._tokenizers[base_model] = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self._tokenizers[base_model] = _load_tokenizer(folder)
             self._tokenizers[base_model].name_or_path = base_model
         return self._tokenizers[base_model]
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    """By the class that saved it, where possible: `AutoTokenizer` imports torch if that is installed."""
+    import transformers
+
+    name = json.loads((folder / "tokenizer_config.json").read_text()).get("tokenizer_class")
+    kind: Any = getattr(transformers, str(name), None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerBase)):
+        kind = transformers.AutoTokenizer
+    return kind.from_pretrained(folder, trust_remote_code=False)
