@@ -1,0 +1,117 @@
+"""The rules for who keeps a place in memory, which the SDK shows only in part."""
+
+import asyncio
+
+import pytest
+
+from tinsmith_worker.residency import Residency
+from tinsmith_worker.sampler_cache import SamplerCache
+from tinsmith_worker.turns import Turns
+
+
+class Tracked:
+    size_bytes = 10
+
+    def __init__(self, offload_fails=False):
+        self.place, self._offload_fails = "storage", offload_fails
+
+    async def _move(self, place):
+        await asyncio.sleep(0)
+        self.place = place
+
+    async def load(self):
+        await self._move("device")
+
+    async def offload(self):
+        if self._offload_fails:
+            raise MemoryError
+        await self._move("host")
+
+    async def store(self):
+        await self._move("storage")
+
+
+def test_no_tier_overflows_while_two_hundred_runs_work_and_some_are_deleted():
+    async def main():
+        residency, runs = Residency(16, 320), [Tracked(offload_fails=n % 31 == 0) for n in range(200)]
+        peaks, done = {"device": 0, "host": 0}, []
+
+        async def work(index, run):
+            try:
+                for _ in range(3):
+                    async with residency.turn(run, f"tenant {index % 3}"):
+                        for _ in range(index % 4 + 1):
+                            await asyncio.sleep(0)
+                            assert run.place == "device"
+                        for tier in peaks:
+                            peaks[tier] = max(peaks[tier], sum(other.place == tier for other in runs))
+                    if index % 10 == 0:
+                        tasks[(index + 17) % 200].cancel()
+                done.append(index)
+            except asyncio.CancelledError:
+                residency.remove(run)
+                runs.remove(run)
+
+        tasks = [asyncio.create_task(work(*pair)) for pair in enumerate(runs)]
+        await asyncio.gather(*tasks)
+        assert peaks["device"] == 16
+        assert 30 <= peaks["host"] <= 33  # One may be on its way back to the device.
+        assert {index for index in range(200) if index % 10 != 7} <= set(done) != set(range(200))
+
+    asyncio.run(main())
+
+
+def test_tenants_take_turns_and_a_shared_place_is_not_kept_for_ever():
+    async def main():
+        turns, order = Turns(1), []
+
+        async def visit(key):
+            async with turns.take(key, tenant=key[0]):
+                order.append(key)
+                await asyncio.sleep(0)
+
+        await asyncio.gather(*map(visit, ["a1", "a1", "a2", "a3", "a1", "a4", "b1", "b2"]))
+        return order
+
+    assert asyncio.run(main()) == ["a1", "a1", "a2", "b1", "a3", "b2", "a1", "a4"]
+
+
+@pytest.mark.parametrize(
+    ("used", "most_loads", "most_held"),
+    [
+        (lambda step: [step], 0, 1),
+        (lambda step: [step, 0], 1, 3),
+        (lambda step: [max(step - 1, 0)], 1, 4),
+        (lambda step: [step, 0] if step % 2 else [step], 1, 3),
+    ],
+    ids=["on-policy", "reference", "one-step-behind", "reference-every-other-step"],
+)
+def test_a_loop_holds_few_versions_and_does_not_reload_them(used, most_loads, most_held):
+    held, loads = set(), 0
+    cache = SamplerCache(16, held.remove)
+    for step in range(1000):
+        held.add(f"r:v{step}")
+        cache.add(f"r:v{step}", "weights")
+        for version in (f"r:v{n}" for n in used(step)):
+            with cache.pinned(version):
+                if cache.get(version) is None:
+                    loads += 1
+                    held.add(version)
+                    cache.add(version, "weights")
+        assert len(held) <= most_held
+    assert loads == most_loads
+
+
+def test_each_resident_run_keeps_its_sampler_and_none_is_dropped_under_a_job():
+    dropped = []
+    cache = SamplerCache(3, dropped.append)
+    for version in ["a:v1", "b:v1", "c:v1"]:
+        cache.add(version, "weights")
+    with cache.pinned("c:v1"):
+        for step in range(2, 5):
+            cache.add(f"c:v{step}", "weights")
+        assert dropped == ["c:v2", "c:v3"]
+    cache.get("a:v1")
+    cache.add("d:v1", "weights")
+    cache.release("a")
+    assert dropped[2:] == ["c:v1", "b:v1", "a:v1"]
