@@ -12,6 +12,7 @@ from ..errors import APIConnectionError, NotFoundError, from_status
 from ..futures import Promise
 from ..v1.service_pb2_grpc import TinsmithServiceStub
 from .endpoint import resolve
+from .threads import in_background
 
 T = TypeVar("T")
 Request = TypeVar("Request")
@@ -79,7 +80,7 @@ class Connection:
     def start(self, work: Callable[[], T]) -> Promise[T]:
         """Do blocking calls in the background."""
         promise: Promise[T] = Promise(self.explain("the service to answer"))
-        start_thread(promise.settle, work)
+        in_background(lambda: promise.settle(work))
         return promise
 
     def explain(self, reason: str) -> Callable[[], str]:
@@ -127,7 +128,3 @@ class Retry:
         if waited >= (limit if connection.has_answered else min(limit, FIRST_CONTACT_SECONDS)):
             raise APIConnectionError(f"gave up after {waited:.0f} s of waiting for {connection.trouble}") from None
         connection.closed.wait(min(0.05 + waited / 4, 1) * random.uniform(0.5, 1))
-
-
-def start_thread(target: Callable[..., object], *args: Any) -> None:
-    threading.Thread(target=target, args=args, name="tinsmith", daemon=True).start()

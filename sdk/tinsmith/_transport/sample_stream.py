@@ -11,7 +11,8 @@ from ..errors import TinsmithError, from_proto
 from ..futures import Promise
 from ..v1 import sampling_pb2
 from ..v1 import service_pb2 as pb
-from .connection import Connection, Retry, start_thread
+from .connection import Connection, Retry
+from .threads import in_background
 
 BUNDLE_BYTES = 1 << 20
 
@@ -19,7 +20,7 @@ Outbox = queue.SimpleQueue[tuple[int, sampling_pb2.SampleRequest] | None]
 
 
 class SampleStream:
-    """The stream and its thread live only while a request is open."""
+    """The stream lives only while a request is open."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -39,7 +40,7 @@ class SampleStream:
             self._open[id_] = request, promise
             if self._outbox is None:
                 self._outbox = queue.SimpleQueue()
-                start_thread(self._run)
+                in_background(self._run)
             self._outbox.put((id_, request))
         return promise
 

@@ -13,7 +13,8 @@ from ..errors import TinsmithError, from_proto
 from ..futures import Promise
 from ..v1 import operations_pb2 as ops
 from ..v1 import service_pb2 as pb
-from .connection import Connection, start_thread
+from .connection import Connection
+from .threads import in_background
 
 logger = logging.getLogger("tinsmith")
 
@@ -37,7 +38,7 @@ class _Unsent:
 class Writer:
     """A sender thread has one bundle in flight at a time, which keeps the order. A collector thread long-polls.
 
-    Both live only while there is work. They start together, since no thread can start during the flush at exit.
+    Both run only while there is work. They start together, since no thread can start during the flush at exit.
     """
 
     def __init__(self, connection: Connection, run_id: str, epoch: int) -> None:
@@ -86,10 +87,10 @@ class Writer:
                 self._queue.extend(entries)
             if not self._sending:
                 self._sending = True
-                start_thread(self._send_all)
+                in_background(self._send_all)
             if not self._collecting:
                 self._collecting = True
-                start_thread(self._collect_all)
+                in_background(self._collect_all)
 
     def _send_all(self) -> None:
         while work := self._take():
