@@ -1,4 +1,7 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.models import save_tiny_model
@@ -6,6 +9,21 @@ from tests.support.services import Service
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
+
+LONGEST_FIRST = ["test_demo.py", "test_suite.py", "test_02_durable.py", "test_serve.py"]
+
+
+def pytest_configure(config):
+    """Side by side, test processes and their services get a thread each: spinning OpenMP pools starve each other."""
+    if hasattr(config, "workerinput"):
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """So that both processes finish together."""
+    rank = {name: index for index, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,8 +14,8 @@ SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 @pytest.fixture(scope="module")
 def fragile(model, tmp_path_factory):
-    """It snapshots only when it stops in order, so every crash is followed by a replay."""
-    with Service(model, tmp_path_factory.mktemp("fragile"), "--snapshot-seconds=1000") as service:
+    """It snapshots only when it stops in order, so every crash is followed by a replay, and that on two threads."""
+    with Service(model, tmp_path_factory.mktemp("fragile"), "--snapshot-seconds=1000", threads=2) as service:
         yield service
 
 

@@ -1,7 +1,9 @@
 """A real service for tests, and ways to break it."""
 
+import os
 import time
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -18,9 +20,13 @@ PROBE = tokens(24, seed=99)
 
 
 class Service(LocalService):
-    def __init__(self, model, home, *options):
+    def __init__(self, model, home, *options, threads=None):
         super().__init__([model], home, ["--device=cpu", *options])
-        self.model = model
+        self.model, self._environment = model, {"OMP_NUM_THREADS": str(threads)} if threads else {}
+
+    def start(self):
+        with mock.patch.dict(os.environ, self._environment):
+            return super().start()
 
     @property
     def store(self):
