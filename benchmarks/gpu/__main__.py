@@ -104,10 +104,13 @@ def check_parity(report: dict[str, Any], device: torch.device, dtype: torch.dtyp
 
 
 def measure_ours(report: dict[str, Any], work: Work, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    release_memory()
     ours = Ours(work, device, dtype)
     measured, engine = measure(ours, work, device), ours.engine
     print(f"Fast pieces in use: {', '.join(engine.pieces.active) or 'none'}", flush=True)
-    report["failures"] += [f"{piece} was off: {reason}" for piece, reason in engine.pieces.inactive.items()]
+    for piece, reason in engine.pieces.inactive.items():
+        if piece != "grouped_experts":  # The model is dense.
+            report["failures"].append(f"{piece} was off: {reason}")
     if engine.fallback_reason:
         report["failures"].append(f"the model ran on the plain path: {engine.fallback_reason}")
     return measured | {
@@ -118,10 +121,14 @@ def measure_ours(report: dict[str, Any], work: Work, device: torch.device, dtype
 
 
 def measure_baseline(work: Work, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     baseline = Baseline(work, device, dtype)
     return measure(baseline, work, device) | {"micro_batch": baseline.micro_batch}
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def measure(side: Side, work: Work, device: torch.device) -> dict[str, Any]:

@@ -3,18 +3,23 @@
 from collections.abc import Callable
 from functools import partial
 
+from transformers import GptOssConfig
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 from tinsmith_worker.engine.adapter import Site
 from tinsmith_worker.engine.attention import LayerRules
 from tinsmith_worker.engine.cuda import parity
 from tinsmith_worker.engine.cuda.adamw import fused_update
+from tinsmith_worker.engine.cuda.experts import grouped_experts
 from tinsmith_worker.engine.cuda.lora import FEW_ROWS, GroupedLora
 from tinsmith_worker.engine.cuda.norms import fused_norm
 from tinsmith_worker.engine.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.cuda.parity import AttentionShape, Inputs
 from tinsmith_worker.engine.cuda.rotary import fused_rotation
 from tinsmith_worker.engine.cuda.tree_attention import FusedTreeAttention
+from tinsmith_worker.engine.experts import LoraExperts
+from tinsmith_worker.engine.routes import Router
 
 # No size is a multiple of a block, and the head comes after a site that some adapters lack.
 SITES = [Site("attn", "attn", 40, 150), Site("mlp", "mlp", 270, 24), Site("head", "unembed", 24, 33)]
@@ -41,6 +46,18 @@ def lora(rows: int, make: Inputs) -> float:
     return parity.check_lora(GroupedLora, SITES, make, rows)
 
 
+def expert_layer(make: Inputs, hidden: int = 72, intermediate: int = 40) -> LoraExperts:
+    """With biases, and weights that are stored transposed."""
+    stock = GptOssExperts(GptOssConfig(hidden_size=hidden, intermediate_size=intermediate, num_local_experts=4))
+    for parameter in stock.parameters():
+        parameter.data = make.normal(*parameter.shape) / 8
+    return LoraExperts("experts", stock, Router())
+
+
+def experts(make: Inputs) -> float:
+    return parity.check_experts(grouped_experts, GroupedLora, expert_layer(make), make)
+
+
 def rms_norm(make: Inputs) -> float:
     stock = Qwen3RMSNorm(40).requires_grad_(False)
     stock.weight.data = make.normal(40)
@@ -65,6 +82,7 @@ CASES: dict[str, Callable[[Inputs], float]] = {
     "paged_attention odd": partial(paged, odd_shape),
     "grouped_lora few rows": partial(lora, 40),
     "grouped_lora many rows": partial(lora, FEW_ROWS + 8),
+    "grouped_experts": experts,
     "adamw": partial(parity.check_adamw, fused_update),
 }
 """Each returns its relative error, and raises if that is over the limit."""

@@ -1,12 +1,12 @@
 """The kernels compile for an H100, with the arguments that their callers really pass. This needs no GPU.
 
-Run this file as a script to compile a wider set, and to see each kernel's shared memory, registers and spills.
+`python -m tests.cuda.test_compile` compiles a wider set, and shows each kernel's shared memory, registers and spills.
 """
 
 import re
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -17,11 +17,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from tinsmith_worker.engine import LoraSpec
+from benchmarks.gpu.parity import CASES, expert_layer
+from tinsmith_worker.engine import EngineError, LoraSpec
 from tinsmith_worker.engine.adapter import Site
 from tinsmith_worker.engine.attention import LayerRules
 from tinsmith_worker.engine.cached_attention import KvCache, Span
 from tinsmith_worker.engine.cuda.adamw import fused_update
+from tinsmith_worker.engine.cuda.experts import grouped_experts
 from tinsmith_worker.engine.cuda.lora import GroupedLora
 from tinsmith_worker.engine.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.cuda.parity import AttentionShape, Inputs
@@ -86,6 +88,13 @@ def rotate(shape, make, length=100):
     return _Rotate.apply(q, k, *make.normal(2, 1, length, shape.k_size))
 
 
+@torch.no_grad()
+def mix(make, rows, hidden=2048, intermediate=768):
+    layer = expert_layer(make, hidden, intermediate)
+    with layer.router.use(GroupedLora(layer.sites, CPU)([Route(0, rows, make.adapter(LoraSpec(16), layer.sites, 1))])):
+        grouped_experts(layer, make.normal(rows, hidden), torch.zeros(rows, 2, dtype=torch.int64), make.normal(rows, 2))
+
+
 def optimize(make):
     fused_update(*make.float32(4, 4096), Factors(*[0.5] * 8))
 
@@ -98,8 +107,9 @@ def test_every_kernel_compiles_for_an_h100_and_fits_shared_memory():
         adapt(make, 300, outputs=1024)
         rotate(QWEN3_8B, make)
         optimize(make)
+        mix(make, 4, 256, 128)
     one_each = {name: entry for (name, _), entry in found.items()}
-    assert len(one_each) == 11
+    assert len(one_each) == 14
     for kernel in compiled(one_each):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
@@ -139,6 +149,15 @@ def report(title, found):
 if __name__ == "__main__":
     for dtype in (torch.bfloat16, torch.float32):
         make = Inputs(CPU, dtype)
+        with launches() as found:
+            for case in CASES.values():
+                with suppress(EngineError):  # No kernel ran, so nothing agrees.
+                    case(make)
+        report(f"{dtype}, the parity cases", found)
+        with launches() as found:
+            mix(make, 4)
+            mix(make, 300)
+        report(f"{dtype}, experts", found)
         shapes = {
             "Qwen3-8B": QWEN3_8B,
             "size 256, window, cap": AttentionShape(16, 8, 256, 256, LayerRules(None, 4096, 50.0, None)),

@@ -17,6 +17,8 @@ from tinsmith_worker.engine.cuda import graphs, install, parity
 from tinsmith_worker.engine.optimizer import plain_update
 from tinsmith_worker.engine.pieces import PIECES
 
+DENSE = tuple(piece for piece in PIECES if piece != "grouped_experts")
+
 
 def engine_with(pieces, device, architecture="qwen3", layers=1):
     model = tiny_model(architecture)
@@ -28,7 +30,7 @@ def engine_with(pieces, device, architecture="qwen3", layers=1):
 @pytest.fixture(scope="module")
 def fast(device):
     engine = engine_with(PIECES, device)
-    assert (engine.pieces.active, engine.pieces.inactive) == (PIECES, {})
+    assert engine.pieces.active == DENSE
     return engine
 
 
@@ -40,7 +42,7 @@ def plain(device):
 @pytest.fixture
 def quick_load(monkeypatch):
     """Leaves out the slowest checks, which `fast` runs. Those against the stock logits stay."""
-    for check in ("check_lora", "check_paged_attention", "check_tree_attention"):
+    for check in ("check_lora", "check_paged_attention", "check_tree_attention", "check_experts"):
         monkeypatch.setattr(parity, check, lambda *_: 0.0)
     monkeypatch.setattr(install.Installer, "_check_replay", lambda *_: None)
 
@@ -114,9 +116,24 @@ def test_a_capture_that_fails_in_service_costs_only_the_graphs(device, plain, mo
 
 
 @pytest.mark.usefixtures("quick_load")
-def test_experts_wait_for_the_host_so_they_run_without_graphs(device, caplog):
+def test_experts_decode_in_a_graph_and_train_in_the_loop(device):
     engine = engine_with(PIECES, device, "gpt_oss")  # Which also has sinks, a window and its own rotation.
-    assert set(engine.pieces.inactive) == {"rotary", "decode_graphs"}
+    assert set(engine.pieces.inactive) == {"rotary"}
+    outcomes = []
+    for own in (engine, engine_with((), device, "gpt_oss")):
+        learner = random_learner(own, size=0.1)
+        sampled = run(own, sample_job(tokens(6), 1, learner, max_tokens=2)).completions[0]
+        run(own, sft_job(learner, [tokens(8)]))
+        outcomes.append([torch.tensor(sampled.logprobs), learner.state.gradient])
+    assert (1, 16) in graphs_of(engine).replays
+    for ours, twin in zip(*outcomes, strict=True):
+        assert relative_error(ours, twin) < 1e-4
+
+
+@pytest.mark.usefixtures("quick_load")
+def test_a_model_that_waits_for_the_device_runs_without_graphs(device, caplog):
+    engine = engine_with(["paged_attention", "grouped_lora", "decode_graphs"], device, "qwen3_moe")
+    assert engine.pieces.active == ("paged_attention", "grouped_lora")
     (warning,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert "decode_graphs" in warning
     assert "waits for the device" in warning
@@ -173,6 +190,6 @@ def test_without_triton_every_twin_takes_over(device, monkeypatch, caplog):
 
 
 def test_pieces_are_tried_on_cuda_alone_and_unknown_ones_are_refused(device):
-    assert engine_with(None, device).pieces.active == (PIECES if device.type == "cuda" else ())
+    assert engine_with(None, device).pieces.active == (DENSE if device.type == "cuda" else ())
     with pytest.raises(EngineError, match="no piece flash"):
         engine_with(["flash"], device)

@@ -30,13 +30,18 @@ class LoraExperts(nn.Module):
         self.gate = stock._apply_gate
         self.sites: list[Site] = []
         self.frozen: dict[str, list[FrozenWeight]] = {}
+        self.stacks: dict[str, tuple[Tensor, Tensor | None]] = {}
+        """The same weights and biases, whole."""
         for projection in ("gate_up_proj", "down_proj"):
             stack = getattr(stock, projection).detach()
             stack = stack.transpose(1, 2) if stock.is_transposed else stack
             count, outputs, inputs = stack.shape
-            biases = getattr(stock, f"{projection}_bias").detach() if stock.has_bias else [None] * count
+            biases = getattr(stock, f"{projection}_bias").detach().contiguous() if stock.has_bias else None
             self.sites.append(Site(f"{name}.{projection}", "mlp", inputs, outputs, (count,)))
-            self.frozen[self.sites[-1].name] = [FrozenWeight(*p) for p in zip(stack, biases, strict=True)]
+            self.stacks[self.sites[-1].name] = stack, biases
+            self.frozen[self.sites[-1].name] = [
+                FrozenWeight(stack[expert], None if biases is None else biases[expert]) for expert in range(count)
+            ]
 
     def forward(self, hidden_TD: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         up, down = self.sites

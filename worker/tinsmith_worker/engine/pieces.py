@@ -12,7 +12,16 @@ from .optimizer import AdamUpdate, plain_update
 
 logger = logging.getLogger(__name__)
 
-PIECES = ("rms_norm", "rotary", "tree_attention", "paged_attention", "grouped_lora", "decode_graphs", "adamw")
+PIECES = (
+    "rms_norm",
+    "rotary",
+    "tree_attention",
+    "paged_attention",
+    "grouped_lora",
+    "grouped_experts",
+    "decode_graphs",
+    "adamw",
+)
 """In the order in which they are installed."""
 
 

@@ -14,10 +14,12 @@ from ..attention import LayerRules
 from ..backends import Backend, PackedBackend
 from ..cached_attention import KvCache, Span
 from ..errors import EngineError
+from ..experts import LoraExperts
 from ..model import AdaptedModel
 from ..pieces import Pieces, Probe, Unsuited
 from . import parity
 from .adamw import fused_update
+from .experts import grouped_experts
 from .graphs import DecodeGraphs
 from .lora import FEW_ROWS, GroupedLora
 from .norms import fused_norm, is_norm
@@ -78,6 +80,18 @@ class Installer:
         for rows in (24, FEW_ROWS + 8):
             parity.check_lora(GroupedLora, sites, self._inputs, rows)
         self._set(self.model.router, "prepare", GroupedLora(self.model.sites, self.model.device))
+        self.probe.check_packing(self.model, backend)
+
+    def grouped_experts(self) -> None:
+        backend = self._packed
+        layers = [module for module in self.model.stock.modules() if isinstance(module, LoraExperts)]
+        if not layers:
+            raise Unsuited("the model has no experts")
+        if "grouped_lora" not in self.pieces.active:
+            raise EngineError("it needs grouped_lora")
+        parity.check_experts(grouped_experts, GroupedLora, layers[0], self._inputs)
+        for layer in layers:
+            self._set(layer, "forward", partial(grouped_experts, layer))
         self.probe.check_packing(self.model, backend)
 
     @torch.no_grad()

@@ -103,7 +103,7 @@ class FixedUpdates:
     def at(self, site: str, row_count: int) -> Update | None:
         if row_count != len(self.tables.tiles) - 1:
             raise RuntimeError(f"{site} got {row_count} rows in a pass of {len(self.tables.tiles) - 1} tokens")
-        return _GroupedUpdate(self.tables, 2 * self.lora.numbers[site], self)
+        return GroupedUpdate(self.tables, 2 * self.lora.numbers[site], self)
 
 
 class _PassUpdates:
@@ -119,7 +119,7 @@ class _PassUpdates:
             return None
         if row_count not in self._tables:
             self._tables[row_count] = self._upload(row_count)
-        return _GroupedUpdate(self._tables[row_count], 2 * self._lora.numbers[site], self)
+        return GroupedUpdate(self._tables[row_count], 2 * self._lora.numbers[site], self)
 
     def _upload(self, count: int) -> Tables:
         routes = self.routes
@@ -131,7 +131,7 @@ class _PassUpdates:
 
 
 @dataclass(frozen=True)
-class _GroupedUpdate:
+class GroupedUpdate:
     tables: Tables
     a: int
     """The number of the site's A. Its B is the next."""

@@ -15,7 +15,7 @@ FIELDS = tl.constexpr(6)
 
 
 @triton.jit
-def _read_line(table, number, matrix):
+def read_line(table, number, matrix):
     """The rank is zero where the adapter lacks this site."""
     line = table + (number + 1) * FIELDS
     offset = tl.load(tl.load(line + 5).to(tl.pointer_type(tl.int64)) + matrix)
@@ -26,7 +26,7 @@ def _read_line(table, number, matrix):
 
 
 @triton.jit
-def _entries(base, ranks, features, rank, SIZE: tl.constexpr, IS_B: tl.constexpr):
+def matrix_entries(base, ranks, features, rank, SIZE: tl.constexpr, IS_B: tl.constexpr):
     """Pointers into an A or a B, and which of them lie inside it."""
     offsets = features * rank + ranks if IS_B else ranks * SIZE + features
     return base + offsets, (ranks < rank) & (features < SIZE)
@@ -43,14 +43,14 @@ def shrink(
     STEPS: tl.constexpr = (SIZE + SPLITS * FEATURES - 1) // (SPLITS * FEATURES)
     # The number of lines is read here, because a graph's grid cannot follow it.
     for number in range(tl.program_id(2), tl.load(table).to(tl.int32), tl.num_programs(2)):
-        first, end, rank, _, base = _read_line(table, number, matrix)
+        first, end, rank, _, base = read_line(table, number, matrix)
         if tl.program_id(0) * RANKS < rank:
             rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
             total = tl.full([ROWS, RANKS], 0, tl.float32)
             for step in range(STEPS):
                 features = (split * STEPS + step) * FEATURES + tl.arange(0, FEATURES)
                 block = tl.load(x + rows * SIZE + features[None, :], (rows < end) & (features < SIZE), other=0.0)
-                entries, inside = _entries(base, ranks[None, :], features[:, None], rank, SIZE, IS_B)
+                entries, inside = matrix_entries(base, ranks[None, :], features[:, None], rank, SIZE, IS_B)
                 weights = tl.load(entries, inside, other=0.0).to(block.dtype)
                 total = tl.dot(block, weights, total, input_precision="ieee")
             tl.store(low + (split * count + rows) * width + ranks[None, :], total, rows < end)
@@ -65,7 +65,7 @@ def expand(
     """`y += scale * low B'`, or `scale * low A`. A line has at most `ROWS` rows."""
     features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
     for number in range(tl.program_id(1), tl.load(table).to(tl.int32), tl.num_programs(1)):
-        first, end, rank, scale, base = _read_line(table, number, matrix)
+        first, end, rank, scale, base = read_line(table, number, matrix)
         if rank > 0:
             rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
             targets, wanted = y + rows * SIZE + features, (rows < end) & (features < SIZE)
@@ -76,7 +76,7 @@ def expand(
                 block = tl.load(low + rows * width + ranks[None, :], rows < end, other=0.0)
                 for split in tl.static_range(1, SPLITS):
                     block += tl.load(low + (split * count + rows) * width + ranks[None, :], rows < end, other=0.0)
-                entries, inside = _entries(base, ranks[:, None], features, rank, SIZE, IS_B)
+                entries, inside = matrix_entries(base, ranks[:, None], features, rank, SIZE, IS_B)
                 weights = tl.load(entries, inside, other=0.0).to(before.dtype)
                 total = tl.dot(block.to(before.dtype), weights, total, input_precision="ieee")
             tl.store(targets, before.to(tl.float32) + total * scale, wanted)
@@ -93,7 +93,7 @@ def add_gradient(
     """
     ranks = tl.program_id(0) * RANKS + tl.arange(0, RANKS)[None, :]
     features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
-    first, end, rank, scale, base = _read_line(table, tl.program_id(2), matrix)
+    first, end, rank, scale, base = read_line(table, tl.program_id(2), matrix)
     if tl.program_id(0) * RANKS < rank:
         total = tl.full([FEATURES, RANKS], 0, tl.float32)
         for start in range(first, end, ROWS):
@@ -101,5 +101,5 @@ def add_gradient(
             block = tl.load(x + rows * SIZE + features[None, :], (rows < end) & (features < SIZE), other=0.0)
             lows = tl.load(low + rows * width + ranks, rows < end, other=0.0)
             total = tl.dot(tl.trans(block), lows, total, input_precision="ieee")
-        entries, inside = _entries(base, ranks, features[:, None], rank, SIZE, IS_B)
+        entries, inside = matrix_entries(base, ranks, features[:, None], rank, SIZE, IS_B)
         tl.store(entries, tl.load(entries, inside, other=0.0) + total * scale, inside)

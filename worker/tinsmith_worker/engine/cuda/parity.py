@@ -17,11 +17,13 @@ from ..attention import LayerRules
 from ..backends import CachedAttentionFactory, TreeAttentionFactory
 from ..cached_attention import CachedAttention, KvCache, Span
 from ..errors import EngineError
+from ..experts import LoraExperts
 from ..optimizer import AdamSettings, AdamUpdate, TrainState, adamw_step
 from ..routes import LoopedUpdates, Route, Updates
 from ..tree import pack
 from ..tree_attention import TreeAttention
 
+LoraFactory = Callable[[Sequence[Site], torch.device], Callable[[Sequence[Route]], Updates]]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
@@ -128,7 +130,7 @@ def check_paged_attention(
 
 @torch.no_grad()
 def check_lora(
-    build: Callable[[Sequence[Site], torch.device], Callable[[Sequence[Route]], Updates]],
+    build: LoraFactory,
     sites: Sequence[Site],
     make: Inputs,
     rows: int,
@@ -158,6 +160,22 @@ def _apply(updates: Updates, site: Site, x: Tensor, y: Tensor, dy: Tensor, dx: T
     if update := updates.at(site.name, len(x)):
         update.backward(x, update.forward(x, y), dy, dx)
     return [y, dx]
+
+
+@torch.no_grad()
+def check_experts(ours: Callable[..., Tensor], build: LoraFactory, layer: LoraExperts, make: Inputs) -> float:
+    """Two ranks and rows without an adapter. The first expert gets every token, and the last gets none."""
+    rows, (experts,), inputs = 19, layer.sites[0].stack, layer.sites[0].inputs
+    small, large = (make.adapter(LoraSpec(rank, rank), layer.sites, 0.05) for rank in (3, 17))
+    routes = [Route(0, 2, small), Route(2, rows - 1, None), Route(rows - 1, rows, large)]
+    chosen = torch.tensor([[0, row % max(1, experts - 1)] for row in range(rows)], device=make.device)
+    arguments = make.normal(rows, inputs), chosen, make.normal(rows, 2)
+    with layer.router.use(build(layer.sites, make.device)(routes)):
+        output = ours(layer, *arguments)
+    with layer.router.use(LoopedUpdates(routes)):
+        expected = LoraExperts.forward(layer, *arguments)
+    sizes = [route.end - route.start for route in routes]
+    return compare(output.split(sizes), expected.split(sizes), make.dtype)
 
 
 def check_norm(ours: Callable[[Tensor], Tensor], twin: Any, make: Inputs) -> float:
