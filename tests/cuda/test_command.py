@@ -26,7 +26,7 @@ runpy.run_module("benchmarks.gpu", run_name="__main__")
 
 def test_the_toy_run_checks_parity_and_measures_both_sides(tmp_path):
     command = [sys.executable, "-c", RUN, "--toy", "--json", tmp_path / "new" / "gpu.json"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "PYTHONPATH": ""}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(command[-1].read_text())

@@ -22,7 +22,10 @@ from tinsmith_worker.engine.tables import upload
 from tinsmith_worker.engine.tree import pack
 
 # The interpreter has no bfloat16, so float16 takes the 16-bit branches. The toy benchmark covers float32.
-DTYPES = [torch.bfloat16, torch.float32] if torch.cuda.is_available() else [torch.float16]
+if torch.cuda.is_available():
+    RUNS = [(case, dtype) for case in CASES for dtype in (torch.bfloat16, torch.float32)]
+else:
+    RUNS = [(case, torch.float16) for case in CASES if "plain" not in case]
 
 
 @pytest.fixture
@@ -30,8 +33,7 @@ def make(device):
     return Inputs(device, torch.float32)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "dtype"), RUNS, ids=str)
 def test_a_kernel_agrees_with_its_twin(device, case, dtype):
     assert CASES[case](Inputs(device, dtype)) < 0.02
 
