@@ -35,8 +35,8 @@ def test_logits_exist_in_chunks_and_only_where_needed():
             example.inputs["weights"][:39] = 0
         logprobs.append(np.stack(run(engine, job).logprobs))
         gradients.append(job.learner.state.gradient)
-        assert max(rows) == 16
-        assert sum(rows) == forward_rows + (1 + 32)
+        assert max(rows) <= 16
+        assert sum(rows) == forward_rows
     assert relative_error(*gradients) < 1e-6
     np.testing.assert_allclose(logprobs[1][:, 39:], logprobs[0][:, 39:], atol=1e-5)
     assert logprobs[0][:, :39].all()

@@ -1,7 +1,7 @@
 """LoRA weights, held in one flat tensor so that a whole adapter is updated or checked in one call."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -46,7 +46,7 @@ class Site:
 class Layout:
     """Where each A and B matrix lies in the flat tensor."""
 
-    def __init__(self, spec: LoraSpec, sites: Iterable[Site]) -> None:
+    def __init__(self, spec: LoraSpec, sites: Sequence[Site]) -> None:
         self.spec = spec
         self.sites = [site for site in sites if spec.trains(site.part)]
         if not self.sites:
@@ -57,6 +57,9 @@ class Layout:
             self.shapes[f"{site.name}.lora_B"] = (*site.stack, site.outputs, spec.rank)
         self._sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self._sizes)
+        self.offsets = np.full((len(sites), 2), -1)
+        """Where A and B begin for each of the model's sites, or -1 if it has no adapter."""
+        self.offsets[[spec.trains(site.part) for site in sites]] = np.cumsum([0, *self._sizes[:-1]]).reshape(-1, 2)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = zip(self.shapes.items(), flat.split(self._sizes), strict=True)

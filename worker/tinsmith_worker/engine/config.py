@@ -20,7 +20,7 @@ class EngineConfig:
     """Sequences that decode together."""
     activation_bytes: int | None = None
     """A training pass that would keep more than this recomputes its layers instead."""
-    logit_rows: int = 256
+    logit_rows: int | None = None
     """Rows of `[rows, vocab]` logits that exist at a time."""
 
     def pick_device(self) -> torch.device:
@@ -46,23 +46,28 @@ class Budgets:
 
 
 def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int) -> Budgets:
+    """Call this once the model is on its device. Adapters and their optimizer states get what is left."""
     device = config.pick_device()
     gpu = device.type == "cuda"
-    # Total memory, not free memory: a restarted worker must cut passes as its predecessor did.
-    spare = max(total_memory(device) - weight_bytes, 1 << 30)
-    kv_bytes = spare // (4 if gpu else 8)
+    # On a CPU total memory counts, not free memory: a restarted worker must cut passes as its predecessor did.
+    spare = _free_device_memory(device) if gpu else max(_host_memory() - weight_bytes, 1 << 30)
+    kv_bytes = spare // (3 if gpu else 8)
     return Budgets(
-        pass_tokens=config.pass_tokens or (8192 if gpu else 768),
+        # A CPU's products are at full speed by a few hundred rows, so a larger pass would only cost memory.
+        pass_tokens=config.pass_tokens or (8192 if gpu else 512),
         kv_cache_tokens=config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20),
         max_sequences=config.max_sequences or (256 if gpu else 128),
         activation_bytes=config.activation_bytes or spare // (3 if gpu else 6),
-        logit_rows=config.logit_rows,
+        logit_rows=config.logit_rows or (1024 if gpu else 96),
     )
 
 
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
+def _free_device_memory(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _host_memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))

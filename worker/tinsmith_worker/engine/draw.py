@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .generation import SamplingOptions
+from .transfer import upload
 
 NUCLEUS_GUESS = 1024
 
@@ -34,11 +35,13 @@ def _keep_from(logprobs_RV: Tensor, floor_R1: Tensor) -> Tensor:
 
 
 def _nucleus_floor(logprobs_RV: Tensor, top_p: float) -> Tensor:
-    # The nucleus is nearly always small, and a full sort costs more than the model's forward pass.
-    for count in (min(NUCLEUS_GUESS, logprobs_RV.shape[1]), logprobs_RV.shape[1]):
+    # The nucleus is nearly always small, and a full sort costs more than the model's forward pass on a CPU.
+    # A GPU sorts quickly, and to ask it whether the guess was enough would stall the pass.
+    vocab = logprobs_RV.shape[1]
+    for count in (min(NUCLEUS_GUESS, vocab) if logprobs_RV.is_cpu else vocab, vocab):
         best = logprobs_RV.topk(count).values
         short = best.exp().cumsum(-1) < top_p
-        if not short[:, -1].any():
+        if count == vocab or not short[:, -1].any():
             break
     return best.gather(1, short.sum(-1, keepdim=True).clamp(max=count - 1))
 
@@ -54,7 +57,7 @@ def draw(logprobs_RV: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     side = math.isqrt(vocab - 1) + 1
     square = F.pad(logprobs_RV, (0, side * side - vocab), value=-torch.inf).exp_().view(rows, side, side)
     times = np.stack([stream.standard_exponential((2, side)) for stream in streams]).astype(np.float32)
-    times_R2S = torch.from_numpy(times.clip(min=1e-30)).to(square.device)
+    times_R2S = upload(times.clip(min=1e-30), square.device)
     line_R = (square.sum(-1) / times_R2S[:, 0]).argmax(-1)
     place_R = (square[torch.arange(rows, device=square.device), line_R] / times_R2S[:, 1]).argmax(-1)
-    return line_R * side + place_R
+    return (line_R * side + place_R).clamp_(max=vocab - 1)  # A row of NaN may pick anything.

@@ -5,11 +5,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .frozen import FrozenWeight
+from .frozen import Weight
+from .lean import recipe_of
 from .routes import Router, Update
 
 
-def lora_linear(x: Tensor, weight: FrozenWeight, update: Update | None) -> Tensor:
+def lora_linear(x: Tensor, weight: Weight, update: Update | None) -> Tensor:
     """`x W' + bias`, plus what the adapters add."""
     if not torch.is_grad_enabled():
         y = weight.forward(x)
@@ -28,32 +29,39 @@ class _LoraProduct(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, weight: FrozenWeight, update: Update | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, weight: Weight, update: Update | None) -> Tensor:
         y = weight.forward(x)
         ctx.weight, ctx.update = weight, update
         if update:
-            ctx.save_for_backward(x, *update.forward(x, y))
+            ctx.make, ingredients = recipe_of(x)
+            ctx.count, ctx.shape = len(ingredients), x.shape
+            ctx.save_for_backward(*ingredients, *update.forward(x, y))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None]:
         dx = ctx.weight.backward(dy) if ctx.needs_input_grad[0] else None
         if ctx.update:
-            x, *saved = ctx.saved_tensors
-            ctx.update.backward(x, saved, dy, dx)
+            saved = ctx.saved_tensors
+            ctx.update.backward(ctx.make(*saved[: ctx.count]).reshape(ctx.shape), saved[ctx.count :], dy, dx)
         return dx, None, None, None
 
 
 class LoraLinear(nn.Module):
     """Stands in for an `nn.Linear` of the base model."""
 
-    def __init__(self, site: str, weight: FrozenWeight, router: Router) -> None:
+    def __init__(self, site: str, weight: Weight, router: Router) -> None:
         super().__init__()
         self.site, self.frozen, self.router = site, weight, router
-        # Model code reads these for their dtype and shape.
-        self.weight, self.bias = weight.matrix.detach(), weight.bias
+        self.bias = weight.bias
+
+    @property
+    def weight(self) -> Tensor:
+        """Some model code reads this, mostly for its dtype."""
+        return self.frozen.matrix
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        y = lora_linear(rows, self.frozen, self.router.updates.at(self.site, len(rows)))
-        return y.view(*x.shape[:-1], y.shape[-1])
+        *batch, inputs = x.shape
+        rows = x.reshape(-1, inputs)
+        y = lora_linear(rows, self.frozen, self.router.updates.at(self.site, rows.shape[0]))
+        return y.view(*batch, y.shape[1])

@@ -56,6 +56,8 @@ def gspo(rows: PolicyRows, config: Config) -> tuple[Tensor, Tensor]:
 
 
 POLICY_LOSSES: dict[str, Objective] = {f.__name__: f for f in (importance_sampling, ppo, cispo, dro, gspo)}
+SEQUENCE_LOSSES = {"gspo"}
+"""Losses in which a row's gradient depends on other rows."""
 
 
 def _clip(ratio: Tensor, config: Config) -> Tensor:
@@ -72,19 +74,21 @@ def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor, config: Config) ->
 
 
 def complete_inputs(loss: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """One datum's inputs as flat float32 arrays with defaults filled in, and two more masks.
+    """One datum's inputs as flat float32 arrays with defaults filled in, and three more masks.
 
-    `counted` marks the rows that metrics average over, and `needed` those whose logprob the loss reads.
+    `counted` marks the rows that metrics average over, `needed` those whose logprob the loss reads, and
+    `steering` those that can have a gradient.
     """
     flat = {name: value.astype(np.float32).ravel() for name, value in inputs.items() if name != "target_tokens"}
     if loss == "cross_entropy":
-        return flat | {"counted": flat["weights"] != 0, "needed": flat["weights"] != 0}
+        return flat | dict.fromkeys(["counted", "needed", "steering"], flat["weights"] != 0)
     # Without a mask, prompt rows are known by their zeros.
     counted = flat["mask"] != 0 if "mask" in flat else (flat["logprobs"] != 0) | (flat["advantages"] != 0)
     flat.setdefault("mask", np.ones_like(flat["advantages"]))
     flat.setdefault("sequence_ratio_mask", counted.astype(np.float32))
     needed = flat["mask"] != 0 if loss == "dro" else counted | (flat["sequence_ratio_mask"] != 0)
-    return flat | {"counted": counted, "needed": needed}
+    steering = needed if loss == "dro" else (flat["mask"] != 0) & (flat["advantages"] != 0)
+    return flat | {"counted": counted, "needed": needed, "steering": steering}
 
 
 @dataclass(frozen=True)
@@ -118,20 +122,20 @@ class Totals:
 
 
 def compute_loss(
-    loss: str, config: Config, logprobs_N: Tensor, entropy_N: Tensor, inputs: Mapping[str, Tensor], datum_N: Tensor
-) -> tuple[Tensor, Totals]:
-    """`inputs` are those of `complete_inputs`, joined over datums."""
+    loss: str, config: Config, logprobs_N: Tensor, entropy_N: Tensor, inputs: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the leading fields of its `Totals`. `inputs` are those of `complete_inputs`, and `datum`."""
     counted = inputs["counted"]
     if loss == "cross_entropy":
         total = -(inputs["weights"] * logprobs_N).sum(dtype=torch.float64)
-        return total, Totals(total.item(), counted.sum().item())
+        return total, torch.stack([total.detach(), counted.sum(dtype=torch.float64)])
     # Rows that the loss does not read get ratio 1, so that their padding cannot overflow.
     log_ratio = (logprobs_N - inputs["logprobs"]).where(inputs["needed"], 0)
-    rows = PolicyRows(logprobs_N, log_ratio, inputs["advantages"], inputs["sequence_ratio_mask"], datum_N)
+    rows = PolicyRows(logprobs_N, log_ratio, inputs["advantages"], inputs["sequence_ratio_mask"], inputs["datum"])
     objective, clipped = POLICY_LOSSES[loss](rows, config)
     total = -(objective * inputs["mask"]).sum(dtype=torch.float64)
     gaps = log_ratio.detach().where(counted, 0)
     clipped = torch.zeros_like(counted) if clipped is None else clipped & counted
     sums = [total.detach(), counted.sum(), (entropy_N * counted).sum(), clipped.sum()]
     sums += [gaps.sum(), gaps.abs().sum(), gaps.abs().max()]
-    return total, Totals(*torch.stack([value.double() for value in sums]).tolist())
+    return total, torch.stack([value.double() for value in sums])

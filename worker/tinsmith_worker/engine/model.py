@@ -11,9 +11,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from .adapter import Part, Site
-from .config import total_memory
+from .cpu.check import checked_library
+from .cpu.grouped import GroupedLora
+from .cpu.library import Library
+from .cpu.panels import PanelEmbedding, PanelWeight
 from .experts import LoraExperts, is_expert_stack
 from .frozen import FrozenWeight
+from .lean import make_lean
 from .lora import LoraLinear
 from .routes import Router
 
@@ -38,7 +42,8 @@ class AdaptedModel:
         self.sites: list[Site] = []
         self.recompute = False
         """Whether layers drop their activations and compute them again in the backward pass."""
-        self._install()
+        self.cpu_library = checked_library() if self.device.type == "cpu" and self.dtype == torch.float32 else None
+        self._install(self.cpu_library)
 
     @property
     def context_length(self) -> int:
@@ -57,19 +62,16 @@ class AdaptedModel:
             found |= {ids} if isinstance(ids, int) else set(ids or ())
         return found
 
-    def _install(self) -> None:
-        # Packed weights are a second copy, so they are for models that leave plenty of room.
-        pack = (
-            self.device.type == "cpu"
-            and self.dtype == torch.float32
-            and torch.backends.mkldnn.is_available()
-            and self.weight_bytes < total_memory(self.device) // 6
-        )
-        head = self.stock.get_output_embeddings()
-        decoder = set(self.stock.get_decoder().modules())
-        for name, module in list(self.stock.named_modules()):
-            if module not in decoder and module is not head:
+    def _install(self, library: Library | None) -> None:
+        head, embedding = self.stock.get_output_embeddings(), self.stock.get_input_embeddings()
+        freeze = partial(PanelWeight, library) if library else FrozenWeight
+        decoder = {id(module) for module in self.stock.get_decoder().modules()}
+        # By name, so that each stock weight is freed as soon as it is replaced.
+        names = [name for name, module in self.stock.named_modules() if id(module) in decoder or module is head]
+        for name in names:
+            if (module := self._stock_module(name)) is None:
                 continue
+            make_lean(module)
             if isinstance(module, GradientCheckpointingLayer):
                 module.forward = partial(self._run_layer, module.forward)
             elif is_expert_stack(module):
@@ -77,10 +79,24 @@ class AdaptedModel:
                 self.sites += experts.sites
                 self.stock.set_submodule(name, experts)
             elif type(module) in (nn.Linear, Conv1D) and name.rpartition(".")[2] not in ROUTER_NAMES:
-                weight = _freeze(module, pack)
-                outputs, inputs = weight.matrix.shape
-                self.sites.append(Site(name, "unembed" if module is head else _part(name), inputs, outputs))
+                matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
+                weight = freeze(matrix, None if module.bias is None else module.bias.detach())
+                self.sites.append(Site(name, "unembed" if module is head else _part(name), *matrix.shape[::-1]))
                 self.stock.set_submodule(name, LoraLinear(name, weight, self.router))
+        if library:
+            self.router.prepare = GroupedLora(library, self.sites)
+            if type(embedding) is nn.Embedding:
+                table = self.stock.get_output_embeddings().frozen
+                if embedding.weight is not head.weight:
+                    table = PanelWeight(library, embedding.weight.detach(), None)
+                self.stock.set_input_embeddings(PanelEmbedding(table))
+
+    def _stock_module(self, name: str) -> Any:
+        """None for a part of a module that was replaced."""
+        try:
+            return self.stock.get_submodule(name)
+        except AttributeError:
+            return None
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # transformers checkpoints only in training mode, which would also switch dropout on.
@@ -97,11 +113,3 @@ class AdaptedModel:
 
 def _part(name: str) -> Part:
     return "attn" if any(word in name.lower() for word in ATTENTION_NAMES) else "mlp"
-
-
-def _freeze(layer: Any, pack: bool) -> FrozenWeight:
-    matrix = layer.weight.detach()
-    matrix = matrix.T if isinstance(layer, Conv1D) else matrix
-    bias = None if layer.bias is None else layer.bias.detach()
-    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), 32) if pack else None
-    return FrozenWeight(matrix, bias, packed)

@@ -61,9 +61,13 @@ class Term(NamedTuple):
     gradient: tuple[Tensor, Tensor] | None
 
 
-def terms_at(routes: Sequence[Route], site: str, row_count: int) -> list[Term]:
+def require_row_count(routes: Sequence[Route], site: str, row_count: int) -> None:
     if len(routes) > 1 and row_count != routes[-1].end:
         raise RuntimeError(f"{site} got {row_count} rows in a pass of {routes[-1].end} tokens")
+
+
+def terms_at(routes: Sequence[Route], site: str, row_count: int) -> list[Term]:
+    require_row_count(routes, site, row_count)
     return [
         Term(
             slice(None) if len(routes) == 1 else slice(route.start, route.end),

@@ -42,7 +42,7 @@ class Scheduler:
     """
 
     def __init__(self, budgets: Budgets, share_prefixes: bool) -> None:
-        self._budgets, self._share = budgets, share_prefixes
+        self.budgets, self._share = budgets, share_prefixes
         self.cache = PrefixCache(budgets.kv_cache_tokens)
         self.running: list[Sample] = []
         self._waiting: dict[Lane, deque[Sample]] = {}
@@ -89,10 +89,10 @@ class Scheduler:
 
     def _prefill_quotas(self) -> Counter[Lane]:
         lanes = {sample.lane for sample in self.running if sample.computed < len(sample.tokens) - 1}
-        if len(self.running) < self._budgets.max_sequences:
+        if len(self.running) < self.budgets.max_sequences:
             lanes.update(self._waiting)
         tenants = Counter(tenant for tenant, _ in lanes)
-        budget = self._budgets.pass_tokens
+        budget = self.budgets.pass_tokens
         return Counter({lane: max(1, budget // (len(tenants) * tenants[lane[0]])) for lane in lanes})
 
     def _continue_running(self, plan: Plan, quotas: Counter[Lane]) -> bool:
@@ -108,7 +108,7 @@ class Scheduler:
         return len(self.running) == count
 
     def _admit_waiting(self, plan: Plan, quotas: Counter[Lane]) -> None:
-        shares, limit = _Shares(self.running), self._budgets.max_sequences
+        shares, limit = _Shares(self.running), self.budgets.max_sequences
         too_large: dict[Lane, Sample] = {}
         while len(self.running) < limit:
             lanes = [lane for lane in self._waiting if quotas[lane] > 0 and lane not in too_large]
@@ -170,7 +170,7 @@ class Scheduler:
         lane = min(self._waiting, key=shares.of)
         staying, leaving = self.running[::-1], []
         lacking = len(self._waiting[lane][0].tokens) - self.cache.available
-        while len(staying) >= self._budgets.max_sequences or lacking + 2 * len(staying) > 0:
+        while len(staying) >= self.budgets.max_sequences or lacking + 2 * len(staying) > 0:
             if not (rivals := [sample for sample in staying if shares.owes(sample.lane, lane)]):
                 return
             leaving.append(rival := max(rivals, key=lambda sample: shares.of(sample.lane)))

@@ -19,6 +19,11 @@ class Scores:
     logprobs: list[float] = field(default_factory=list)
     top: list[TopK] = field(default_factory=list)
 
+    def add(self, logprob: float, top: TopK | None) -> None:
+        self.logprobs.append(logprob)
+        if top is not None:
+            self.top.append(top)
+
     def stacked_top(self, k: int) -> TopK | None:
         if not k:
             return None

@@ -1,8 +1,8 @@
 """Queues training jobs and fills passes with them, tenant by tenant."""
 
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,9 +10,13 @@ from .check import CheckedModel
 from .config import Budgets
 from .errors import settle
 from .losses import Totals
-from .training import Learner, TrainJob, TrainResult
-from .training_pass import Piece, PieceResult, run_pass
+from .pressure import Pressure, is_out_of_memory, out_of_memory
+from .scoring import PieceResult
+from .training import Learner, Piece, TrainJob, TrainResult
+from .training_pass import run_pass
 from .tree import cut
+
+FRUGAL_LOGIT_ROWS = 8
 
 
 @dataclass
@@ -23,10 +27,10 @@ class _Progress:
 
 class Trainer:
     def __init__(self, checked: CheckedModel, budgets: Budgets) -> None:
-        self._checked, self._budgets = checked, budgets
+        self._checked = checked
         # Where memory is short, smaller passes are cheaper than recomputed ones.
         fitting = budgets.activation_bytes // checked.activation_token_bytes
-        self._pass_tokens = min(budgets.pass_tokens, fitting) if checked.backend.shares else 0
+        self._pressure = Pressure(replace(budgets, pass_tokens=min(budgets.pass_tokens, fitting)))
         # Both levels are in order of turn: whoever leads a pass moves to the back.
         self._queues: dict[str, dict[Learner, deque[Piece]]] = {}
         self._progress: dict[TrainJob, _Progress] = {}
@@ -37,14 +41,9 @@ class Trainer:
         return bool(self._progress)
 
     def submit(self, job: TrainJob) -> None:
-        sequences = [example.tokens for example in job.examples]
-        # The cuts depend on the job alone, so that a replay repeats its arithmetic.
-        if self._checked.backend.shares:
-            cuts = cut(sequences, self._pass_tokens)
-        else:
-            cuts = [([index], len(tokens)) for index, tokens in enumerate(sequences)]
         queue = self._queues.setdefault(job.learner.tenant, {}).setdefault(job.learner, deque())
-        queue.extend(Piece(job, *piece) for piece in cuts)
+        # The cuts depend on the job alone while memory suffices, so that a replay repeats its arithmetic.
+        queue.extend(self._cut(job, range(len(job.examples))))
         self._progress[job] = _Progress()
 
     def step(self) -> None:
@@ -65,7 +64,7 @@ class Trainer:
         first, *others = self._lanes()
         pieces = [first.popleft()]
         self._leader = pieces[0].job.learner
-        room = self._pass_tokens - pieces[0].tokens
+        room = self._pressure.budgets.pass_tokens - pieces[0].tokens if self._checked.backend.shares else 0
         for queue in [*others, first]:
             while queue and queue[0].tokens <= room and queue[0].job.backward == pieces[0].job.backward:
                 pieces.append(queue.popleft())
@@ -78,23 +77,53 @@ class Trainer:
         for depth in range(max(map(len, tenants))):
             yield from (lanes[depth] for lanes in tenants if depth < len(lanes))
 
-    def _run(self, pieces: list[Piece]) -> None:
+    def _cut(self, job: TrainJob, indices: Sequence[int]) -> list[Piece]:
+        sequences = [job.examples[index].tokens for index in indices]
+        if self._checked.backend.shares:
+            cuts = cut(sequences, self._pressure.budgets.pass_tokens)
+        else:
+            cuts = [([place], len(tokens)) for place, tokens in enumerate(sequences)]
+        return [Piece(job, [indices[place] for place in places], tokens) for places, tokens in cuts]
+
+    def _run(self, pieces: list[Piece], frugal: bool = False) -> None:
+        budgets, first = self._pressure.budgets, pieces[0]
+        if frugal:
+            budgets = replace(budgets, activation_bytes=0, logit_rows=min(budgets.logit_rows, FRUGAL_LOGIT_ROWS))
         try:
-            results = run_pass(self._checked, self._budgets, pieces)
+            results = run_pass(self._checked, budgets, pieces)
         except Exception as error:
-            if len(pieces) == 1:
-                del self._progress[pieces[0].job]
-                settle(pieces[0].job.future, error)
+            short = is_out_of_memory(error)
+            if len(pieces) == 1 and (frugal or not short):
+                del self._progress[first.job]
+                if short:
+                    self._pressure.forget()
+                datum = f"datum {first.job.first_index + first.indices[0]} of {first.tokens} tokens"
+                settle(first.job.future, out_of_memory(datum) if short else error)
                 return
         else:
+            self._pressure.relax()
             for piece in pieces:
                 self._record(piece, results[piece])
             return
-        # Masks do not stop a NaN, so a shared pass cannot say whose it was. Redo it piece by piece,
-        # outside the handler, whose traceback holds the failed pass's memory.
-        for piece in pieces:
-            if piece.job in self._progress:
-                self._run([piece])
+        # All retries are outside the handler, whose traceback holds the failed pass's memory.
+        if not short:
+            # Masks do not stop a NaN, so a shared pass cannot say whose it was.
+            for piece in pieces:
+                if piece.job in self._progress:
+                    self._run([piece])
+        elif len(pieces) == len(first.indices) == 1:
+            self._run(pieces, frugal=True)
+        else:
+            self._requeue_smaller(pieces)
+
+    def _requeue_smaller(self, pieces: list[Piece]) -> None:
+        self._pressure.shrink(sum(piece.tokens for piece in pieces))
+        for piece in reversed(pieces):
+            parts = self._cut(piece.job, piece.indices)
+            if len(pieces) == len(parts) == 1:  # A long shared prompt keeps a group together under any budget.
+                halves = piece.indices[: len(piece.indices) // 2], piece.indices[len(piece.indices) // 2 :]
+                parts = [part for half in halves for part in self._cut(piece.job, half)]
+            self._queues[piece.job.learner.tenant][piece.job.learner].extendleft(reversed(parts))
 
     def _record(self, piece: Piece, result: PieceResult) -> None:
         job, progress = piece.job, self._progress[piece.job]

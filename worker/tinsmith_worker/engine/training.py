@@ -48,3 +48,12 @@ class TrainJob:
     first_index: int = 0
     """The number by which errors call the first example."""
     future: Future[TrainResult] = field(default_factory=Future)
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Examples of one job that go through the model together."""
+
+    job: TrainJob
+    indices: list[int]
+    tokens: int

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from .attention import CausalMask, LayerRules, Mask, attend
+from .lean import with_recipe
 from .tree import Block, Forest
 
 
@@ -28,7 +29,12 @@ class TreeAttention:
             self._masks,
             strict=True,
         )
-        return torch.cat([attend(q, k, v, mask, rules) for q, k, v, mask in blocks], dim=1).squeeze(0)
+        outputs = [attend(q, k, v, mask, rules) for q, k, v, mask in blocks]
+        return with_recipe(_join(*outputs), _join, *outputs).squeeze(0)
+
+
+def _join(*outputs: Tensor) -> Tensor:
+    return torch.cat(outputs, dim=1)
 
 
 def _mask(forest: Forest, block: Block, keys: np.ndarray) -> Mask | CausalMask:

@@ -1,15 +1,19 @@
 """The vocabulary projection of a training pass, in chunks: `[tokens, vocab]` never exists whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .adapter import Adapter
 from .backends import Backend
 from .routes import Route
+from .transfer import upload
+
+Slope = Callable[[Tensor], Tensor]
+"""The loss's derivative by the logprobs of some targets, which have just been read."""
 
 
 @dataclass(frozen=True)
@@ -31,46 +35,68 @@ class Projection:
     """
 
     backend: Backend
-    adapter: Adapter
+    route: Route
     features_TD: Tensor
     nodes_N: np.ndarray
     tokens_N: np.ndarray
     temperature: float
+    with_entropy: bool
     chunk_rows: int
 
+    @cached_property
+    def logprobs_N(self) -> Tensor:
+        """Zero for targets that were not read."""
+        return self.features_TD.new_zeros(len(self.nodes_N), dtype=torch.float32)
+
+    @cached_property
+    def entropy_N(self) -> Tensor:
+        return torch.zeros_like(self.logprobs_N)
+
+    def on_same_nodes(self, chosen_N: np.ndarray) -> np.ndarray:
+        return np.isin(self.nodes_N, self.nodes_N[chosen_N])
+
     @torch.no_grad()
-    def forward(self, wanted_N: np.ndarray, with_entropy: bool) -> tuple[Tensor, Tensor]:
-        """The logprob of each wanted target and the entropy at its node; zero for the others."""
-        logprobs_N = self.features_TD.new_zeros(len(self.nodes_N), dtype=torch.float32)
-        entropy_N = torch.zeros_like(logprobs_N)
+    def read(self, wanted_N: np.ndarray) -> None:
         for chunk in self._chunks(wanted_N):
-            logprobs_RV = self._logits(self.features_TD[chunk.nodes_R], None).log_softmax(-1)
-            logprobs_N[chunk.entries] = logprobs_RV[chunk.rows, chunk.tokens]
-            if with_entropy:
-                entropy_N[chunk.entries] = -logprobs_RV.exp().mul_(logprobs_RV).sum(-1)[chunk.rows]
-        return logprobs_N, entropy_N
+            self._read(chunk, self._logits(self.features_TD[chunk.nodes_R]))
 
-    def backward(self, dlogprobs_N: Tensor, dfeatures_TD: Tensor, gradient: Adapter) -> None:
-        """Add to the gradients of the features and of the unembedding adapter. Rows without loss are skipped."""
-        for chunk in self._chunks((dlogprobs_N != 0).cpu().numpy()):
-            features_RD = self.features_TD[chunk.nodes_R].requires_grad_()
-            logits_RV = self._logits(features_RD, gradient)
-            # The gradient of a logprob is its one-hot vector less the probabilities.
-            weights = dlogprobs_N[chunk.entries]
-            row_weights = weights.new_zeros(len(features_RD)).index_add_(0, chunk.rows, weights)
-            dlogits_RV = logits_RV.detach().softmax(-1).mul_(-row_weights[:, None])
-            dlogits_RV.index_put_((chunk.rows, chunk.tokens), weights, accumulate=True)
-            (dfeatures_RD,) = torch.autograd.grad(logits_RV, features_RD, dlogits_RV)
-            dfeatures_TD.index_add_(0, chunk.nodes_R, dfeatures_RD)
+    @torch.enable_grad()
+    def learn(self, wanted_N: np.ndarray, slope: Slope, dfeatures_TD: Tensor) -> None:
+        """Read, and add to the gradients of the features and the unembedding adapter while the logits are at hand."""
+        for chunk in self._chunks(wanted_N):
+            dfeatures_TD.index_add_(0, chunk.nodes_R, self._learn(chunk, slope))
 
-    def _logits(self, features_RD: Tensor, gradient: Adapter | None) -> Tensor:
-        logits_RV = self.backend.logits(features_RD, [Route(0, len(features_RD), self.adapter, gradient)])
+    def _learn(self, chunk: _Chunk, slope: Slope) -> Tensor:
+        features_RD = self.features_TD[chunk.nodes_R].requires_grad_()
+        logits_RV = self._logits(features_RD)
+        probabilities_RV = self._read(chunk, logits_RV.detach())
+        # The gradient of a logprob is its one-hot vector less the probabilities.
+        weights = slope(chunk.entries)
+        row_weights = weights.new_zeros(len(features_RD)).index_add_(0, chunk.rows, weights)
+        dlogits_RV = probabilities_RV.mul_(-row_weights[:, None])
+        dlogits_RV.view(-1).index_add_(0, chunk.rows * dlogits_RV.shape[1] + chunk.tokens, weights)
+        return torch.autograd.grad(logits_RV, features_RD, dlogits_RV)[0]
+
+    def _read(self, chunk: _Chunk, logits_RV: Tensor) -> Tensor:
+        """Returns the probabilities, in the memory of the logits."""
+        logprobs_RV = logits_RV.log_softmax(-1)
+        self.logprobs_N[chunk.entries] = logprobs_RV[chunk.rows, chunk.tokens]
+        probabilities_RV = torch.exp(logprobs_RV, out=logits_RV)
+        if self.with_entropy:
+            self.entropy_N[chunk.entries] = -logprobs_RV.mul_(probabilities_RV).sum(-1)[chunk.rows]
+        return probabilities_RV
+
+    def _logits(self, features_RD: Tensor) -> Tensor:
+        route = Route(0, len(features_RD), self.route.adapter, self.route.gradient)
+        logits_RV = self.backend.logits(features_RD, [route])
         return logits_RV if self.temperature == 1 else logits_RV / self.temperature
 
     def _chunks(self, wanted_N: np.ndarray) -> Iterator[_Chunk]:
         entries = np.flatnonzero(wanted_N)
         nodes, rows = np.unique(self.nodes_N[entries], return_inverse=True)
-        for start in range(0, len(nodes), self.chunk_rows):
-            own = (start <= rows) & (rows < start + self.chunk_rows)
-            parts = nodes[start : start + self.chunk_rows], entries[own], rows[own] - start, self.tokens_N[entries[own]]
-            yield _Chunk(*(torch.from_numpy(part).to(self.features_TD.device) for part in parts))
+        # Of like size: a last chunk of a few rows would read the whole weight for them.
+        size = -(-len(nodes) // -(-len(nodes) // self.chunk_rows)) if len(nodes) else 1
+        for start in range(0, len(nodes), size):
+            own = (start <= rows) & (rows < start + size)
+            parts = nodes[start : start + size], entries[own], rows[own] - start, self.tokens_N[entries[own]]
+            yield _Chunk(*(upload(part, self.features_TD.device) for part in parts))

@@ -1,0 +1,78 @@
+"""The check at load: use the compiled kernels only where they build and agree with their plain twins."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..adapter import Adapter, Layout, LoraSpec, Site
+from ..attention import LayerRules
+from ..cached_attention import CachedAttention, KvCache, Span
+from ..errors import EngineError
+from ..routes import LoopedUpdates, Route
+from .decode import DecodeAttention
+from .grouped import GroupedLora
+from .library import Library, build
+from .panels import PanelWeight
+
+logger = logging.getLogger(__name__)
+
+Random = Callable[..., Tensor]
+
+
+def checked_library() -> Library | None:
+    try:
+        library = build(os.environ.get("CC", "cc"), 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8)
+        check(library)
+    except Exception as error:
+        logger.warning(
+            "the CPU kernels are off, so sampling is slower and the model takes more memory (%s: %s). "
+            "They need a C compiler with OpenMP, which CC may name.",
+            type(error).__name__,
+            error,
+        )
+        return None
+    return library
+
+
+def check(library: Library) -> None:
+    """The sizes leave a remainder in every loop."""
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    for compare in (_products, _adapters, _attention):
+        for ours, expected in compare(library, random):
+            if not (error := float((ours - expected).abs().max() / expected.abs().max())) < 1e-5:
+                raise EngineError(f"{compare.__name__[1:]}: results differ from torch's by {error:.2g} of their size")
+
+
+def _products(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    x, dy, wide = random(101, 277), random(101, 293), random(293, 277)
+    for matrix in (wide, wide.bfloat16().float()):
+        weight = PanelWeight(library, matrix, None)
+        yield from [(weight.forward(x), x @ matrix.T), (weight.backward(dy), dy @ matrix)]
+
+
+def _adapters(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    site = Site("probe", "mlp", 277, 293)
+    small, large = (Adapter(own, random(own.size)) for own in (Layout(LoraSpec(rank), [site]) for rank in (3, 33)))
+    routes = [Route(0, 2, small), Route(2, 3, None), Route(3, 101, large)]
+    x, ours = random(101, site.inputs), random(101, site.outputs)
+    expected = ours.clone()
+    for updates, y in [(GroupedLora(library, [site])(routes), ours), (LoopedUpdates(routes), expected)]:
+        if update := updates.at(site.name, len(x)):
+            update.forward(x, y)
+    yield ours, expected
+
+
+def _attention(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    layer, cache = nn.Identity(), KvCache(200)
+    cache.write(layer, torch.arange(200), random(200, 2, 76), random(200, 2, 68))
+    slots = np.arange(199, 50, -1), np.r_[199:180:-1, 3], np.array([7])
+    spans = [Span(np.zeros_like(own), len(own) - 1, 1, None, own) for own in slots]
+    q, k, v = random(3, 6, 76), random(3, 2, 76), random(3, 2, 68)
+    for rules in (LayerRules(None, None, None, None), LayerRules(0.2, 70, 2.0, random(6))):
+        ours = DecodeAttention(library, cache, spans)(layer, q, k, v, rules)
+        yield ours, CachedAttention(cache, spans, q.device)(layer, q, k, v, rules)

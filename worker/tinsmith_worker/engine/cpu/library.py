@@ -1,0 +1,40 @@
+"""Compiles the C files beside it for this machine."""
+
+import ctypes
+import shlex
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ..errors import EngineError
+
+SOURCES = [str(Path(__file__).with_name(name)) for name in ("products.c", "attention.c")]
+FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+ARGUMENT_COUNTS = {"forward": 8, "backward": 8, "adapt": 9, "attend": 1}
+
+
+@dataclass(frozen=True)
+class Library:
+    """Every argument is an address or a number. Nothing checks them, so callers check their tensors."""
+
+    functions: ctypes.CDLL
+    lanes: int
+    """Floats in a vector register."""
+
+
+@cache
+def build(compiler: str, lanes: int) -> Library:
+    """It shares torch's threads, because the OpenMP runtime that it asks for is loaded already."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = str(Path(folder) / "products.so")
+        command = [*shlex.split(compiler), *FLAGS, f"-DLANES={lanes}", *SOURCES, "-lm", "-o", output]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+        if result.returncode:
+            raise EngineError(f"{compiler} ended with code {result.returncode}: {result.stderr.strip()[:500]}")
+        functions = ctypes.CDLL(output)
+    for name, count in ARGUMENT_COUNTS.items():
+        function = getattr(functions, name)
+        function.argtypes, function.restype = [ctypes.c_int64] * count, None
+    return Library(functions, lanes)

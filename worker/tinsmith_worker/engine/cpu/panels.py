@@ -1,0 +1,74 @@
+"""Base weights in the layout of `products.c`: one copy serves both products and the embedding's lookups."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .library import Library
+
+
+def require_rows(x: Tensor, width: int) -> None:
+    if x.shape[1:] != (width,) or x.dtype != torch.float32 or not x.is_cpu or not x.is_contiguous():
+        raise ValueError(f"expected whole float32 rows of {width} on the CPU, and got {x.dtype} {tuple(x.shape)}")
+
+
+class PanelWeight:
+    """Weights that were published in bfloat16 stay so, and are widened exactly as they are read."""
+
+    def __init__(self, library: Library, matrix: Tensor, bias: Tensor | None) -> None:
+        self._functions, self._lanes, self.bias = library.functions, library.lanes, bias
+        self.outputs, self.inputs = matrix.shape
+        short = matrix.bfloat16()
+        # In parts, since the comparison widens a copy.
+        self._narrow = all(map(torch.equal, short.split(1024), matrix.split(1024)))
+        stored = short if self._narrow else matrix
+        if padding := -self.outputs % (2 * self._lanes):
+            stored = F.pad(stored, (0, 0, 0, padding))
+        halves = stored.reshape(-1, 2, self._lanes, self.inputs)
+        order = (0, 3, 2, 1) if self._narrow else (0, 3, 1, 2)
+        self._panels = halves.permute(order).clone(memory_format=torch.contiguous_format)
+        self._layout = self._panels.data_ptr(), self.inputs, self.outputs, self._narrow
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """A second copy, made only if model code asks for the weight itself."""
+        return self.rows(torch.arange(self.outputs))
+
+    def rows(self, indices: Tensor) -> Tensor:
+        panel, half, lane = indices // (2 * self._lanes), indices // self._lanes % 2, indices % self._lanes
+        return self._panels[panel, :, lane, half].float() if self._narrow else self._panels[panel, :, half, lane]
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self._multiply(self._functions.forward, x, self.inputs, self.outputs)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def backward(self, dy: Tensor) -> Tensor:
+        return self._multiply(self._functions.backward, dy, self.outputs, self.inputs)
+
+    def _multiply(self, function: Any, x: Tensor, depth: int, width: int) -> Tensor:
+        require_rows(x := x.contiguous(), depth)
+        y = x.new_empty((x.shape[0], width))
+        function(x.data_ptr(), y.data_ptr(), x.shape[0], *self._layout, torch.get_num_threads())
+        return y
+
+
+class PanelEmbedding(nn.Module):
+    """Stands in for an `nn.Embedding`."""
+
+    def __init__(self, table: PanelWeight) -> None:
+        super().__init__()
+        self.table = table
+        # transformers learns a model's device and dtype from its first parameter, and there may be no other.
+        self.marker = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.table.matrix
+
+    def forward(self, indices: Tensor) -> Tensor:
+        if indices.numel() and not 0 <= indices.min() <= indices.max() < self.table.outputs:
+            raise IndexError(f"an index lies outside the embedding's {self.table.outputs} rows")
+        return self.table.rows(indices)

@@ -1,0 +1,111 @@
+"""Layers that keep less for the backward pass: what is cheap to compute is computed again.
+
+A LoRA layer needs its input for the gradient of A. If that input carries a recipe, the layer keeps the
+recipe's ingredients, which the graph holds anyway. That nearly halves a training pass's memory.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+
+class Recipe(NamedTuple):
+    make: Callable[..., Tensor]
+    ingredients: Sequence[Tensor]
+
+
+def with_recipe(x: Tensor, make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
+    """Note that `make(*ingredients)` gives the elements of `x` in order."""
+    if x.requires_grad:
+        vars(x)["tinsmith_recipe"] = Recipe(make, ingredients), x._version
+    return x
+
+
+def recipe_of(x: Tensor) -> Recipe:
+    """Falls back on `x` itself if it has no recipe, is only part of a result, or was written to since."""
+    for whole in (x, x._base):
+        if whole is not None and (note := vars(whole).get("tinsmith_recipe")):
+            same = whole.numel() == x.numel() and whole.is_contiguous() and x.is_contiguous()
+            if same and note[1] == x._version:
+                return cast(Recipe, note[0])
+    return Recipe(Tensor.detach, [x])
+
+
+def make_lean(module: Any) -> None:
+    """Many architectures repeat these two layers of Llama's word for word. All others are left alone."""
+    # torch's own norm is one kernel on a GPU, but a chain of a dozen on a CPU.
+    if _has_forward_of(module, LlamaRMSNorm) and module.weight.is_cpu and module.weight.dtype == torch.float32:
+        module.forward = partial(_norm_forward, module)
+    elif _has_forward_of(module, LlamaMLP) and not any(module.act_fn.parameters()):
+        module.forward = partial(_mlp_forward, module)
+
+
+def _has_forward_of(module: nn.Module, known: type[nn.Module]) -> bool:
+    own, other = getattr(module.forward, "__code__", None), known.forward.__code__
+    return all(getattr(own, part, None) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
+
+
+def _norm_forward(module: Any, x: Tensor) -> Tensor:
+    weight, eps = module.weight, module.variance_epsilon
+    if not x.requires_grad:
+        return _normalize(x, weight, eps)
+    y = _Norm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
+    return with_recipe(y, partial(_normalize, weight=weight, eps=eps), x)
+
+
+def _inverse_size(x: Tensor, eps: float) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(torch.scalar_tensor(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
+
+
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (x * _inverse_size(x, eps)).mul_(weight)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.weight, ctx.eps = weight, eps
+        ctx.save_for_backward(x)
+        return _normalize(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        scale = _inverse_size(x, ctx.eps)
+        dx = (dy * ctx.weight).mul_(scale)
+        along = (dx * x).mean(-1, keepdim=True).mul_(scale.square_())
+        return dx.addcmul_(x, along, value=-1), None, None
+
+
+def _mlp_forward(module: Any, x: Tensor) -> Any:
+    gate, up, activation = module.gate_proj(x), module.up_proj(x), module.act_fn
+    if not (gate.requires_grad or up.requires_grad):
+        return module.down_proj(_gated(activation, gate, up))
+    hidden = _Gate.apply(activation, gate, up)  # type: ignore[no-untyped-call]
+    return module.down_proj(with_recipe(hidden, partial(_gated, activation), gate, up))
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    opening = activation(gate)
+    return opening * up if opening is gate else opening.mul_(up)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return _gated(activation, gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        with torch.enable_grad():
+            opening = ctx.activation(gate := gate.detach().requires_grad_())
+        (dgate,) = torch.autograd.grad(opening, gate, dy * up)
+        return None, dgate, dy * opening
