@@ -19,6 +19,7 @@ from tinsmith_worker.engine.cpu.check import check
 from tinsmith_worker.engine.cpu.grouped import GroupedLora
 from tinsmith_worker.engine.cpu.library import build
 from tinsmith_worker.engine.cpu.panels import PanelEmbedding, PanelWeight
+from tinsmith_worker.engine.lora import lora_linear
 from tinsmith_worker.engine.routes import LoopedUpdates, merge_routes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack a compiler with OpenMP")
@@ -69,13 +70,12 @@ def test_grouped_adapters_equal_the_loop(library, spans):
     routes = merge_routes([(span[0], adapter) for span, adapter in zip(spans, adapters, strict=True)])
     for site in sites:
         x, dy = torch.randn(routes[-1].end, site.inputs), torch.randn(routes[-1].end, site.outputs)
-        results = []
+        weight, results = PanelWeight(library, torch.randn(site.outputs, site.inputs), None), []
+        x.requires_grad_()
         for prepare in (GroupedLora(library, sites), LoopedUpdates):
             own = [dataclasses.replace(r, gradient=r.adapter and r.adapter.zeros_like()) for r in routes]
-            y, dx = torch.ones_like(dy), torch.ones_like(x)
-            if update := prepare(own).at(site.name, len(x)):
-                update.backward(x, update.forward(x, y), dy, dx)
-            results.append([y, dx, *(route.gradient.flat + 1 for route in own if route.gradient)])
+            y = lora_linear(x, weight, prepare(own).at(site.name, len(x)))
+            results.append([y, *torch.autograd.grad(y, x, dy), *(r.gradient.flat + 1 for r in own if r.gradient)])
         assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
 
 
@@ -119,8 +119,16 @@ def test_without_a_compiler_the_plain_twins_take_over(compiler, monkeypatch, cap
     np.testing.assert_allclose(fast[2], plain[2], atol=1e-5)
 
 
-@pytest.mark.parametrize("broken", ["forward", "backward", "adapt", "attend"])
-def test_the_check_catches_a_kernel_that_does_nothing(library, broken):
-    functions = {name: getattr(library.functions, name) for name in ("forward", "backward", "adapt", "attend")}
-    with pytest.raises(EngineError, match="differ from torch's"):
-        check(dataclasses.replace(library, functions=SimpleNamespace(**functions | {broken: lambda *_: None})))
+FAULTS = {
+    "products": {"backward": lambda *_: None},
+    "adapters": {"forward": lambda *arguments: build("cc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
+    "attention": {"attend": lambda _: None},
+}
+
+
+@pytest.mark.parametrize("part", FAULTS)
+def test_the_check_catches_a_kernel_that_skips_its_work(part):
+    library = build("cc", 8)
+    functions = {name: getattr(library.functions, name) for name in ("forward", "backward", "attend")}
+    with pytest.raises(EngineError, match=f"{part}: results differ"):
+        check(dataclasses.replace(library, functions=SimpleNamespace(**functions | FAULTS[part])))

@@ -47,6 +47,16 @@ def test_lean_layers_keep_less_and_give_the_same_gradient(architecture, monkeypa
     assert relative_error(lean_gradient, stock_gradient) < 1e-5
 
 
+def test_only_as_many_layers_are_recomputed_as_the_budget_needs():
+    whole_bytes, expected = kept_bytes(tiny_engine())
+    for share, calls in [(1.1, [1, 1]), (0.7, [2, 1]), (0.1, [2, 2])]:
+        engine, called = tiny_engine(activation_bytes=int(share * whole_bytes)), []
+        for index, layer in enumerate(engine.model.stock.model.layers):
+            layer.mlp.register_forward_pre_hook(lambda *_, index=index, called=called: called.append(index))
+        assert relative_error(kept_bytes(engine)[1], expected) < 1e-6
+        assert [called.count(0), called.count(1)] == calls
+
+
 def test_a_recipe_is_followed_only_for_the_whole_untouched_result():
     source = torch.randn(4, 4, requires_grad=True)
     x = with_recipe(source.sin(), torch.sin, source)
@@ -73,7 +83,7 @@ def test_a_datum_that_does_not_fit_is_recomputed_layer_by_layer():
     engine = tiny_engine()
     expected, learner = random_learner(engine), random_learner(engine)
     run(engine, sft_job(expected, [tokens(100)]))
-    limit_rows(last_layer(engine), 50, unless=lambda: engine.model.recompute)
+    limit_rows(last_layer(engine), 50, unless=lambda: engine.model.recompute == 1)
     limit_rows(engine.model.stock.lm_head, 10)
     run(engine, sft_job(learner, [tokens(100)]))
     assert relative_error(learner.state.gradient, expected.state.gradient) < 1e-5

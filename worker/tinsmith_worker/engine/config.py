@@ -19,7 +19,7 @@ class EngineConfig:
     max_sequences: int | None = None
     """Sequences that decode together."""
     activation_bytes: int | None = None
-    """A training pass that would keep more than this recomputes its layers instead."""
+    """A training pass that would keep more than this recomputes some of its layers instead."""
     logit_rows: int | None = None
     """Rows of `[rows, vocab]` logits that exist at a time."""
 

@@ -1,10 +1,13 @@
 """A frozen linear layer on which each range of rows gets its own adapter."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from .cpu.grouped import GroupedUpdate
+from .cpu.panels import PanelWeight
 from .frozen import Weight
 from .lean import recipe_of
 from .routes import Router, Update
@@ -13,13 +16,17 @@ from .routes import Router, Update
 def lora_linear(x: Tensor, weight: Weight, update: Update | None) -> Tensor:
     """`x W' + bias`, plus what the adapters add."""
     if not torch.is_grad_enabled():
-        y = weight.forward(x)
-        if update:
-            update.forward(x, y)
-        return y
+        return _project(x, weight, update, keep=False)[0]
     # The adapters are no inputs of the graph, so the first layer needs a leaf to get a backward call.
     anchor = x.new_empty(0, requires_grad=True) if update and not x.requires_grad else None
     return cast(Tensor, _LoraProduct.apply(x, anchor, weight, update))  # type: ignore[no-untyped-call]
+
+
+def _project(x: Tensor, weight: Weight, update: Update | None, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
+    if isinstance(update, GroupedUpdate) and isinstance(weight, PanelWeight):
+        return update.forward_with(weight, x, keep)
+    y = weight.forward(x)
+    return y, update.forward(x, y) if update else ()
 
 
 class _LoraProduct(torch.autograd.Function):
@@ -30,12 +37,12 @@ class _LoraProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor | None, weight: Weight, update: Update | None) -> Tensor:
-        y = weight.forward(x)
+        y, saved = _project(x, weight, update, keep=True)
         ctx.weight, ctx.update = weight, update
         if update:
             ctx.make, ingredients = recipe_of(x)
             ctx.count, ctx.shape = len(ingredients), x.shape
-            ctx.save_for_backward(*ingredients, *update.forward(x, y))
+            ctx.save_for_backward(*ingredients, *saved)
         return y
 
     @staticmethod

@@ -40,8 +40,9 @@ class AdaptedModel:
         )
         self.router = Router()
         self.sites: list[Site] = []
-        self.recompute = False
-        """Whether layers drop their activations and compute them again in the backward pass."""
+        self.recompute = 0.0
+        """The share of layers, from the first on, that drop their activations and compute them again later."""
+        self._layer_count = 0
         self.cpu_library = checked_library() if self.device.type == "cpu" and self.dtype == torch.float32 else None
         self._install(self.cpu_library)
 
@@ -73,7 +74,8 @@ class AdaptedModel:
                 continue
             make_lean(module)
             if isinstance(module, GradientCheckpointingLayer):
-                module.forward = partial(self._run_layer, module.forward)
+                module.forward = partial(self._run_layer, self._layer_count, module.forward)
+                self._layer_count += 1
             elif is_expert_stack(module):
                 experts = LoraExperts(name, module, self.router)
                 self.sites += experts.sites
@@ -98,9 +100,9 @@ class AdaptedModel:
         except AttributeError:
             return None
 
-    def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # transformers checkpoints only in training mode, which would also switch dropout on.
-        if not (self.recompute and torch.is_grad_enabled()):
+        if not (index < self.recompute * self._layer_count and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         updates = self.router.updates
 

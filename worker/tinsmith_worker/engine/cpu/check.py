@@ -13,6 +13,7 @@ from ..adapter import Adapter, Layout, LoraSpec, Site
 from ..attention import LayerRules
 from ..cached_attention import CachedAttention, KvCache, Span
 from ..errors import EngineError
+from ..lora import lora_linear
 from ..routes import LoopedUpdates, Route
 from .decode import DecodeAttention
 from .grouped import GroupedLora
@@ -59,11 +60,11 @@ def _adapters(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor
     site = Site("probe", "mlp", 277, 293)
     small, large = (Adapter(own, random(own.size)) for own in (Layout(LoraSpec(rank), [site]) for rank in (3, 33)))
     routes = [Route(0, 2, small), Route(2, 3, None), Route(3, 101, large)]
-    x, ours = random(101, site.inputs), random(101, site.outputs)
-    expected = ours.clone()
-    for updates, y in [(GroupedLora(library, [site])(routes), ours), (LoopedUpdates(routes), expected)]:
-        if update := updates.at(site.name, len(x)):
-            update.forward(x, y)
+    x, weight = random(101, site.inputs), PanelWeight(library, random(site.outputs, site.inputs), None)
+    ours, expected = (
+        lora_linear(x, weight, updates.at(site.name, len(x)))
+        for updates in (GroupedLora(library, [site])(routes), LoopedUpdates(routes))
+    )
     yield ours, expected
 
 

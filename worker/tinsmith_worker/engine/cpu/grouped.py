@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..adapter import Site
 from ..routes import LoopedUpdate, Route, Update, require_row_count, terms_at
 from .library import Library
-from .panels import require_rows
+from .panels import PanelWeight, require_rows
 
 # These two repeat `products.c`.
 BLOCK_ROWS = 96
@@ -43,7 +42,7 @@ class _GroupedUpdates:
         (index, own), (shares, address, used) = self._sites[site], self._tables[row_count]
         if not used[index]:
             return None
-        return _GroupedUpdate(self, own, row_count, address + index * shares.strides[0], shares.shape[1])
+        return GroupedUpdate(self, own, row_count, address + index * shares.strides[0], shares.shape[1])
 
     def _shares(self, row_count: int) -> np.ndarray:
         """`[sites, blocks of rows]`."""
@@ -65,7 +64,9 @@ class _GroupedUpdates:
         return np.hstack(columns)
 
 
-class _GroupedUpdate(NamedTuple):
+class GroupedUpdate(NamedTuple):
+    """An `Update` that can also run inside the base weight's own product."""
+
     owner: _GroupedUpdates
     """Keeps the adapters and the table of shares alive."""
     site: Site
@@ -73,19 +74,22 @@ class _GroupedUpdate(NamedTuple):
     shares_address: int
     share_count: int
 
-    def forward(self, x: Tensor, y: Tensor) -> list[Tensor]:
+    def forward_with(self, weight: PanelWeight, x: Tensor, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        """The layer's result and, with `keep`, what `backward` needs."""
         site, rank = self.site, self.owner.max_rank
-        require_rows(x := x.contiguous(), site.inputs)
-        require_rows(y, site.outputs)
-        if not x.shape[0] == y.shape[0] == self.rows:
-            raise ValueError(f"{site.name} was prepared for {self.rows} rows and got {len(x)} and {len(y)}")
+        if (x.shape[0], weight.inputs, weight.outputs) != (self.rows, site.inputs, site.outputs):
+            raise ValueError(f"{site.name} was prepared for other sizes")
         low = x.new_empty((self.rows, rank))
-        addresses = x.data_ptr(), low.data_ptr(), y.data_ptr(), self.shares_address
-        sizes = self.share_count, site.inputs, rank, site.outputs
-        self.owner.library.functions.adapt(*addresses, *sizes, torch.get_num_threads())
-        return [low]
+        y = weight.forward(x, (self.shares_address, self.share_count, low.data_ptr(), rank))
+        return y, [low[term.rows, : len(term.a)] for term in self._looped.terms] if keep else ()
+
+    def forward(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
+        return self._looped.forward(x, y)
 
     def backward(self, x: Tensor, saved: Sequence[Tensor], dy: Tensor, dx: Tensor | None) -> None:
         # A training pass has few routes of many rows, on which torch's products do well.
-        terms = terms_at(self.owner.routes, self.site.name, self.rows)
-        LoopedUpdate(terms).backward(x, [saved[0][term.rows, : len(term.a)] for term in terms], dy, dx)
+        self._looped.backward(x, saved, dy, dx)
+
+    @property
+    def _looped(self) -> LoopedUpdate:
+        return LoopedUpdate(terms_at(self.owner.routes, self.site.name, self.rows))

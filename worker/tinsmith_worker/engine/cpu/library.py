@@ -12,7 +12,7 @@ from ..errors import EngineError
 
 SOURCES = [str(Path(__file__).with_name(name)) for name in ("products.c", "attention.c")]
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-ARGUMENT_COUNTS = {"forward": 8, "backward": 8, "adapt": 9, "attend": 1}
+ARGUMENT_COUNTS = {"forward": 9, "backward": 5, "attend": 1}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Base weights in the layout of `products.c`: one copy serves both products and the embedding's lookups."""
 
+import ctypes
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +31,7 @@ class PanelWeight:
         halves = stored.reshape(-1, 2, self._lanes, self.inputs)
         order = (0, 3, 2, 1) if self._narrow else (0, 3, 1, 2)
         self._panels = halves.permute(order).clone(memory_format=torch.contiguous_format)
-        self._layout = self._panels.data_ptr(), self.inputs, self.outputs, self._narrow
+        self._header = (ctypes.c_int64 * 4)(self._panels.data_ptr(), self.inputs, self.outputs, self._narrow)
 
     @cached_property
     def matrix(self) -> Tensor:
@@ -41,17 +42,18 @@ class PanelWeight:
         panel, half, lane = indices // (2 * self._lanes), indices // self._lanes % 2, indices % self._lanes
         return self._panels[panel, :, lane, half].float() if self._narrow else self._panels[panel, :, half, lane]
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = self._multiply(self._functions.forward, x, self.inputs, self.outputs)
+    def forward(self, x: Tensor, adapters: tuple[int, int, int, int] = (0, 0, 0, 0)) -> Tensor:
+        """`adapters` are the last four arguments of the C function."""
+        y = self._multiply(self._functions.forward, x, self.inputs, self.outputs, *adapters)
         return y if self.bias is None else y.add_(self.bias)
 
     def backward(self, dy: Tensor) -> Tensor:
         return self._multiply(self._functions.backward, dy, self.outputs, self.inputs)
 
-    def _multiply(self, function: Any, x: Tensor, depth: int, width: int) -> Tensor:
+    def _multiply(self, function: Any, x: Tensor, depth: int, width: int, *rest: int) -> Tensor:
         require_rows(x := x.contiguous(), depth)
         y = x.new_empty((x.shape[0], width))
-        function(x.data_ptr(), y.data_ptr(), x.shape[0], *self._layout, torch.get_num_threads())
+        function(ctypes.addressof(self._header), x.data_ptr(), y.data_ptr(), x.shape[0], torch.get_num_threads(), *rest)
         return y
 
 

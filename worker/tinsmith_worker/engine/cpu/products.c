@@ -107,43 +107,11 @@ INLINE void transpose(float (*restrict panel)[WIDTH], const float *restrict matr
         for (number j = 0; j < columns; j++) panel[k][j] = scale * matrix[j * stride + k];
 }
 
-/* `y = x W'`, where `panels` hold W' and the last of them is padded. */
-void forward(const float *x, float *y, number rows, const char *panels, number inputs, number outputs, number narrow,
-             number threads) {
-#pragma omp parallel num_threads(threads)
-    for (number row = 0; row < rows; row += BLOCK_ROWS)
-#pragma omp for schedule(guided) nowait
-        for (number first = 0; first < outputs; first += WIDTH) {
-            Product p = {x + row * inputs, inputs, panels + first * inputs * (narrow ? 2 : 4), inputs,
-                         y + row * outputs + first, outputs, MIN(WIDTH, outputs - first), 0};
-            multiply(p, MIN(BLOCK_ROWS, rows - row), narrow);
-        }
-}
-
-/* `dx = dy W`, from the same panels. */
-void backward(const float *dy, float *dx, number rows, const char *panels, number inputs, number outputs,
-              number narrow, number threads) {
-#pragma omp parallel num_threads(threads)
-    for (number row = 0; row < rows; row += TURNED_ROWS)
-        for (number start = 0; start < outputs; start += DEPTH)
-#pragma omp for schedule(guided)
-            for (number first = 0; first < inputs; first += WIDTH) {
-                number depth = MIN(DEPTH, outputs - start), columns = MIN(WIDTH, inputs - first);
-                Panel turned;
-                for (number n = 0; n < depth; n += WIDTH) {
-                    const char *source = panels + ((start + n) * inputs + first * WIDTH) * (narrow ? 2 : 4);
-                    floats square[WIDTH][2];
-                    for (int k = 0; k < WIDTH; k++) {
-                        load(source, MIN(k, columns - 1), narrow, &square[k][0], &square[k][1]);
-                        __builtin_prefetch(source + (WIDTH + k) * WIDTH * (narrow ? 2 : 4), 0, 2);
-                    }
-                    transpose(turned + n, (float *)square, WIDTH, WIDTH, WIDTH, 1);
-                }
-                Product p = {dy + row * outputs + start, outputs, turned, depth,
-                             dx + row * inputs + first, inputs, columns, start > 0};
-                multiply(p, MIN(TURNED_ROWS, rows - row), 0);
-            }
-}
+/* `[outputs][inputs]`, held as the panels of its transpose. The last panel is padded. */
+typedef struct {
+    const char *panels;
+    number inputs, outputs, narrow;
+} Weight;
 
 /* At most BLOCK_ROWS rows with one adapter. Its rank is zero if it has no matrices for this layer. */
 typedef struct {
@@ -152,31 +120,73 @@ typedef struct {
     double scale;
 } Share;
 
-/* `low = x A'` and `y += scale * low B'` on each share's rows. A row of `low` has room for the largest rank. */
-void adapt(const float *x, float *low, float *y, const Share *shares, number count, number inputs, number max_rank,
-           number outputs, number threads) {
+INLINE const char *weights_from(Weight w, number place) { return w.panels + place * (w.narrow ? 2 : 4); }
+
+/* `low = x A'` for the share's rows, and WIDTH ranks from `first`. */
+static void shrink(Share s, number first, const float *x, number inputs, float *low, number max_rank) {
+    Panel panel;
+    for (number k = 0; k < inputs && first < s.rank; k += DEPTH) {
+        Product p = {x + s.start * inputs + k, inputs, panel, MIN(DEPTH, inputs - k),
+                     low + s.start * max_rank + first, max_rank, MIN(WIDTH, s.rank - first), k > 0};
+        transpose(panel, s.a + first * inputs + k, inputs, p.depth, p.columns, 1);
+        multiply(p, s.rows, 0);
+    }
+}
+
+/* `y += scale * low B'` for the share's rows, and WIDTH outputs from `first`. */
+static void expand(Share s, number first, const float *low, number max_rank, float *y, number outputs) {
+    Panel panel;
+    for (number k = 0; k < s.rank; k += DEPTH) {
+        Product p = {low + s.start * max_rank + k, max_rank, panel, MIN(DEPTH, s.rank - k),
+                     y + s.start * outputs + first, outputs, MIN(WIDTH, outputs - first), 1};
+        transpose(panel, s.b + first * s.rank + k, s.rank, p.depth, p.columns, s.scale);
+        multiply(p, s.rows, 0);
+    }
+}
+
+/* `y = x W'`, plus what the shares add. A row of `low` has room for the largest rank. */
+void forward(const Weight *weight, const float *x, float *y, number rows, number threads, const Share *shares,
+             number count, float *low, number max_rank) {
+    const Weight w = *weight;
 #pragma omp parallel num_threads(threads)
     {
-        Panel panel;
-#pragma omp for schedule(dynamic) collapse(2)
+#pragma omp for schedule(dynamic) collapse(2) nowait
         for (number i = 0; i < count; i++)
-            for (number first = 0; first < max_rank; first += WIDTH)
-                for (number k = 0; k < inputs && first < shares[i].rank; k += DEPTH) {
-                    Share s = shares[i];
-                    Product p = {x + s.start * inputs + k, inputs, panel, MIN(DEPTH, inputs - k),
-                                 low + s.start * max_rank + first, max_rank, MIN(WIDTH, s.rank - first), k > 0};
-                    transpose(panel, s.a + first * inputs + k, inputs, p.depth, p.columns, 1);
-                    multiply(p, s.rows, 0);
-                }
-#pragma omp for schedule(guided) collapse(2) nowait
+            for (number first = 0; first < max_rank; first += WIDTH) shrink(shares[i], first, x, w.inputs, low, max_rank);
+#pragma omp for schedule(guided) collapse(2)
+        for (number row = 0; row < rows; row += BLOCK_ROWS)
+            for (number first = 0; first < w.outputs; first += WIDTH) {
+                Product p = {x + row * w.inputs, w.inputs, weights_from(w, first * w.inputs), w.inputs,
+                             y + row * w.outputs + first, w.outputs, MIN(WIDTH, w.outputs - first), 0};
+                multiply(p, MIN(BLOCK_ROWS, rows - row), w.narrow);
+            }
+#pragma omp for schedule(guided, 8) collapse(2) nowait
         for (number i = 0; i < count; i++)
-            for (number first = 0; first < outputs; first += WIDTH)
-                for (number k = 0; k < shares[i].rank; k += DEPTH) {
-                    Share s = shares[i];
-                    Product p = {low + s.start * max_rank + k, max_rank, panel, MIN(DEPTH, s.rank - k),
-                                 y + s.start * outputs + first, outputs, MIN(WIDTH, outputs - first), 1};
-                    transpose(panel, s.b + first * s.rank + k, s.rank, p.depth, p.columns, s.scale);
-                    multiply(p, s.rows, 0);
-                }
+            for (number first = 0; first < w.outputs; first += WIDTH) expand(shares[i], first, low, max_rank, y, w.outputs);
     }
+}
+
+/* `dx = dy W`, from the same panels. */
+void backward(const Weight *weight, const float *dy, float *dx, number rows, number threads) {
+    const Weight w = *weight;
+#pragma omp parallel num_threads(threads)
+    for (number row = 0; row < rows; row += TURNED_ROWS)
+        for (number start = 0; start < w.outputs; start += DEPTH)
+#pragma omp for schedule(guided)
+            for (number first = 0; first < w.inputs; first += WIDTH) {
+                number depth = MIN(DEPTH, w.outputs - start), columns = MIN(WIDTH, w.inputs - first);
+                Panel turned;
+                for (number n = 0; n < depth; n += WIDTH) {
+                    number place = (start + n) * w.inputs + first * WIDTH;
+                    floats square[WIDTH][2];
+                    for (int k = 0; k < WIDTH; k++) {
+                        load(weights_from(w, place), MIN(k, columns - 1), w.narrow, &square[k][0], &square[k][1]);
+                        __builtin_prefetch(weights_from(w, place + (WIDTH + k) * WIDTH), 0, 2);
+                    }
+                    transpose(turned + n, (float *)square, WIDTH, WIDTH, WIDTH, 1);
+                }
+                Product p = {dy + row * w.outputs + start, w.outputs, turned, depth,
+                             dx + row * w.inputs + first, w.inputs, columns, start > 0};
+                multiply(p, MIN(TURNED_ROWS, rows - row), 0);
+            }
 }
