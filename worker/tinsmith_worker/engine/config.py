@@ -50,7 +50,7 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int)
     device = config.pick_device()
     gpu = device.type == "cuda"
     # On a CPU total memory counts, not free memory: a restarted worker must cut passes as its predecessor did.
-    spare = _free_device_memory(device) if gpu else max(_host_memory() - weight_bytes, 1 << 30)
+    spare = _free_device_memory(device) if gpu else max(total_memory(device) - weight_bytes, 1 << 30)
     kv_bytes = spare // (3 if gpu else 8)
     return Budgets(
         # A CPU's products are at full speed by a few hundred rows, so a larger pass would only cost memory.
@@ -67,7 +67,9 @@ def _free_device_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _host_memory() -> int:
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -42,8 +42,8 @@ def pick_tokens(logprobs_RV: Tensor, owners: Sequence[Sample]) -> list[Pick | No
     picks: list[Pick | None] = [None] * len(owners)
     for rows, tokens_R, logprobs_R, top in groups:
         tops = list(map(TopK, top[1].cpu().numpy(), top[0].cpu().numpy())) if top else [None] * len(rows)
-        for row, *pick in zip(rows, tokens_R.tolist(), logprobs_R.tolist(), tops, strict=True):
-            picks[row] = None if broken[row] else Pick(*pick)
+        for row, token, logprob, own in zip(rows, tokens_R.tolist(), logprobs_R.tolist(), tops, strict=True):
+            picks[row] = None if broken[row] else Pick(token, logprob, own)
     return picks
 
 

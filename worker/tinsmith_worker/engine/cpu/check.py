@@ -40,6 +40,7 @@ def checked_library() -> Library | None:
     return library
 
 
+@torch.no_grad()
 def check(library: Library) -> None:
     """The sizes leave a remainder in every loop."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))

@@ -38,7 +38,7 @@ class _GroupedUpdates:
         if row_count not in self._tables:
             require_row_count(self.routes, site, row_count)
             shares = self._shares(row_count)
-            self._tables[row_count] = shares, shares.ctypes.data, shares["rank"].any(axis=1).tolist()
+            self._tables[row_count] = shares, shares.ctypes.data, (shares["rank"].sum(axis=1) > 0).tolist()
         (index, own), (shares, address, used) = self._sites[site], self._tables[row_count]
         if not used[index]:
             return None

@@ -62,7 +62,7 @@ class PanelEmbedding(nn.Module):
 
     def __init__(self, table: PanelWeight) -> None:
         super().__init__()
-        self.table = table
+        self.table, self._indices = table, torch.arange(table.outputs)
         # transformers learns a model's device and dtype from its first parameter, and there may be no other.
         self.marker = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
 
@@ -71,6 +71,5 @@ class PanelEmbedding(nn.Module):
         return self.table.matrix
 
     def forward(self, indices: Tensor) -> Tensor:
-        if indices.numel() and not 0 <= indices.min() <= indices.max() < self.table.outputs:
-            raise IndexError(f"an index lies outside the embedding's {self.table.outputs} rows")
-        return self.table.rows(indices)
+        # A plain index would also reach the padding, and count from the end.
+        return self.table.rows(self._indices.index_select(0, indices.flatten()).view(indices.shape))
