@@ -49,6 +49,12 @@ SECONDS = click.FloatRange(0, min_open=True)
 )
 @click.option("--pass-tokens", type=click.IntRange(1), show_default="by device", help="New tokens in one pass.")
 @click.option("--kv-cache-tokens", type=click.IntRange(2), show_default="by memory", help="The KV cache's size.")
+@click.option(
+    "--activation-mib",
+    type=click.IntRange(1, 2**40),
+    show_default="by memory",
+    help="What a training pass may keep. One that needs more recomputes layers.",
+)
 def serve(
     models: tuple[str, ...],
     snapshot_seconds: float,
@@ -58,6 +64,7 @@ def serve(
     dtype: str | None,
     pass_tokens: int | None,
     kv_cache_tokens: int | None,
+    activation_mib: int | None,
     **options: Any,
 ) -> None:
     """Run the service and its workers on this machine."""
@@ -67,5 +74,5 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tinsmith_service").setLevel(logging.INFO)
     worker = WorkerSettings(snapshot_seconds, resident_runs, offload_mib)
-    engine = EngineSettings(device, dtype, pass_tokens, kv_cache_tokens)
+    engine = EngineSettings(device, dtype, pass_tokens, kv_cache_tokens, activation_mib and activation_mib * 2**20)
     run(Settings(tuple(dict.fromkeys(models)), worker=worker, engine=engine, **options))

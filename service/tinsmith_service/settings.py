@@ -12,6 +12,7 @@ class EngineSettings:
     dtype: str | None
     pass_tokens: int | None
     kv_cache_tokens: int | None
+    activation_bytes: int | None
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,8 @@ def test_a_prompt_that_does_not_fit_neither_blocks_others_nor_starves():
     assert large.future.done()
 
 
-def test_decoding_behind_one_long_prefix_gathers_it_in_bounded_groups(engine, monkeypatch):
+def test_plain_decoding_behind_one_long_prefix_gathers_it_in_bounded_groups(engine, monkeypatch):
+    monkeypatch.setattr(engine._sampler._backend, "cached_attention", cached_attention.CachedAttention)
     gathers, attend = [], cached_attention.attend
     monkeypatch.setattr(cached_attention, "MAX_GATHER", 512)
     monkeypatch.setattr(cached_attention, "attend", lambda q, k, *rest: gathers.append(k.shape) or attend(q, k, *rest))

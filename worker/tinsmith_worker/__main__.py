@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .allocator import restart_with_tunables
 from .settings import WorkerSettings
 
 
@@ -50,6 +51,7 @@ def _skip_triton_on_a_cpu(device: str | None) -> None:
 
 
 if __name__ == "__main__":
+    restart_with_tunables()
     logging.basicConfig(format="%(asctime)s %(levelname)s worker: %(message)s")
     logging.getLogger("tinsmith_worker").setLevel(logging.INFO)
     try:

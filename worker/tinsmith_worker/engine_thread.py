@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, overload
 
+from .allocator import return_freed_memory, reuse_freed_memory
 from .engine import Engine, EngineConfig, SampleJob, SampleResult, TrainJob, TrainResult
 from .engine.errors import settle
 
@@ -25,6 +26,8 @@ MIN_QUIET_SECONDS = 0.003
 """Requests come further apart than this, so a shorter pause would only add latency."""
 MAX_QUIET_SECONDS = 0.015
 MAX_PAUSES = 6
+REST_SECONDS = 2
+"""An engine that has been idle this long hands its free memory back."""
 
 
 class EngineThread:
@@ -41,6 +44,7 @@ class EngineThread:
 
     async def load(self, model: str, config: EngineConfig) -> None:
         self.engine = await self.call(Engine.load, model, config)
+        reuse_freed_memory()
         self._loaded = True
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
@@ -77,6 +81,13 @@ class EngineThread:
     def _busy(self) -> bool:
         return self._loaded and self.engine.busy
 
+    def _next_call(self) -> Callable[[], None]:
+        try:
+            return self._calls.get(timeout=REST_SECONDS)
+        except queue.Empty:
+            return_freed_memory()
+        return self._calls.get()
+
     def _run_waiting_calls(self) -> None:
         for _ in range(self._calls.qsize()):
             self._calls.get()()
@@ -94,7 +105,7 @@ class EngineThread:
         try:
             while True:
                 if not self._busy:
-                    self._calls.get()()
+                    self._next_call()()
                     if self._busy:
                         self._gather()
                     continue

@@ -1,6 +1,7 @@
 """The workloads that have peers."""
 
 import time
+from collections.abc import Sequence
 
 import tinsmith
 
@@ -10,8 +11,8 @@ from .stack import stack_for, stack_seconds
 from .steps import datum, exactly, generated_tokens, rl_step, text_datum, update
 
 
-def rl(turns: Turns, model: str, groups: Groups, steps: list[list[Tokens]]) -> None:
-    stack = stack_for(model)
+def rl(turns: Turns, model: str, groups: Groups, steps: list[list[Tokens]], options: Sequence[str] = ()) -> None:
+    stack = stack_for(model, *options)
     trainer = stack.new_run()
     for prompts in turns.over(steps):
         step = rl_step(trainer, prompts, groups)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .attention import Attention
 from .cached_attention import CachedAttention, KvCache, Span
+from .cpu.decode import cached_attention
 from .model import AdaptedModel
 from .routes import Route, Updates, merge_routes
 from .tables import upload
@@ -50,7 +52,9 @@ class PackedBackend:
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
         # The fast pieces replace these.
         self.tree_attention: TreeAttentionFactory = TreeAttention
-        self.cached_attention: CachedAttentionFactory = CachedAttention
+        self.cached_attention: CachedAttentionFactory = (
+            partial(cached_attention, model.cpu_library) if model.cpu_library else CachedAttention
+        )
         self.replay: Callable[[Sequence[Span], KvCache], Tensor | None] | None = None
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:

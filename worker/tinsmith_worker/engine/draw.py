@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .generation import SamplingOptions
-from .transfer import upload
+from .tables import send
 
 NUCLEUS_GUESS = 1024
 
@@ -57,7 +57,7 @@ def draw(logprobs_RV: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     side = math.isqrt(vocab - 1) + 1
     square = F.pad(logprobs_RV, (0, side * side - vocab), value=-torch.inf).exp_().view(rows, side, side)
     times = np.stack([stream.standard_exponential((2, side)) for stream in streams]).astype(np.float32)
-    times_R2S = upload(times.clip(min=1e-30), square.device)
+    times_R2S = send(times.clip(min=1e-30), square.device)
     line_R = (square.sum(-1) / times_R2S[:, 0]).argmax(-1)
     place_R = (square[torch.arange(rows, device=square.device), line_R] / times_R2S[:, 1]).argmax(-1)
     return (line_R * side + place_R).clamp_(max=vocab - 1)  # A row of NaN may pick anything.

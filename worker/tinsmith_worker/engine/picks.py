@@ -10,7 +10,7 @@ from torch import Tensor
 from .draw import draw, process
 from .generation import TopK
 from .sequence import Sample
-from .transfer import upload
+from .tables import send
 
 
 class Pick(NamedTuple):
@@ -61,10 +61,10 @@ def _launch(logprobs_RV: Tensor, owners: Sequence[Sample]) -> Iterator[_Group]:
     for sample, rows in scoring.items():
         tokens = sample.job.prompt[sample.next_row + 1 :][: len(rows)].astype(np.int64)
         own_RV, top = logprobs_RV[rows[0] : rows[-1] + 1], sample.job.options.top_prompt_logprobs
-        yield _group(rows, own_RV, upload(tokens, own_RV.device), top)
+        yield _group(rows, own_RV, send(tokens, own_RV.device), top)
     for rows in drawing.values():
         options = owners[rows[0]].job.options
-        raw_RV = logprobs_RV if len(rows) == len(owners) else logprobs_RV[upload(np.array(rows), logprobs_RV.device)]
+        raw_RV = logprobs_RV if len(rows) == len(owners) else logprobs_RV[send(np.array(rows), logprobs_RV.device)]
         processed_RV = process(raw_RV, options)
         tokens_R = draw(processed_RV, [owners[row].random for row in rows])
         yield _group(

@@ -11,8 +11,8 @@ from .backends import Backend
 from .errors import NonFiniteError
 from .losses import POLICY_LOSSES, SEQUENCE_LOSSES, Totals, complete_inputs, compute_loss
 from .routes import Route
+from .tables import send
 from .training import Piece
-from .transfer import upload
 from .vocabulary import Projection
 
 
@@ -36,7 +36,7 @@ class Scoring:
         completed = [complete_inputs(piece.job.loss, example.inputs) for example in examples]
         inputs = {name: np.concatenate([own[name] for own in completed]) for name in completed[0]}
         self._wanted_N, self._steering_N = inputs["needed"] | piece.job.all_logprobs, inputs.pop("steering")
-        self._inputs = {name: upload(value, device) for name, value in (inputs | {"datum": self._datum_N}).items()}
+        self._inputs = {name: send(value, device) for name, value in (inputs | {"datum": self._datum_N}).items()}
         nodes = [np.repeat(path, own.size // len(path)) for path, own in zip(paths, targets, strict=True)]
         self._projection = Projection(
             backend,

@@ -1,4 +1,4 @@
-"""The integer tables that steer a pass, sent to the device in one copy that the host does not wait for."""
+"""The arrays that steer a pass, sent to the device in copies that the host does not wait for."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload(arrays: Sequence[np.ndarray], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
-    """Each array as an int64 tensor. With `into` they are views of it, placed by their sizes alone."""
+    """Each array as an int64 tensor, in one copy. With `into` they are views of it, placed by their sizes alone."""
     starts = _starts(arrays)
     # torch keeps a pinned block from reuse until the copies out of it are done.
     host = torch.empty(starts[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
@@ -17,6 +17,12 @@ def upload(arrays: Sequence[np.ndarray], device: torch.device, into: Tensor | No
         staged[start : start + array.size] = array.ravel()
     sent = host.to(device, non_blocking=True) if into is None else into[: len(host)].copy_(host, non_blocking=True)
     return [sent[start : start + array.size].view(array.shape) for start, array in zip(starts, arrays, strict=False)]
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """One array, in its own dtype."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def room_for(arrays: Sequence[np.ndarray]) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .routes import Route
-from .transfer import upload
+from .tables import upload
 
 Slope = Callable[[Tensor], Tensor]
 """The loss's derivative by the logprobs of some targets, which have just been read."""
@@ -99,4 +99,4 @@ class Projection:
         for start in range(0, len(nodes), size):
             own = (start <= rows) & (rows < start + size)
             parts = nodes[start : start + size], entries[own], rows[own] - start, self.tokens_N[entries[own]]
-            yield _Chunk(*(upload(part, self.features_TD.device) for part in parts))
+            yield _Chunk(*upload(parts, self.features_TD.device))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..adapter import Adapter, Layout, Site
-from ..routes import LoopedUpdates, Route, Update, Updates
+from ..routes import LoopedUpdates, Route, Update, Updates, require_row_count
 from ..tables import upload
 from .lora_kernels import FIELDS, add_gradient, expand, shrink
 from .softmax import padded
@@ -67,10 +67,8 @@ class GroupedLora:
     def offsets(self, layout: Layout) -> tuple[Tensor, frozenset[str]]:
         """Where each site's A and B start in the flat tensor, or -1; and the sites that the layout has."""
         if layout not in self._offsets:
-            offsets = np.full((len(self.numbers), 2), -1)
-            for name, pair in Adapter(layout, torch.empty(layout.size, device="meta")).matrices.items():
-                offsets[self.numbers[name]] = [matrix.storage_offset() for matrix in pair]
-            self._offsets[layout] = upload([offsets], self.device)[0], frozenset(site.name for site in layout.sites)
+            (offsets,) = upload([layout.offsets], self.device)
+            self._offsets[layout] = offsets, frozenset(site.name for site in layout.sites)
         return self._offsets[layout]
 
     def _describe(self, adapter: Adapter) -> tuple[int, int, int, int]:
@@ -113,8 +111,7 @@ class _PassUpdates:
         self._tables: dict[int, Tables] = {}
 
     def at(self, site: str, row_count: int) -> Update | None:
-        if len(self.routes) > 1 and row_count != self.routes[-1].end:
-            raise RuntimeError(f"{site} got {row_count} rows in a pass of {self.routes[-1].end} tokens")
+        require_row_count(self.routes, site, row_count)
         if not row_count or not any(site in sites for sites in self._sites):
             return None
         if row_count not in self._tables:

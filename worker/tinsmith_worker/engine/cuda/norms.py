@@ -1,10 +1,13 @@
 """RMSNorm by torch's own fused kernels, where transformers takes eight launches and keeps float32 copies."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..lean import with_recipe
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -20,4 +23,5 @@ def fused_norm(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     ones = torch.ones_like(weight)
     if not torch.allclose(module(ones[None])[0].float(), weight.float(), rtol=1e-2, atol=1e-6):
         return None
-    return lambda x: F.rms_norm(x, weight.shape, weight, eps)
+    normalize = partial(F.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+    return lambda x: with_recipe(normalize(x), normalize, x)
