@@ -17,7 +17,7 @@ from tinsmith_worker.engine import Adapter, Engine, EngineConfig, EngineError, L
 from tinsmith_worker.engine.adapter import Layout, Site
 from tinsmith_worker.engine.cpu.check import check
 from tinsmith_worker.engine.cpu.grouped import GroupedLora
-from tinsmith_worker.engine.cpu.library import build
+from tinsmith_worker.engine.cpu.library import ARGUMENT_COUNTS, build
 from tinsmith_worker.engine.cpu.panels import PanelEmbedding, PanelWeight
 from tinsmith_worker.engine.lora import lora_linear
 from tinsmith_worker.engine.routes import LoopedUpdates, merge_routes
@@ -72,7 +72,7 @@ def test_grouped_adapters_equal_the_loop(library, spans):
         x, dy = torch.randn(routes[-1].end, site.inputs), torch.randn(routes[-1].end, site.outputs)
         weight, results = PanelWeight(library, torch.randn(site.outputs, site.inputs), None), []
         x.requires_grad_()
-        for prepare in (GroupedLora(library, sites), LoopedUpdates):
+        for prepare in (GroupedLora(sites), LoopedUpdates):
             own = [dataclasses.replace(r, gradient=r.adapter and r.adapter.zeros_like()) for r in routes]
             y = lora_linear(x, weight, prepare(own).at(site.name, len(x)))
             results.append([y, *torch.autograd.grad(y, x, dy), *(r.gradient.flat + 1 for r in own if r.gradient)])
@@ -81,7 +81,7 @@ def test_grouped_adapters_equal_the_loop(library, spans):
 
 def test_tensors_that_would_be_read_out_of_bounds_are_refused(library):
     weight = PanelWeight(library, torch.randn(20, 8), None)
-    for x in (torch.ones(2, 7), torch.ones(2, 8).bfloat16(), torch.ones(8)):
+    for x in (torch.ones(2, 7), torch.ones(2, 8).bfloat16(), torch.ones(8, 2)):
         with pytest.raises(ValueError, match="float32 rows of 8"):
             weight.forward(x)
     for index in (-1, 20):  # Row 20 is padding.
@@ -123,12 +123,13 @@ FAULTS = {
     "products": {"backward": lambda *_: None},
     "adapters": {"forward": lambda *arguments: build("cc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
     "attention": {"attend": lambda _: None},
+    "rows": {"rotate": lambda *_: None},
 }
 
 
 @pytest.mark.parametrize("part", FAULTS)
 def test_the_check_catches_a_kernel_that_skips_its_work(part):
     library = build("cc", 8)
-    functions = {name: getattr(library.functions, name) for name in ("forward", "backward", "attend")}
+    functions = {name: getattr(library.functions, name) for name in ARGUMENT_COUNTS}
     with pytest.raises(EngineError, match=f"{part}: results differ"):
         check(dataclasses.replace(library, functions=SimpleNamespace(**functions | FAULTS[part])))

@@ -37,17 +37,20 @@ class Span:
 
 
 class KvCache:
-    """Keys and values by layer and slot. A layer's tensors take their shape from its first write."""
+    """Keys and values by layer and slot. A layer's tensors take their shape from the first keys and values."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
-    def write(self, layer: nn.Module, slots_T: Tensor, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
+    def of(self, layer: nn.Module, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:
             keys, values = (x.new_empty(self.capacity, *x.shape[1:]) for x in (k_THD, v_THD))
             self._layers[layer] = keys, values
-        keys, values = self._layers[layer]
+        return self._layers[layer]
+
+    def write(self, layer: nn.Module, slots_T: Tensor, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.of(layer, k_THD, v_THD)
         return keys.index_copy_(0, slots_T, k_THD), values.index_copy_(0, slots_T, v_THD)
 
     @property

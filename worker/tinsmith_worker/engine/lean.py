@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 
 class Recipe(NamedTuple):
@@ -36,50 +36,14 @@ def recipe_of(x: Tensor) -> Recipe:
 
 
 def make_lean(module: Any) -> None:
-    """Many architectures repeat these two layers of Llama's word for word. All others are left alone."""
-    # torch's own norm is one kernel on a GPU, but a chain of a dozen on a CPU.
-    if _has_forward_of(module, LlamaRMSNorm) and module.weight.is_cpu and module.weight.dtype == torch.float32:
-        module.forward = partial(_norm_forward, module)
-    elif _has_forward_of(module, LlamaMLP) and not any(module.act_fn.parameters()):
+    if has_forward_of(module, LlamaMLP) and not list(getattr(module.act_fn, "parameters", list)()):
         module.forward = partial(_mlp_forward, module)
 
 
-def _has_forward_of(module: nn.Module, known: type[nn.Module]) -> bool:
+def has_forward_of(module: nn.Module, known: type[nn.Module]) -> bool:
+    """Many architectures repeat Llama's layers word for word."""
     own, other = getattr(module.forward, "__code__", None), known.forward.__code__
     return all(getattr(own, part, None) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
-
-
-def _norm_forward(module: Any, x: Tensor) -> Tensor:
-    weight, eps = module.weight, module.variance_epsilon
-    if not x.requires_grad:
-        return _normalize(x, weight, eps)
-    y = _Norm.apply(x, weight, eps)  # type: ignore[no-untyped-call]
-    return with_recipe(y, partial(_normalize, weight=weight, eps=eps), x)
-
-
-def _inverse_size(x: Tensor, eps: float) -> Tensor:
-    length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.addcmul(torch.scalar_tensor(eps), length, length, value=1 / x.shape[-1]).rsqrt_()
-
-
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (x * _inverse_size(x, eps)).mul_(weight)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        ctx.weight, ctx.eps = weight, eps
-        ctx.save_for_backward(x)
-        return _normalize(x, weight, eps)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        (x,) = ctx.saved_tensors
-        scale = _inverse_size(x, ctx.eps)
-        dx = (dy * ctx.weight).mul_(scale)
-        along = (dx * x).mean(-1, keepdim=True).mul_(scale.square_())
-        return dx.addcmul_(x, along, value=-1), None, None
 
 
 def _mlp_forward(module: Any, x: Tensor) -> Any:

@@ -68,7 +68,10 @@ class LoraLinear(nn.Module):
         return self.frozen.matrix
 
     def forward(self, x: Tensor) -> Tensor:
-        *batch, inputs = x.shape
-        rows = x.reshape(-1, inputs)
-        y = lora_linear(rows, self.frozen, self.router.updates.at(self.site, rows.shape[0]))
-        return y.view(*batch, y.shape[1])
+        shape = x.shape
+        update = self.router.updates.at(self.site, x.numel() // shape[-1])
+        if isinstance(update, GroupedUpdate) and not torch.is_grad_enabled():
+            # This takes any shape, which spares a decode step hundreds of reshapes.
+            return _project(x, self.frozen, update, keep=False)[0]
+        y = lora_linear(x.reshape(-1, shape[-1]), self.frozen, update)
+        return y.view(*shape[:-1], y.shape[1])

@@ -15,6 +15,7 @@ from .cpu.check import checked_library
 from .cpu.grouped import GroupedLora
 from .cpu.library import Library
 from .cpu.panels import PanelEmbedding, PanelWeight
+from .cpu.rows import fuse_rows
 from .experts import LoraExperts, is_expert_stack
 from .frozen import FrozenWeight
 from .lean import make_lean
@@ -73,6 +74,8 @@ class AdaptedModel:
             if (module := self._stock_module(name)) is None:
                 continue
             make_lean(module)
+            if library:
+                fuse_rows(library, module)
             if isinstance(module, GradientCheckpointingLayer):
                 module.forward = partial(self._run_layer, self._layer_count, module.forward)
                 self._layer_count += 1
@@ -86,7 +89,7 @@ class AdaptedModel:
                 self.sites.append(Site(name, "unembed" if module is head else _part(name), *matrix.shape[::-1]))
                 self.stock.set_submodule(name, LoraLinear(name, weight, self.router))
         if library:
-            self.router.prepare = GroupedLora(library, self.sites)
+            self.router.prepare = GroupedLora(self.sites)
             if type(embedding) is nn.Embedding:
                 table = self.stock.get_output_embeddings().frozen
                 if embedding.weight is not head.weight:

@@ -1,29 +1,20 @@
 /* Attention for sequences that add one token each. It reads the KV cache where it lies, and needs no mask. */
 #include <math.h>
+#include <string.h>
 
 #include "vectors.h"
 
 #define BLOCK_KEYS 64
 
-/* Row `r` attends to the cache's `slots[bounds[r]:bounds[r + 1]]`. A window or softcap of zero is none. */
+/* Row `r` attends to the cache's `slots[bounds[r]:bounds[r + 1]]`, of which the last is its own.
+ * A window or softcap of zero is none. */
 typedef struct {
-    const float *queries, *keys, *values, *sinks;
-    float *out;
+    const float *queries, *new_keys, *new_values, *sinks;
+    float *keys, *values, *out;
     const number *slots, *bounds;
     number rows, heads, kv_heads, key_size, value_size, window, threads;
     float scale, softcap;
 } Decode;
-
-INLINE float dot(const float *a, const float *b, number size) {
-    floats sums = {0};
-    number d = 0;
-    for (; d + LANES <= size; d += LANES) sums += *(const floats *)(a + d) * *(const floats *)(b + d);
-    four folded = *(four *)&sums;
-    for (int i = 1; i < LANES / 4; i++) folded += ((four *)&sums)[i];
-    float sum = (folded[0] + folded[2]) + (folded[1] + folded[3]);
-    for (; d < size; d++) sum += a[d] * b[d];
-    return sum;
-}
 
 /* `out = keep * out + weights values`, with a few vectors of the sum in registers at a time. */
 INLINE void blend(float *out, float keep, const float *weights, const float **values, int count, number size) {
@@ -73,6 +64,13 @@ static void attend_head(const Decode p, number row, number head) {
 }
 
 void attend(const Decode *p) {
+    /* All writes come first, so a sequence can read a slot that another fills in this pass. */
+    for (number row = 0; row < p->rows; row++) {
+        number slot = p->slots[p->bounds[row + 1] - 1];
+        number keys = p->kv_heads * p->key_size, values = p->kv_heads * p->value_size;
+        memcpy(p->keys + slot * keys, p->new_keys + row * keys, keys * sizeof(float));
+        memcpy(p->values + slot * values, p->new_values + row * values, values * sizeof(float));
+    }
 #pragma omp parallel for num_threads(p->threads) schedule(guided) collapse(2)
     for (number row = 0; row < p->rows; row++)
         for (number head = 0; head < p->heads; head++) attend_head(*p, row, head);

@@ -7,7 +7,9 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from ..adapter import Adapter, Layout, LoraSpec, Site
 from ..attention import LayerRules
@@ -19,6 +21,7 @@ from .decode import DecodeAttention
 from .grouped import GroupedLora
 from .library import Library, build
 from .panels import PanelWeight
+from .rows import Norm, rotate
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ def checked_library() -> Library | None:
 def check(library: Library) -> None:
     """The sizes leave a remainder in every loop."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    for compare in (_products, _adapters, _attention):
+    for compare in (_products, _adapters, _attention, _rows):
         for ours, expected in compare(library, random):
             if not (error := float((ours - expected).abs().max() / expected.abs().max())) < 1e-5:
                 raise EngineError(f"{compare.__name__[1:]}: results differ from torch's by {error:.2g} of their size")
@@ -64,7 +67,7 @@ def _adapters(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor
     x, weight = random(101, site.inputs), PanelWeight(library, random(site.outputs, site.inputs), None)
     ours, expected = (
         lora_linear(x, weight, updates.at(site.name, len(x)))
-        for updates in (GroupedLora(library, [site])(routes), LoopedUpdates(routes))
+        for updates in (GroupedLora([site])(routes), LoopedUpdates(routes))
     )
     yield ours, expected
 
@@ -78,3 +81,15 @@ def _attention(library: Library, random: Random) -> Iterator[tuple[Tensor, Tenso
     for rules in (LayerRules(None, None, None, None), LayerRules(0.2, 70, 2.0, random(6))):
         ours = DecodeAttention(library, cache, spans)(layer, q, k, v, rules)
         yield ours, CachedAttention(cache, spans, q.device)(layer, q, k, v, rules)
+
+
+def _rows(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    q, dq, cos, sin, weight = random(1, 5, 3, 42), random(1, 5, 3, 42), random(1, 5, 42), random(1, 5, 42), random(42)
+    norm = Norm(library, weight, 0.1)
+    with torch.enable_grad():
+        normalized = F.rms_norm(q.requires_grad_(), (42,), weight, 0.1)
+        rotated, _ = apply_rotary_pos_emb(q, q, cos, sin, unsqueeze_dim=2)
+    yield norm.run(q), normalized
+    yield norm.run(q, dq), torch.autograd.grad(normalized, q, dq)[0]
+    yield rotate(library, q, q, cos, sin, back=False)[0], rotated
+    yield rotate(library, dq, dq, cos, sin, back=True)[1], torch.autograd.grad(rotated, q, dq)[0]

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ..attention import Attention, LayerRules
 from ..cached_attention import CachedAttention, KvCache, Span
-from .library import Library
+from .library import Library, require_floats
 
 
 class _Decode(ctypes.Structure):
-    _fields_ = (("addresses", ctypes.c_void_p * 7), ("sizes", ctypes.c_int64 * 7), ("factors", ctypes.c_float * 2))
+    _fields_ = (("addresses", ctypes.c_void_p * 9), ("sizes", ctypes.c_int64 * 7), ("factors", ctypes.c_float * 2))
 
 
 def cached_attention(library: Library, cache: KvCache, spans: Sequence[Span], device: torch.device) -> Attention:
@@ -24,22 +24,22 @@ def cached_attention(library: Library, cache: KvCache, spans: Sequence[Span], de
 
 class DecodeAttention:
     def __init__(self, library: Library, cache: KvCache, spans: Sequence[Span]) -> None:
-        self._functions, self._cache = library.functions, cache
+        self._functions, self._cache, self._rows = library.functions, cache, len(spans)
         self._slots = torch.from_numpy(np.concatenate([span.slots for span in spans], dtype=np.int64))
         self._bounds = torch.from_numpy(np.cumsum([0, *(len(span.slots) for span in spans)], dtype=np.int64))
-        self._new_slots = self._slots[self._bounds[1:] - 1]
         if not 0 <= self._slots.min() <= self._slots.max() < cache.capacity:
             raise IndexError(f"a slot lies outside the cache's {cache.capacity}")
 
     def __call__(self, layer: nn.Module, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, rules: LayerRules) -> Tensor:
-        keys, values = self._cache.write(layer, self._new_slots, k_THD, v_THD)
+        keys, values = self._cache.of(layer, k_THD, v_THD)
         (rows, heads, key_size), (_, kv_heads, value_size) = q_THD.shape, values.shape
         sinks_H = None if rules.sinks_H is None else rules.sinks_H.float().reshape(heads).contiguous()
-        fits = k_THD.shape == (rows, kv_heads, key_size) and not heads % kv_heads
-        if not (fits and q_THD.dtype == keys.dtype == values.dtype == torch.float32):
-            raise ValueError(f"cannot attend from {q_THD.dtype} {tuple(q_THD.shape)} to {tuple(k_THD.shape)}")
-        out_THD = q_THD.new_empty((rows, heads, value_size))
-        tensors = q_THD.contiguous(), keys, values, sinks_H, out_THD, self._slots, self._bounds
+        q, k, v = q_THD.contiguous(), k_THD.contiguous(), v_THD.contiguous()
+        counts = require_floats(q, keys.shape[2]), require_floats(k, key_size), require_floats(v, value_size)
+        if counts != (self._rows * heads, rows * kv_heads, rows * kv_heads) or heads % kv_heads:
+            raise ValueError(f"cannot attend from {tuple(q.shape)} to {tuple(k.shape)} in {self._rows} sequences")
+        out_THD = q.new_empty((rows, heads, value_size))
+        tensors = q, k, v, sinks_H, keys, values, out_THD, self._slots, self._bounds
         decode = _Decode(
             tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors),
             (rows, heads, kv_heads, key_size, value_size, rules.window or 0, torch.get_num_threads()),

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..adapter import Site
 from ..routes import LoopedUpdate, Route, Update, require_row_count, terms_at
-from .library import Library
-from .panels import PanelWeight, require_rows
+from .library import require_floats
+from .panels import PanelWeight
 
 # These two repeat `products.c`.
 BLOCK_ROWS = 96
@@ -19,30 +20,40 @@ SHARE = np.dtype([("start", "i8"), ("rows", "i8"), ("rank", "i8"), ("a", "i8"), 
 class GroupedLora:
     """Prepares a pass's routes. Every adapter's layout must have been made from `sites`."""
 
-    def __init__(self, library: Library, sites: Sequence[Site]) -> None:
-        self._library, self._sites = library, {site.name: (index, site) for index, site in enumerate(sites)}
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = {site.name: (index, site) for index, site in enumerate(sites)}
 
     def __call__(self, routes: Sequence[Route]) -> "_GroupedUpdates":
-        return _GroupedUpdates(self._library, self._sites, routes)
+        return _GroupedUpdates(self._sites, routes)
+
+
+class _Table(NamedTuple):
+    """The shares of every site, for layers that get this many rows."""
+
+    rows: int
+    shares: np.ndarray
+    addresses: list[int]
+    """Of each site's shares, or zero if it has no adapter."""
+    scratch: Tensor
 
 
 class _GroupedUpdates:
-    def __init__(self, library: Library, sites: dict[str, tuple[int, Site]], routes: Sequence[Route]) -> None:
-        self.library, self._sites, self.routes = library, sites, routes
-        self.max_rank = max((route.adapter.layout.spec.rank for route in routes if route.adapter), default=0)
-        self._tables: dict[int, tuple[np.ndarray, int, list[bool]]] = {}
+    def __init__(self, sites: dict[str, tuple[int, Site]], routes: Sequence[Route]) -> None:
+        self._sites, self.routes = sites, routes
+        self._max_rank = max((route.adapter.layout.spec.rank for route in routes if route.adapter), default=0)
+        self._tables: dict[int, _Table] = {}
 
     def at(self, site: str, row_count: int) -> Update | None:
-        if not self.max_rank:
+        if not self._max_rank:
             return None
-        if row_count not in self._tables:
+        if (table := self._tables.get(row_count)) is None:
             require_row_count(self.routes, site, row_count)
             shares = self._shares(row_count)
-            self._tables[row_count] = shares, shares.ctypes.data, (shares["rank"].sum(axis=1) > 0).tolist()
-        (index, own), (shares, address, used) = self._sites[site], self._tables[row_count]
-        if not used[index]:
-            return None
-        return GroupedUpdate(self, own, row_count, address + index * shares.strides[0], shares.shape[1])
+            addresses = (shares.ctypes.data + np.arange(len(shares)) * shares.strides[0]) * shares["rank"].any(axis=1)
+            scratch = torch.empty(row_count, self._max_rank, dtype=torch.float32)
+            table = self._tables[row_count] = _Table(row_count, shares, addresses.tolist(), scratch)
+        index, own = self._sites[site]
+        return GroupedUpdate(self.routes, own, table, table.addresses[index]) if table.addresses[index] else None
 
     def _shares(self, row_count: int) -> np.ndarray:
         """`[sites, blocks of rows]`."""
@@ -51,7 +62,7 @@ class _GroupedUpdates:
             if route.adapter is None:
                 continue
             layout, flat = route.adapter.layout, route.adapter.flat
-            require_rows(flat[None], layout.size)
+            require_floats(flat, layout.size)
             if layout.offsets.shape != (len(self._sites), 2):
                 raise ValueError("the adapter was made for another model")
             start, end = (0, row_count) if len(self.routes) == 1 else (route.start, route.end)
@@ -67,20 +78,18 @@ class _GroupedUpdates:
 class GroupedUpdate(NamedTuple):
     """An `Update` that can also run inside the base weight's own product."""
 
-    owner: _GroupedUpdates
-    """Keeps the adapters and the table of shares alive."""
+    routes: Sequence[Route]
     site: Site
-    rows: int
-    shares_address: int
-    share_count: int
+    table: _Table
+    address: int
 
     def forward_with(self, weight: PanelWeight, x: Tensor, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """The layer's result and, with `keep`, what `backward` needs."""
-        site, rank = self.site, self.owner.max_rank
-        if (x.shape[0], weight.inputs, weight.outputs) != (self.rows, site.inputs, site.outputs):
+        _, site, table, address = self
+        if (x.numel(), weight.inputs, weight.outputs) != (table.rows * site.inputs, site.inputs, site.outputs):
             raise ValueError(f"{site.name} was prepared for other sizes")
-        low = x.new_empty((self.rows, rank))
-        y = weight.forward(x, (self.shares_address, self.share_count, low.data_ptr(), rank))
+        low = torch.empty_like(table.scratch) if keep else table.scratch
+        y = weight.forward(x, (address, table.shares.shape[1], low.data_ptr(), low.shape[1]))
         return y, [low[term.rows, : len(term.a)] for term in self._looped.terms] if keep else ()
 
     def forward(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
@@ -92,4 +101,4 @@ class GroupedUpdate(NamedTuple):
 
     @property
     def _looped(self) -> LoopedUpdate:
-        return LoopedUpdate(terms_at(self.owner.routes, self.site.name, self.rows))
+        return LoopedUpdate(terms_at(self.routes, self.site.name, self.table.rows))

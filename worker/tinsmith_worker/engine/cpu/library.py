@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from ..errors import EngineError
 
-SOURCES = [str(Path(__file__).with_name(name)) for name in ("products.c", "attention.c")]
+SOURCES = [str(Path(__file__).with_name(name)) for name in ("products.c", "attention.c", "rows.c")]
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-ARGUMENT_COUNTS = {"forward": 9, "backward": 5, "attend": 1}
+ARGUMENT_COUNTS = {"forward": 9, "backward": 5, "attend": 1, "normalize": 8, "rotate": 9}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Library:
     functions: ctypes.CDLL
     lanes: int
     """Floats in a vector register."""
+
+
+def require_floats(x: Tensor, width: int) -> int:
+    """Returns the number of rows."""
+    if x.shape[-1] != width or x.dtype is not torch.float32 or not x.is_cpu or not x.is_contiguous():
+        raise ValueError(f"expected whole float32 rows of {width} on the CPU, and got {x.dtype} {tuple(x.shape)}")
+    return x.numel() // width
 
 
 @cache

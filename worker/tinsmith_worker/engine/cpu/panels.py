@@ -8,12 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .library import Library
-
-
-def require_rows(x: Tensor, width: int) -> None:
-    if x.shape[1:] != (width,) or x.dtype != torch.float32 or not x.is_cpu or not x.is_contiguous():
-        raise ValueError(f"expected whole float32 rows of {width} on the CPU, and got {x.dtype} {tuple(x.shape)}")
+from .library import Library, require_floats
 
 
 class PanelWeight:
@@ -51,9 +46,9 @@ class PanelWeight:
         return self._multiply(self._functions.backward, dy, self.outputs, self.inputs)
 
     def _multiply(self, function: Any, x: Tensor, depth: int, width: int, *rest: int) -> Tensor:
-        require_rows(x := x.contiguous(), depth)
-        y = x.new_empty((x.shape[0], width))
-        function(ctypes.addressof(self._header), x.data_ptr(), y.data_ptr(), x.shape[0], torch.get_num_threads(), *rest)
+        rows = require_floats(x := x.contiguous(), depth)
+        y = x.new_empty((*x.shape[:-1], width))
+        function(ctypes.addressof(self._header), x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads(), *rest)
         return y
 
 

@@ -17,6 +17,7 @@ from ..errors import EngineError
 from ..experts import LoraExperts
 from ..model import AdaptedModel
 from ..pieces import Pieces, Probe, Unsuited
+from ..rotation import forward_with, stock_rotation
 from . import parity
 from .adamw import fused_update
 from .experts import grouped_experts
@@ -24,7 +25,7 @@ from .graphs import DecodeGraphs
 from .lora import FEW_ROWS, GroupedLora
 from .norms import fused_norm, is_norm
 from .paged_attention import PagedAttention
-from .rotary import forward_with, fused_rotation, stock_rotation
+from .rotary import fused_rotation
 from .tree_attention import FusedTreeAttention
 
 
