@@ -68,7 +68,8 @@ class SideProcess:
         return bool(self._receive())
 
     def turn(self) -> Reading:
-        self._channel.send(None)
+        with suppress(ConnectionError):  # The read says how it ended.
+            self._channel.send(None)
         return dict(self._receive())
 
     def processes(self) -> list[int]:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import triton
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -27,7 +28,7 @@ from tinsmith_worker.engine.cuda.experts import grouped_experts
 from tinsmith_worker.engine.cuda.lora import GroupedLora
 from tinsmith_worker.engine.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.cuda.parity import AttentionShape, Inputs
-from tinsmith_worker.engine.cuda.rotary import _Rotate
+from tinsmith_worker.engine.cuda.rotary import fused_rotation
 from tinsmith_worker.engine.cuda.tree_attention import FusedTreeAttention
 from tinsmith_worker.engine.optimizer import Factors
 from tinsmith_worker.engine.routes import Route
@@ -85,7 +86,7 @@ def adapt(make, rows, inputs=4096, outputs=12288, rank=16):
 
 def rotate(shape, make, length=100):
     q, k, _ = (x[None].transpose(1, 2).requires_grad_() for x in make.qkv(length, shape))
-    return _Rotate.apply(q, k, *make.normal(2, 1, length, shape.k_size))
+    return fused_rotation(apply_rotary_pos_emb, shape.k_size)(q, k, *make.normal(2, 1, length, shape.k_size))
 
 
 @torch.no_grad()

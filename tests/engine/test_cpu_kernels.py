@@ -22,13 +22,13 @@ from tinsmith_worker.engine.cpu.panels import PanelEmbedding, PanelWeight
 from tinsmith_worker.engine.lora import lora_linear
 from tinsmith_worker.engine.routes import LoopedUpdates, merge_routes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack a compiler with OpenMP")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
 sizes = st.sampled_from([1, 3, 15, 16, 17, 32, 100, 255, 256, 257, 600])
 
 
-@pytest.fixture(scope="module", params=[8, 16], ids="{} lanes".format)
+@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
 def library(request):
-    return build("cc", request.param)
+    return build("gcc", request.param)
 
 
 def test_the_kernels_pass_their_check(library):
@@ -121,7 +121,7 @@ def test_without_a_compiler_the_plain_twins_take_over(compiler, monkeypatch, cap
 
 FAULTS = {
     "products": {"backward": lambda *_: None},
-    "adapters": {"forward": lambda *arguments: build("cc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
+    "adapters": {"forward": lambda *arguments: build("gcc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
     "attention": {"attend": lambda _: None},
     "rows": {"rotate": lambda *_: None},
 }
@@ -129,7 +129,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("part", FAULTS)
 def test_the_check_catches_a_kernel_that_skips_its_work(part):
-    library = build("cc", 8)
+    library = build("gcc", 8)
     functions = {name: getattr(library.functions, name) for name in ARGUMENT_COUNTS}
     with pytest.raises(EngineError, match=f"{part}: results differ"):
         check(dataclasses.replace(library, functions=SimpleNamespace(**functions | FAULTS[part])))

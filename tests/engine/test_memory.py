@@ -136,6 +136,45 @@ def test_sampling_goes_on_in_smaller_passes_with_the_same_tokens(where, monkeypa
     np.testing.assert_allclose(scored, expected[1], atol=1e-5)
 
 
+def test_one_shortage_lowers_the_budgets_once():
+    engine = tiny_engine(pass_tokens=80)
+    passes = count_passes(engine)
+    limit_rows(last_layer(engine), 40)
+    run(engine, sft_job(random_learner(engine), [np.array([i, *tokens(10)]) for i in range(40)]))
+    assert passes == [80] + [40] * 10
+    passes.clear()
+    run(engine, sample_job([1], 64, max_tokens=2))
+    assert passes == [64] + [32] * 4
+
+
+def test_a_prompt_that_runs_out_of_memory_late_does_not_start_over_for_ever(monkeypatch):
+    monkeypatch.setattr(pressure, "CALM_PASSES", 2)
+    engine, job = tiny_engine(pass_tokens=16), sample_job(tokens(60))
+    engine.model.stock.model.register_forward_pre_hook(
+        lambda _, args, options: exhaust() if options["position_ids"].max() > 40 else None, with_kwargs=True
+    )
+    engine.submit(job)
+    for _ in range(200):
+        engine.step()
+    with pytest.raises(EngineError, match="out of memory"):
+        job.future.result(0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_lost_device_is_blamed_on_no_job(training, monkeypatch):
+    def fault(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    engine = tiny_engine()
+    job = sft_job(random_learner(engine), [tokens(9)]) if training else sample_job(tokens(9))
+    last_layer(engine).register_forward_pre_hook(fault)
+    monkeypatch.setattr(torch.cpu, "synchronize", fault)
+    engine.submit(job)
+    with pytest.raises(pressure.DeviceLost):
+        engine.step()
+    assert not job.future.done()
+
+
 def test_a_sample_that_never_fits_fails_and_the_sampler_lives_on():
     engine, job = tiny_engine(), sample_job(tokens(30))
     with limit_rows(last_layer(engine), 0):

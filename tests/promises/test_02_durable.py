@@ -64,6 +64,19 @@ def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, mode
             assert [s.tokens for s in again] == [s.tokens for s in sequences]
 
 
+def test_a_replay_does_not_merge_calls_that_were_awaited(fragile, model):
+    with fragile.client() as client:
+        runs = start_run(client, model), start_run(client, model)
+        for trainer in runs:
+            for step in range(4):
+                trainer.forward_backward(batch(step), "cross_entropy").result()
+        runs[0].optim_step(ADAM).result()
+        expected = probe(runs[0])
+        fragile.kill_worker()
+        runs[1].optim_step(ADAM).result()
+        assert probe(runs[1]) == expected
+
+
 def test_work_in_flight_and_recorded_failures_survive_a_kill(fragile, model):
     with fragile.client() as client:
         expected = probe(train(start_run(client, model), range(20)))

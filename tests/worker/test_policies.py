@@ -61,6 +61,49 @@ def test_no_tier_overflows_while_two_hundred_runs_work_and_some_are_deleted():
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("places", [2, 16])
+def test_one_tenants_endless_work_leaves_a_place_for_another(places):
+    async def main():
+        residency = Residency(places, 0)
+
+        async def hog():
+            async with residency.turn(Tracked(), "big"):
+                await asyncio.Event().wait()
+
+        hogs = [asyncio.create_task(hog()) for _ in range(20)]
+        await asyncio.sleep(0)
+        async with asyncio.timeout(30), residency.turn(small := Tracked(), "small"):
+            assert small.place == "device"
+        assert not any(task.done() for task in hogs)
+
+    asyncio.run(main())
+
+
+def test_a_run_that_does_not_fit_displaces_idle_ones_until_it_does():
+    class Large(Tracked):
+        async def load(self):
+            if sum(run.place == "device" for run in idle) > self.beside:
+                raise MemoryError
+            await super().load()
+
+    async def visit(residency, run, beside=None):
+        run.beside = beside
+        async with residency.turn(run, "tenant"):
+            return run.place
+
+    async def main():
+        residency = Residency(16, 0)
+        for run in idle:
+            await visit(residency, run)
+        assert await visit(residency, Large(), beside=1) == "device"
+        assert [run.place for run in idle] == ["storage", "storage", "device"]
+        with pytest.raises(MemoryError):
+            await visit(residency, Large(), beside=-1)
+
+    idle = [Tracked() for _ in range(3)]
+    asyncio.run(main())
+
+
 def test_tenants_take_turns_and_a_shared_place_is_not_kept_for_ever():
     async def main():
         turns, order = Turns(1), []

@@ -136,6 +136,8 @@ class RunDriver:
                 return
             if not backlog and self._doorbell.is_set():
                 await self._read(lease, held, backlog)
+            if backlog:
+                await asyncio.sleep(0)  # A row of small operations may never wait for anything.
 
     async def _execute_suspects(self, lease: Lease, executor: Executor, step: Sequence[Operation]) -> int:
         """One at a time and counted, so that an operation which kills its worker cannot do so for ever."""

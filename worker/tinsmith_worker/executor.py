@@ -69,6 +69,8 @@ class Executor:
             while count < len(operations) and size < STEP_BYTES:
                 size += await self._start_pass(operations[count], jobs)
                 count += 1
+                if operations[count - 1].status == Status.DONE:
+                    break  # An awaited call had its passes to itself, and a replay must round as they did.
             for operation in operations[:count]:
                 if operation.id in jobs:
                     try:

@@ -8,6 +8,7 @@ from tinsmith_store.lease import Lease
 from tinsmith_store.store import Store
 
 from .engine import LoraSpec
+from .engine.pressure import is_out_of_memory
 from .engine_thread import EngineThread
 from .run_state import RunState
 from .write_behind import WriteBehind
@@ -44,6 +45,14 @@ class HeldState:
         self._unsaved, self.unsaved_seconds = False, 0.0
 
     async def load(self) -> None:
+        try:
+            await self._load()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise MemoryError(str(error)) from error
+            raise
+
+    async def _load(self) -> None:
         thread = self._thread
         if self._state is not None:
             self._state = await thread.call(self._state.copy_to, thread.engine.model.device)

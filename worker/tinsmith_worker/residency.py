@@ -16,7 +16,7 @@ class Resident(Hashable, Protocol):
     def size_bytes(self) -> int: ...
 
     async def load(self) -> None:
-        """Bring the state to the device, from wherever it is."""
+        """Bring the state to the device, from wherever it is. Raises `MemoryError` if it does not fit."""
 
     async def offload(self) -> None:
         """Move the state to host memory."""
@@ -34,7 +34,8 @@ class Residency:
 
     def __init__(self, device_runs: int, host_bytes: int) -> None:
         self._device_runs, self._host_bytes = device_runs, host_bytes
-        self._turns = Turns(device_runs)
+        # An operation can take hours, so one tenant must not get every turn.
+        self._turns = Turns(device_runs, reserved=min(-(-device_runs // 4), device_runs - 1))
         # Both in order of last use. The host's values are sizes in bytes.
         self._device: dict[Resident, None] = {}
         self._host: dict[Resident, int] = {}
@@ -52,13 +53,28 @@ class Residency:
             if run not in self._device:
                 # A move that is cut short would leave another run's state in no tier.
                 await asyncio.shield(self._make_room(run))
-                await run.load()
+                await self._load(run)
             yield
             self._device[run] = self._device.pop(run)
 
     def remove(self, run: Resident) -> None:
         self._device.pop(run, None)
         self._host.pop(run, None)
+
+    async def _load(self, run: Resident) -> None:
+        """Places are counted in runs, so a few large ones can fill the device before they fill the places."""
+        while True:
+            try:
+                return await run.load()
+            except MemoryError:
+                if not await asyncio.shield(self._displace_idle()):
+                    raise
+
+    async def _displace_idle(self) -> bool:
+        async with self._moving:
+            if idle := next((other for other in self._device if other not in self._turns), None):
+                await self._displace(idle)
+            return idle is not None
 
     async def _make_room(self, run: Resident) -> None:
         async with self._moving:

@@ -9,8 +9,10 @@ from contextlib import asynccontextmanager
 class Turns:
     """Tenants take turns, and each tenant's keys go in order of arrival. Callers with one key share a place."""
 
-    def __init__(self, places: int) -> None:
-        self._places = places
+    def __init__(self, places: int, reserved: int = 0) -> None:
+        """The last `reserved` places go only to tenants that have none."""
+        self._places, self._reserved = places, reserved
+        self._tenants: dict[Hashable, str] = {}
         self._holders: Counter[Hashable] = Counter()
         self._waiting: dict[str, dict[Hashable, list[asyncio.Future[None]]]] = {}
 
@@ -34,19 +36,22 @@ class Turns:
             if not granted.cancelled():
                 self._holders[key] -= 1
                 if not self._holders[key]:
-                    del self._holders[key]
+                    del self._holders[key], self._tenants[key]
                 self._admit()
 
     def _admit(self) -> None:
-        while self._waiting:
-            tenant, queue = next(iter(self._waiting.items()))
+        while (tenant := next(filter(self._has_room, self._waiting), None)) is not None:
+            queue = self._waiting[tenant]
             key = next(iter(queue))
-            if key not in self._holders and len(self._holders) >= self._places:
-                return
             for granted in queue.pop(key):
                 if not granted.cancelled():
                     self._holders[key] += 1
+                    self._tenants[key] = tenant
                     granted.set_result(None)
             del self._waiting[tenant]
             if queue:
                 self._waiting[tenant] = queue
+
+    def _has_room(self, tenant: str) -> bool:
+        places = self._places - (self._reserved if tenant in self._tenants.values() else 0)
+        return next(iter(self._waiting[tenant])) in self._holders or len(self._holders) < places

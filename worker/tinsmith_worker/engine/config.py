@@ -57,7 +57,7 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int)
         pass_tokens=config.pass_tokens or (8192 if gpu else 512),
         kv_cache_tokens=config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20),
         max_sequences=config.max_sequences or (256 if gpu else 128),
-        activation_bytes=config.activation_bytes or spare // (3 if gpu else 6),
+        activation_bytes=config.activation_bytes or (spare // 3 if gpu else min(spare // 6, 2 << 30)),
         logit_rows=config.logit_rows or (1024 if gpu else 96),
     )
 

@@ -15,6 +15,7 @@ from .generation import SampleJob
 from .loading import load_model, load_tokenizer
 from .optimizer import AdamSettings, TrainState, adamw_step
 from .pieces import PIECES
+from .pressure import require_device
 from .sampler import Sampler
 from .trainer import Trainer
 from .training import TrainJob
@@ -62,7 +63,11 @@ class Engine:
     def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
         """The next state, and the gradient's norm before clipping."""
         with _current(self.model.device):
-            return adamw_step(state, settings, self.pieces.adam_update)
+            try:
+                return adamw_step(state, settings, self.pieces.adam_update)
+            except RuntimeError:
+                require_device(self.model.device)
+                raise
 
     def submit(self, job: TrainJob | SampleJob) -> None:
         if isinstance(job, TrainJob):

@@ -1,4 +1,4 @@
-"""Running out of memory makes passes smaller for a while."""
+"""What follows a failed pass: smaller passes if memory ran out, and an end if the device is lost."""
 
 from dataclasses import replace
 
@@ -7,13 +7,30 @@ import torch
 from .config import Budgets
 from .errors import EngineError
 
-CALM_PASSES = 200
+CALM_PASSES = 100
 """After this many passes without trouble, the budgets double again. The shortage may have been another process's."""
+ELASTIC = ("pass_tokens", "max_sequences", "logit_rows")
+# Only torch's CUDA allocator has an error class of its own.
+SHORTAGES = ("DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED", "bad_alloc")
+
+
+class DeviceLost(BaseException):
+    """The process can compute nothing more. It is no job's fault, so no handler for a job's errors may catch it."""
+
+
+def require_device(device: torch.device) -> None:
+    """Call it before blaming a job: after a fault on a GPU, every later call fails too."""
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError as error:
+        raise DeviceLost(f"{device} has failed: {error}") from error
+    torch.cuda.empty_cache()  # cuBLAS and Triton allocate outside torch's cache.
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # The CPU's allocator has no error class of its own.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in SHORTAGES)
 
 
 def out_of_memory(what: str) -> EngineError:
@@ -23,26 +40,20 @@ def out_of_memory(what: str) -> EngineError:
 class Pressure:
     def __init__(self, budgets: Budgets) -> None:
         self._full = self.budgets = budgets
-        self._halvings = self._calm = 0
+        self._calm = 0
 
-    def shrink(self, below_tokens: int) -> None:
-        """Halve the budgets, as often as it takes to rule out a pass of this size."""
-        self._set(max(self._halvings + 1, (self._full.pass_tokens // max(below_tokens, 1)).bit_length()))
+    def shrink(self, **used: int) -> bool:
+        """Allow half of what a failed pass used. False if that lowers no budget."""
+        before, self._calm = self.budgets, 0
+        self.budgets = replace(before, **{name: min(getattr(before, name), max(1, n // 2)) for name, n in used.items()})
+        return self.budgets != before
 
     def relax(self) -> None:
         self._calm += 1
-        if self._halvings and self._calm >= CALM_PASSES:
-            self._set(self._halvings - 1)
+        if self._calm >= CALM_PASSES:
+            doubled = {name: min(2 * getattr(self.budgets, name), getattr(self._full, name)) for name in ELASTIC}
+            self.budgets, self._calm = replace(self._full, **doubled), 0
 
     def forget(self) -> None:
         """Work that fits no budget was the cause, and it is gone."""
-        self._set(0)
-
-    @property
-    def exhausted(self) -> bool:
-        return self.budgets.pass_tokens == self.budgets.max_sequences == self.budgets.logit_rows == 1
-
-    def _set(self, halvings: int) -> None:
-        sizes = {name: getattr(self._full, name) for name in ("pass_tokens", "max_sequences", "logit_rows")}
-        self._halvings, self._calm = min(halvings, max(sizes.values()).bit_length()), 0
-        self.budgets = replace(self._full, **{name: max(1, size >> halvings) for name, size in sizes.items()})
+        self.budgets = self._full

@@ -41,9 +41,8 @@ def rotation_by(kernel: Kernel, stock: Rotation, size: int) -> Rotation | None:
         scaled, _ = stock(x, x, x[0], torch.zeros_like(x[0]))
     except (RuntimeError, TypeError, ValueError):  # It takes other arguments, or angles for half a head.
         return None
-    if not (
-        torch.equal(quarter_turn, torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1)) and scaled.equal(x * x)
-    ):
+    expected = torch.cat([-x[..., size // 2 :], x[..., : size // 2]], dim=-1)
+    if not (torch.equal(quarter_turn, expected) and torch.equal(scaled, x * x)):
         return None
 
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .cached_attention import KvCache
+from .cached_attention import KvCache, Span
 from .check import CheckedModel
 from .config import Budgets
 from .errors import NonFiniteError, settle
 from .generation import SampleJob
 from .picks import pick_tokens
-from .pressure import Pressure, is_out_of_memory, out_of_memory
+from .pressure import Pressure, is_out_of_memory, out_of_memory, require_device
 from .routes import merge_routes
 from .scheduler import Plan, Scheduler
 from .sequence import Results, Sample
@@ -25,6 +26,11 @@ class Sampler:
         self._pressure, self._eos, self._decode = Pressure(budgets), eos, decode
         self._kv = KvCache(budgets.kv_cache_tokens)
         self.scheduler = Scheduler(budgets, checked.backend.shares)
+        self._device = checked.model.device
+        self._stalled: dict[Sample, int] = {}
+        """Samples of passes that ran out of memory, and how far each had come."""
+        with torch.inference_mode():  # The first pass makes the cache. Later, runs might have taken its room.
+            self._backend.extend([Span(np.arange(2), 0, 0, None, np.arange(2))], self._kv)
 
     @property
     def busy(self) -> bool:
@@ -46,15 +52,24 @@ class Sampler:
         except Exception as error:
             whole = False
             self._fail(plan, error)
-        if whole:
-            self._pressure.relax()
-        else:
+        # Larger passes must wait for these, or one that never fits would start over for ever.
+        self._stalled = {s: row for s, row in self._stalled.items() if s.next_row == row and not s.job.future.done()}
+        if not whole:
             self.scheduler.reset()
+        elif not self._stalled:
+            self._pressure.relax()
 
     def _fail(self, plan: Plan, error: Exception) -> None:
+        require_device(self._device)
         if is_out_of_memory(error):
-            if not self._pressure.exhausted:  # The samples keep their tokens, and go on in smaller passes.
-                self._pressure.shrink(sum(span.rows for _, span in plan))
+            rows = sum(span.rows for _, span in plan)
+            used = {"logit_rows": min(self._pressure.budgets.logit_rows, rows)}
+            if rows > len(plan):
+                used["pass_tokens"] = rows
+            if rows <= 2 * len(plan):
+                used["max_sequences"] = len(plan)
+            if self._pressure.shrink(**used):  # The samples keep their tokens, and go on in smaller passes.
+                self._stalled |= {sample: sample.next_row for sample, _ in plan}
                 return
             self._pressure.forget()
             error = out_of_memory(f"a sequence of {len(plan[0][1].tokens)} tokens")
@@ -69,6 +84,7 @@ class Sampler:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            require_device(self._device)
             if len(plan) == 1:
                 settle(plan[0][0].job.future, error)
                 return False

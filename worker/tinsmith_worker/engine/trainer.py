@@ -10,7 +10,7 @@ from .check import CheckedModel
 from .config import Budgets
 from .errors import settle
 from .losses import Totals
-from .pressure import Pressure, is_out_of_memory, out_of_memory
+from .pressure import Pressure, is_out_of_memory, out_of_memory, require_device
 from .scoring import PieceResult
 from .training import Learner, Piece, TrainJob, TrainResult
 from .training_pass import run_pass
@@ -92,6 +92,7 @@ class Trainer:
         try:
             results = run_pass(self._checked, budgets, pieces)
         except Exception as error:
+            require_device(self._checked.model.device)
             short = is_out_of_memory(error)
             if len(pieces) == 1 and (frugal or not short):
                 del self._progress[first.job]
@@ -117,13 +118,16 @@ class Trainer:
             self._requeue_smaller(pieces)
 
     def _requeue_smaller(self, pieces: list[Piece]) -> None:
-        self._pressure.shrink(sum(piece.tokens for piece in pieces))
+        self._pressure.shrink(pass_tokens=sum(piece.tokens for piece in pieces))
+        if len(pieces) == 1:  # A long shared prompt would keep a group together under any budget.
+            job, indices, half = pieces[0].job, pieces[0].indices, len(pieces[0].indices) // 2
+            pieces = [Piece(job, indices[:half], pieces[0].tokens), Piece(job, indices[half:], pieces[0].tokens)]
         for piece in reversed(pieces):
-            parts = self._cut(piece.job, piece.indices)
-            if len(pieces) == len(parts) == 1:  # A long shared prompt keeps a group together under any budget.
-                halves = piece.indices[: len(piece.indices) // 2], piece.indices[len(piece.indices) // 2 :]
-                parts = [part for half in halves for part in self._cut(piece.job, half)]
-            self._queues[piece.job.learner.tenant][piece.job.learner].extendleft(reversed(parts))
+            self._queues[piece.job.learner.tenant][piece.job.learner].appendleft(piece)
+        for queue in self._lanes():
+            smaller = [part for piece in queue for part in self._cut(piece.job, piece.indices)]
+            queue.clear()
+            queue.extend(smaller)
 
     def _record(self, piece: Piece, result: PieceResult) -> None:
         job, progress = piece.job, self._progress[piece.job]

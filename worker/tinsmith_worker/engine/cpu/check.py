@@ -25,17 +25,18 @@ from .rows import Norm, rotate
 
 logger = logging.getLogger(__name__)
 
+LANES = {"AVX512": 16, "AVX2": 8}
 Random = Callable[..., Tensor]
 
 
 def checked_library() -> Library | None:
     try:
-        library = build(os.environ.get("CC", "cc"), 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8)
+        library = build(os.environ.get("CC", "gcc"), LANES.get(torch.backends.cpu.get_cpu_capability(), 4))
         check(library)
     except Exception as error:
         logger.warning(
             "the CPU kernels are off, so sampling is slower and the model takes more memory (%s: %s). "
-            "They need a C compiler with OpenMP, which CC may name.",
+            "They need GCC, on PATH or named by CC.",
             type(error).__name__,
             error,
         )

@@ -15,11 +15,7 @@
 #define TURNED_ROWS 576      /* Rows that share the cost of transposing a panel. */
 #define DEPTH 256            /* A panel that is built on the way stays in the first-level cache. */
 #define PREFETCH_BYTES 16384
-#ifdef __clang__
-#define ZIP(a, b, i) __builtin_shufflevector(a, b, i, i + 4, i + 1, i + 5)
-#else
 #define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
-#endif
 
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Panel[DEPTH][WIDTH] __attribute__((aligned(64)));

@@ -1,5 +1,9 @@
-/* Portable vectors, as GCC and Clang offer them. LANES comes from the command line. */
+/* GCC's portable vectors. LANES comes from the command line. */
 #include <stdint.h>
+
+#ifdef __clang__
+#error "Clang would load a second OpenMP runtime beside torch's, and their threads would fight over the cores"
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..backends import PackedBackend
 from ..cached_attention import KvCache, Span
 from ..errors import EngineError
+from ..pressure import is_out_of_memory
 from ..routes import LoopedUpdates, Updates, merge_routes
 from ..tables import room_for, upload
 from .lora import FixedUpdates, GroupedLora, Tables, rank_width, tile_rows
@@ -105,10 +106,10 @@ class DecodeGraphs:
         if (key := (rows, rank_width(routes))) not in self.replays:
             try:
                 self.replays[key] = self._recorder.record(self._step(tables, cache, *key))
-            except torch.OutOfMemoryError:
-                self.clear()  # A pool that a failed capture used may not be used again.
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    self.clear()  # A pool that a failed capture used may not be used again.
+                    raise
                 self._on_failure(error)
                 return None
         return self.replays[key]()[: len(spans)].clone()
