@@ -15,14 +15,19 @@ from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
 from tinsmith_worker.engine import Adapter, Engine, EngineConfig, EngineError, LoraSpec
 from tinsmith_worker.engine.adapter import Layout, Site
+from tinsmith_worker.engine.attention import LayerRules
+from tinsmith_worker.engine.cpu.chains import ChainAttention
 from tinsmith_worker.engine.cpu.check import check
 from tinsmith_worker.engine.cpu.grouped import GroupedLora
 from tinsmith_worker.engine.cpu.library import ARGUMENT_COUNTS, build
 from tinsmith_worker.engine.cpu.panels import PanelEmbedding, PanelWeight
 from tinsmith_worker.engine.lora import lora_linear
 from tinsmith_worker.engine.routes import LoopedUpdates, merge_routes
+from tinsmith_worker.engine.tree import pack
+from tinsmith_worker.engine.tree_attention import TreeAttention
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
+branches = st.lists(st.tuples(st.integers(0, 200), st.integers(1, 70)), min_size=1, max_size=4)
 sizes = st.sampled_from([1, 3, 15, 16, 17, 32, 100, 255, 256, 257, 600])
 
 
@@ -72,11 +77,24 @@ def test_grouped_adapters_equal_the_loop(library, spans):
         x, dy = torch.randn(routes[-1].end, site.inputs), torch.randn(routes[-1].end, site.outputs)
         weight, results = PanelWeight(library, torch.randn(site.outputs, site.inputs), None), []
         x.requires_grad_()
-        for prepare in (GroupedLora(sites), LoopedUpdates):
+        for prepare in (GroupedLora(library, sites), LoopedUpdates):
             own = [dataclasses.replace(r, gradient=r.adapter and r.adapter.zeros_like()) for r in routes]
             y = lora_linear(x, weight, prepare(own).at(site.name, len(x)))
             results.append([y, *torch.autograd.grad(y, x, dy), *(r.gradient.flat + 1 for r in own if r.gradient)])
         assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
+
+
+@settings(max_examples=40)
+@given(st.lists(branches, min_size=1, max_size=2), st.sampled_from([None, 1, 5, 130]), st.sampled_from([8, 64]))
+def test_tree_attention_equals_its_twin(library, groups, window, size):
+    torch.manual_seed(0)
+    forest = pack([[np.r_[np.arange(shared), np.full(own, 300 + own)] for shared, own in group] for group in groups])
+    q, k, v, dy = (torch.randn(len(forest.tokens), heads, size, requires_grad=True) for heads in (4, 2, 2, 4))
+    results = []
+    for attention in (ChainAttention(library, forest, q.device), TreeAttention(forest, q.device)):
+        y = attention(None, 4 * q, k, v, LayerRules(None, window, None, None))
+        results.append([y, *torch.autograd.grad(y, (q, k, v), dy)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_tensors_that_would_be_read_out_of_bounds_are_refused(library):
@@ -123,6 +141,7 @@ FAULTS = {
     "products": {"backward": lambda *_: None},
     "adapters": {"forward": lambda *arguments: build("gcc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
     "attention": {"attend": lambda _: None},
+    "trees": {"tree_backward": lambda _: None},
     "rows": {"rotate": lambda *_: None},
 }
 

@@ -42,6 +42,7 @@ def kept_bytes(engine):
 def test_lean_layers_keep_less_and_give_the_same_gradient(architecture, monkeypatch):
     lean_bytes, lean_gradient = kept_bytes(tiny_engine(architecture))
     monkeypatch.setattr(model, "make_lean", lambda module: None)
+    monkeypatch.setattr(model, "fuse_rows", lambda library, module: None)
     stock_bytes, stock_gradient = kept_bytes(tiny_engine(architecture))
     assert lean_bytes < 0.8 * stock_bytes
     assert relative_error(lean_gradient, stock_gradient) < 1e-5

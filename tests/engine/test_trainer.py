@@ -105,7 +105,8 @@ def test_training_and_sampling_get_equal_time(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["gemma3", "gpt_oss"])
-def test_windows_and_sinks_keep_one_mask_and_no_scores(architecture):
+def test_plain_windows_and_sinks_keep_one_mask_and_no_scores(architecture, monkeypatch):
+    monkeypatch.setenv("CC", "false")
     engine = tiny_engine(architecture)
     squares = set()
 

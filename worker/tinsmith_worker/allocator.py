@@ -13,7 +13,6 @@ TUNABLES = [
     "glibc.malloc.tcache_count=0",
     "glibc.malloc.mxfast=0",
     "glibc.malloc.arena_max=1",
-    "glibc.malloc.hugetlb=1",
     # While the model loads, each large block is a mapping of its own, which freeing returns at once.
     "glibc.malloc.mmap_threshold=131072",
 ]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .attention import Attention
 from .cached_attention import CachedAttention, KvCache, Span
+from .cpu.chains import ChainAttention
 from .cpu.decode import cached_attention
 from .model import AdaptedModel
 from .routes import Route, Updates, merge_routes
@@ -52,9 +53,10 @@ class PackedBackend:
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
         # The fast pieces replace these.
         self.tree_attention: TreeAttentionFactory = TreeAttention
-        self.cached_attention: CachedAttentionFactory = (
-            partial(cached_attention, model.cpu_library) if model.cpu_library else CachedAttention
-        )
+        self.cached_attention: CachedAttentionFactory = CachedAttention
+        if model.cpu_library:
+            self.tree_attention = partial(ChainAttention, model.cpu_library)
+            self.cached_attention = partial(cached_attention, model.cpu_library)
         self.replay: Callable[[Sequence[Span], KvCache], Tensor | None] | None = None
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:

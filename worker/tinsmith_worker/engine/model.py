@@ -89,7 +89,7 @@ class AdaptedModel:
                 self.sites.append(Site(name, "unembed" if module is head else _part(name), *matrix.shape[::-1]))
                 self.stock.set_submodule(name, LoraLinear(name, weight, self.router))
         if library:
-            self.router.prepare = GroupedLora(self.sites)
+            self.router.prepare = GroupedLora(library, self.sites)
             if type(embedding) is nn.Embedding:
                 table = self.stock.get_output_embeddings().frozen
                 if embedding.weight is not head.weight:

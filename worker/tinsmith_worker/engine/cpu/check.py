@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,11 +12,14 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from ..adapter import Adapter, Layout, LoraSpec, Site
-from ..attention import LayerRules
+from ..attention import Attention, LayerRules
 from ..cached_attention import CachedAttention, KvCache, Span
 from ..errors import EngineError
 from ..lora import lora_linear
-from ..routes import LoopedUpdates, Route
+from ..routes import LoopedUpdates, Route, Updates
+from ..tree import pack
+from ..tree_attention import TreeAttention
+from .chains import ChainAttention
 from .decode import DecodeAttention
 from .grouped import GroupedLora
 from .library import Library, build
@@ -48,7 +51,7 @@ def checked_library() -> Library | None:
 def check(library: Library) -> None:
     """The sizes leave a remainder in every loop."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    for compare in (_products, _adapters, _attention, _rows):
+    for compare in (_products, _adapters, _trees, _attention, _rows):
         for ours, expected in compare(library, random):
             if not (error := float((ours - expected).abs().max() / expected.abs().max())) < 1e-5:
                 raise EngineError(f"{compare.__name__[1:]}: results differ from torch's by {error:.2g} of their size")
@@ -64,13 +67,34 @@ def _products(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor
 def _adapters(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
     site = Site("probe", "mlp", 277, 293)
     small, large = (Adapter(own, random(own.size)) for own in (Layout(LoraSpec(rank), [site]) for rank in (3, 33)))
-    routes = [Route(0, 2, small), Route(2, 3, None), Route(3, 101, large)]
-    x, weight = random(101, site.inputs), PanelWeight(library, random(site.outputs, site.inputs), None)
-    ours, expected = (
-        lora_linear(x, weight, updates.at(site.name, len(x)))
-        for updates in (GroupedLora([site])(routes), LoopedUpdates(routes))
-    )
-    yield ours, expected
+    x, dy = random(101, site.inputs).requires_grad_(), random(101, site.outputs)
+    weight = PanelWeight(library, random(site.outputs, site.inputs), None)
+
+    @torch.enable_grad()
+    def results(prepare: Callable[[Sequence[Route]], Updates]) -> list[Tensor]:
+        gradient = large.zeros_like()
+        updates = prepare([Route(0, 2, small), Route(2, 3, None), Route(3, 101, large, gradient)])
+        y = lora_linear(x, weight, updates.at(site.name, len(x)))
+        return [y, *torch.autograd.grad(y, x, dy), gradient.flat]
+
+    yield from zip(results(GroupedLora(library, [site])), results(LoopedUpdates), strict=True)
+
+
+def _trees(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    stem = np.arange(150)
+    forest = pack([[stem, np.r_[stem[:140], 0, 1, 2], np.r_[stem[:9], stem[:55]]], [stem[:1]]])
+    size = len(forest.tokens)
+    q, k, v = (random(size, heads, width).requires_grad_() for heads, width in [(4, 19), (2, 19), (2, 19)])
+    dy = random(size, 4, 19)
+
+    @torch.enable_grad()
+    def results(attention: Attention, rules: LayerRules) -> list[Tensor]:
+        y = attention(nn.Identity(), q, k, v, rules)
+        return [y, *torch.autograd.grad(y, (q, k, v), dy)]
+
+    twins = ChainAttention(library, forest, q.device), TreeAttention(forest, q.device)
+    for rules in (LayerRules(None, None, None, None), LayerRules(0.4, 13, None, None)):
+        yield from zip(*(results(twin, rules) for twin in twins), strict=True)
 
 
 def _attention(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,4 +1,4 @@
-"""Calls `attention.c` for passes in which every sequence adds one token."""
+"""Calls `decode.c` for passes in which every sequence adds one token."""
 
 import ctypes
 from collections.abc import Sequence

@@ -9,22 +9,23 @@ from torch import Tensor
 
 from ..adapter import Site
 from ..routes import LoopedUpdate, Route, Update, require_row_count, terms_at
-from .library import require_floats
+from .library import Library, require_floats
 from .panels import PanelWeight
 
 # These two repeat `products.c`.
 BLOCK_ROWS = 96
-SHARE = np.dtype([("start", "i8"), ("rows", "i8"), ("rank", "i8"), ("a", "i8"), ("b", "i8"), ("scale", "f8")])
+SHARE = np.dtype([*((name, "i8") for name in ("start", "rows", "rank", "a", "b", "da", "db")), ("scale", "f8")])
 
 
 class GroupedLora:
     """Prepares a pass's routes. Every adapter's layout must have been made from `sites`."""
 
-    def __init__(self, sites: Sequence[Site]) -> None:
+    def __init__(self, library: Library, sites: Sequence[Site]) -> None:
+        self._library = library
         self._sites = {site.name: (index, site) for index, site in enumerate(sites)}
 
     def __call__(self, routes: Sequence[Route]) -> "_GroupedUpdates":
-        return _GroupedUpdates(self._sites, routes)
+        return _GroupedUpdates(self._library, self._sites, routes)
 
 
 class _Table(NamedTuple):
@@ -38,8 +39,8 @@ class _Table(NamedTuple):
 
 
 class _GroupedUpdates:
-    def __init__(self, sites: dict[str, tuple[int, Site]], routes: Sequence[Route]) -> None:
-        self._sites, self.routes = sites, routes
+    def __init__(self, library: Library, sites: dict[str, tuple[int, Site]], routes: Sequence[Route]) -> None:
+        self._library, self._sites, self.routes = library, sites, routes
         self._max_rank = max((route.adapter.layout.spec.rank for route in routes if route.adapter), default=0)
         self._tables: dict[int, _Table] = {}
 
@@ -53,7 +54,8 @@ class _GroupedUpdates:
             scratch = torch.empty(row_count, self._max_rank, dtype=torch.float32)
             table = self._tables[row_count] = _Table(row_count, shares, addresses.tolist(), scratch)
         index, own = self._sites[site]
-        return GroupedUpdate(self.routes, own, table, table.addresses[index]) if table.addresses[index] else None
+        address = table.addresses[index]
+        return GroupedUpdate(self._library, self.routes, own, table, address) if address else None
 
     def _shares(self, row_count: int) -> np.ndarray:
         """`[sites, blocks of rows]`."""
@@ -71,6 +73,9 @@ class _GroupedUpdates:
             own["start"], own["rows"] = starts, np.minimum(min(end, row_count) - starts, BLOCK_ROWS)
             own["rank"], own["scale"] = (layout.offsets[:, :1] >= 0) * layout.spec.rank, layout.spec.scale
             own["a"], own["b"] = np.hsplit(flat.data_ptr() + 4 * layout.offsets, 2)
+            if route.gradient is not None:
+                require_floats(route.gradient.flat, layout.size)
+                own["da"], own["db"] = np.hsplit(route.gradient.flat.data_ptr() + 4 * layout.offsets, 2)
             columns.append(own)
         return np.hstack(columns)
 
@@ -78,6 +83,7 @@ class _GroupedUpdates:
 class GroupedUpdate(NamedTuple):
     """An `Update` that can also run inside the base weight's own product."""
 
+    library: Library
     routes: Sequence[Route]
     site: Site
     table: _Table
@@ -85,20 +91,25 @@ class GroupedUpdate(NamedTuple):
 
     def forward_with(self, weight: PanelWeight, x: Tensor, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
         """The layer's result and, with `keep`, what `backward` needs."""
-        _, site, table, address = self
+        _, _, site, table, address = self
         if (x.numel(), weight.inputs, weight.outputs) != (table.rows * site.inputs, site.inputs, site.outputs):
             raise ValueError(f"{site.name} was prepared for other sizes")
         low = torch.empty_like(table.scratch) if keep else table.scratch
-        y = weight.forward(x, (address, table.shares.shape[1], low.data_ptr(), low.shape[1]))
-        return y, [low[term.rows, : len(term.a)] for term in self._looped.terms] if keep else ()
+        return weight.forward(x, (address, table.shares.shape[1], low.data_ptr(), low.shape[1])), [low]
 
     def forward(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
-        return self._looped.forward(x, y)
+        low, terms = torch.empty_like(self.table.scratch), terms_at(self.routes, self.site.name, self.table.rows)
+        for term, own in zip(terms, LoopedUpdate(terms).forward(x, y), strict=True):
+            low[term.rows, : own.shape[1]] = own
+        return [low]
 
     def backward(self, x: Tensor, saved: Sequence[Tensor], dy: Tensor, dx: Tensor | None) -> None:
-        # A training pass has few routes of many rows, on which torch's products do well.
-        self._looped.backward(x, saved, dy, dx)
-
-    @property
-    def _looped(self) -> LoopedUpdate:
-        return LoopedUpdate(terms_at(self.routes, self.site.name, self.table.rows))
+        library, _, site, table, address = self
+        tensors = x.contiguous(), saved[0], dy.contiguous(), dx, table.scratch
+        inputs, rank, outputs = site.inputs, table.scratch.shape[1], site.outputs
+        for tensor, width in zip(tensors, (inputs, rank, outputs, inputs, rank), strict=True):
+            if tensor is not None and require_floats(tensor, width) != table.rows:
+                raise ValueError(f"{site.name} was prepared for other sizes")
+        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
+        sizes = table.shares.shape[1], inputs, rank, outputs
+        library.functions.adapters_backward(*addresses, address, *sizes, torch.get_num_threads())

@@ -13,9 +13,19 @@ from torch import Tensor
 
 from ..errors import EngineError
 
-SOURCES = [str(Path(__file__).with_name(name)) for name in ("products.c", "attention.c", "rows.c")]
-FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-ARGUMENT_COUNTS = {"forward": 9, "backward": 5, "attend": 1, "normalize": 8, "rotate": 9}
+SOURCES = sorted(map(str, Path(__file__).parent.glob("*.c")))
+FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
+FLAGS += ["-Wl,-Bsymbolic"]  # Another library in the process may export the same plain names.
+ARGUMENT_COUNTS = {
+    "forward": 9,
+    "backward": 5,
+    "adapters_backward": 11,
+    "attend": 1,
+    "tree_forward": 1,
+    "tree_backward": 1,
+    "normalize": 8,
+    "rotate": 9,
+}
 
 
 @dataclass(frozen=True)

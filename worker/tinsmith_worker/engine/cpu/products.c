@@ -1,107 +1,12 @@
-/* Float32 matrix products for frozen weights and their adapters.
+/* A linear layer's products with its frozen weight and its adapters.
  *
- * The right side of a product is read in panels of WIDTH columns, each `[depth][WIDTH]`. A wide panel holds floats.
- * A narrow one holds bfloat16, with columns `j` and `j + LANES` in the low and high half of word `j`.
- * Every sum runs in one fixed order, so a row's result depends on neither its batch nor the thread count.
  * Work is handed out dynamically, because the cores of a shared host do not run at one speed.
  */
-#include <string.h>
+#include "tiles.h"
 
-#include "vectors.h"
-
-#define WIDTH (2 * LANES)
-#define TILE_ROWS 6          /* Twelve sums, two vectors of weights and two spares fill sixteen registers. */
-#define BLOCK_ROWS 96        /* Rows that stay in the second-level cache while the panels go by. */
-#define TURNED_ROWS 576      /* Rows that share the cost of transposing a panel. */
-#define DEPTH 256            /* A panel that is built on the way stays in the first-level cache. */
-#define PREFETCH_BYTES 16384
-#define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
-
-typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float Panel[DEPTH][WIDTH] __attribute__((aligned(64)));
-
-/* `y = x panel`, or `y += x panel`, of which the first `columns` are kept. */
-typedef struct {
-    const float *x;
-    number x_stride;
-    const void *panel;
-    number depth;
-    float *y;
-    number y_stride, columns;
-    int add;
-} Product;
-
-INLINE void load(const void *panel, number k, int narrow, floats *low, floats *high) {
-    if (narrow) {
-        words pairs = ((const words *)panel)[k];
-        *low = (floats)(pairs << 16), *high = (floats)(pairs & 0xffff0000);
-    } else {
-        *low = ((const floats *)panel)[2 * k], *high = ((const floats *)panel)[2 * k + 1];
-    }
-}
-
-INLINE void tile(Product p, int rows, int narrow) {
-    floats sums[TILE_ROWS][2] = {0};
-    for (number k = 0; k < p.depth; k++) {
-        floats low, high;
-        load(p.panel, k, narrow, &low, &high);
-        __builtin_prefetch((const char *)p.panel + k * WIDTH * (narrow ? 2 : 4) + PREFETCH_BYTES, 0, 2);
-#pragma GCC unroll 6
-        for (int i = 0; i < rows; i++) {
-            sums[i][0] += p.x[i * p.x_stride + k] * low;
-            sums[i][1] += p.x[i * p.x_stride + k] * high;
-        }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
-        floats *y = (floats *)(p.y + i * p.y_stride);
-        if (p.add) y[0] += sums[i][0], y[1] += sums[i][1];
-        else y[0] = sums[i][0], y[1] = sums[i][1];
-    }
-}
-
-static void any_tile(Product p, int rows, int narrow) {
-#define CASE(n) case n: narrow ? tile(p, n, 1) : tile(p, n, 0); break;
-    switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
-}
-
-static void edge_tile(Product p, int rows, int narrow) {
-    float whole[TILE_ROWS][WIDTH];
-    any_tile((Product){p.x, p.x_stride, p.panel, p.depth, whole[0], WIDTH, WIDTH, 0}, rows, narrow);
-    for (int i = 0; i < rows; i++, p.y += p.y_stride)
-        for (int j = 0; j < p.columns; j++) p.y[j] = p.add ? p.y[j] + whole[i][j] : whole[i][j];
-}
-
-static void multiply(Product p, int rows, int narrow) {
-    /* Tiles of like height: a last one of one or two rows would wait on its own sums. */
-    for (int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS; tiles; tiles--) {
-        int own = rows / tiles;
-        (p.columns == WIDTH ? any_tile : edge_tile)(p, own, narrow);
-        p.x += own * p.x_stride, p.y += own * p.y_stride, rows -= own;
-    }
-}
-
-/* `panel[k][j] = scale * matrix[j][k]`, with zeros past `columns`. */
-INLINE void transpose(float (*restrict panel)[WIDTH], const float *restrict matrix, number stride, number depth,
-                      number columns, float scale) {
-    number done = 0;
-    if (columns < WIDTH) memset(panel, 0, depth * sizeof *panel);
-    else
-        for (; done + 4 <= depth; done += 4)
-#pragma GCC unroll 8
-            for (int j = 0; j < WIDTH; j += 4) {
-                const float *from = matrix + j * stride + done;
-                four a = *(four *)from, b = *(four *)(from + stride);
-                four c = *(four *)(from + 2 * stride), d = *(four *)(from + 3 * stride);
-                four ac = ZIP(a, c, 0), bd = ZIP(b, d, 0), ac2 = ZIP(a, c, 2), bd2 = ZIP(b, d, 2);
-                *(four *)&panel[done][j] = scale * ZIP(ac, bd, 0);
-                *(four *)&panel[done + 1][j] = scale * ZIP(ac, bd, 2);
-                *(four *)&panel[done + 2][j] = scale * ZIP(ac2, bd2, 0);
-                *(four *)&panel[done + 3][j] = scale * ZIP(ac2, bd2, 2);
-            }
-    for (number k = done; k < depth; k++)
-        for (number j = 0; j < columns; j++) panel[k][j] = scale * matrix[j * stride + k];
-}
+#define BLOCK_ROWS 96   /* Rows that stay in the second-level cache while the panels go by. */
+#define TURNED_ROWS 576 /* Rows that share the cost of transposing a panel. */
+#define STRIP 96        /* An adapter's inputs or outputs that make one piece of work. */
 
 /* `[outputs][inputs]`, held as the panels of its transpose. The last panel is padded. */
 typedef struct {
@@ -113,52 +18,39 @@ typedef struct {
 typedef struct {
     number start, rows, rank;
     const float *a, *b;
+    float *da, *db; /* Null where no gradient is wanted. */
     double scale;
 } Share;
 
 INLINE const char *weights_from(Weight w, number place) { return w.panels + place * (w.narrow ? 2 : 4); }
 
-/* `low = x A'` for the share's rows, and WIDTH ranks from `first`. */
-static void shrink(Share s, number first, const float *x, number inputs, float *low, number max_rank) {
-    Panel panel;
-    for (number k = 0; k < inputs && first < s.rank; k += DEPTH) {
-        Product p = {x + s.start * inputs + k, inputs, panel, MIN(DEPTH, inputs - k),
-                     low + s.start * max_rank + first, max_rank, MIN(WIDTH, s.rank - first), k > 0};
-        transpose(panel, s.a + first * inputs + k, inputs, p.depth, p.columns, 1);
-        multiply(p, s.rows, 0);
-    }
-}
-
-/* `y += scale * low B'` for the share's rows, and WIDTH outputs from `first`. */
-static void expand(Share s, number first, const float *low, number max_rank, float *y, number outputs) {
-    Panel panel;
-    for (number k = 0; k < s.rank; k += DEPTH) {
-        Product p = {low + s.start * max_rank + k, max_rank, panel, MIN(DEPTH, s.rank - k),
-                     y + s.start * outputs + first, outputs, MIN(WIDTH, outputs - first), 1};
-        transpose(panel, s.b + first * s.rank + k, s.rank, p.depth, p.columns, s.scale);
-        multiply(p, s.rows, 0);
-    }
-}
-
-/* `y = x W'`, plus what the shares add. A row of `low` has room for the largest rank. */
+/* `y = x W' + scale * low B'` and `low = x A'`. A row of `low` has room for the largest rank. */
 void forward(const Weight *weight, const float *x, float *y, number rows, number threads, const Share *shares,
              number count, float *low, number max_rank) {
     const Weight w = *weight;
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for schedule(dynamic) collapse(2) nowait
-        for (number i = 0; i < count; i++)
-            for (number first = 0; first < max_rank; first += WIDTH) shrink(shares[i], first, x, w.inputs, low, max_rank);
+#pragma omp for schedule(dynamic) nowait
+        for (number i = 0; i < count; i++) {
+            Share s = shares[i];
+            product(low + s.start * max_rank, max_rank, 0, 1, ROWS(x + s.start * w.inputs, w.inputs),
+                    TURNED(s.a, w.inputs), s.rows, w.inputs, s.rank);
+        }
 #pragma omp for schedule(guided) collapse(2)
         for (number row = 0; row < rows; row += BLOCK_ROWS)
             for (number first = 0; first < w.outputs; first += WIDTH) {
-                Product p = {x + row * w.inputs, w.inputs, weights_from(w, first * w.inputs), w.inputs,
+                Product p = {ROWS(x + row * w.inputs, w.inputs), weights_from(w, first * w.inputs), w.inputs,
                              y + row * w.outputs + first, w.outputs, MIN(WIDTH, w.outputs - first), 0};
                 multiply(p, MIN(BLOCK_ROWS, rows - row), w.narrow);
             }
-#pragma omp for schedule(guided, 8) collapse(2) nowait
+#pragma omp for schedule(guided) collapse(2) nowait
         for (number i = 0; i < count; i++)
-            for (number first = 0; first < w.outputs; first += WIDTH) expand(shares[i], first, low, max_rank, y, w.outputs);
+            for (number first = 0; first < w.outputs; first += STRIP) {
+                Share s = shares[i];
+                product(y + s.start * w.outputs + first, w.outputs, 1, s.scale,
+                        ROWS(low + s.start * max_rank, max_rank), TURNED(s.b + first * s.rank, s.rank), s.rows, s.rank,
+                        MIN(STRIP, w.outputs - first));
+            }
     }
 }
 
@@ -179,10 +71,44 @@ void backward(const Weight *weight, const float *dy, float *dx, number rows, num
                         load(weights_from(w, place), MIN(k, columns - 1), w.narrow, &square[k][0], &square[k][1]);
                         __builtin_prefetch(weights_from(w, place + (WIDTH + k) * WIDTH), 0, 2);
                     }
-                    transpose(turned + n, (float *)square, WIDTH, WIDTH, WIDTH, 1);
+                    fill(turned + n, TURNED((float *)square, WIDTH), WIDTH, WIDTH, 1);
                 }
-                Product p = {dy + row * w.outputs + start, w.outputs, turned, depth,
+                Product p = {ROWS(dy + row * w.outputs + start, w.outputs), turned, depth,
                              dx + row * w.inputs + first, w.inputs, columns, start > 0};
                 multiply(p, MIN(TURNED_ROWS, rows - row), 0);
             }
+}
+
+/* Adds the adapters' part to `dx`, unless that is null, and to their own gradients. `dlow` is scratch. */
+void adapters_backward(const float *x, const float *low, const float *dy, float *dx, float *dlow, const Share *shares,
+                       number count, number inputs, number max_rank, number outputs, number threads) {
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(dynamic) nowait
+        for (number i = 0; i < count; i++) {
+            Share s = shares[i];
+            product(dlow + s.start * max_rank, max_rank, 0, s.scale, ROWS(dy + s.start * outputs, outputs),
+                    ROWS(s.b, s.rank), s.rows, outputs, s.rank);
+        }
+        /* Shares may have one gradient, so a thread takes a strip of it through all of them. */
+#pragma omp for schedule(dynamic)
+        for (number first = 0; first < outputs; first += STRIP)
+            for (const Share *s = shares; s < shares + count; s++)
+                if (s->db)
+                    product(s->db + first * s->rank, s->rank, 1, s->scale,
+                            TURNED(dy + s->start * outputs + first, outputs), ROWS(low + s->start * max_rank, max_rank),
+                            MIN(STRIP, outputs - first), s->rows, s->rank);
+#pragma omp for schedule(dynamic) nowait
+        for (number first = 0; first < inputs; first += STRIP)
+            for (const Share *s = shares; s < shares + count; s++) {
+                number columns = MIN(STRIP, inputs - first), corner = s->start * inputs + first;
+                const float *own = dlow + s->start * max_rank;
+                if (s->da && s->rank)
+                    product(s->da + first, inputs, 1, 1, TURNED(own, max_rank), ROWS(x + corner, inputs), s->rank,
+                            s->rows, columns);
+                if (dx)
+                    product(dx + corner, inputs, 1, 1, ROWS(own, max_rank), ROWS(s->a + first, inputs), s->rows,
+                            s->rank, columns);
+            }
+    }
 }

@@ -57,7 +57,8 @@ static void attend_head(const Decode p, number row, number head) {
         }
         float keep = expf(before - best);
         total *= keep;
-        for (int j = 0; j < count; j++) total += scores[j] = expf(scores[j] - best);
+#pragma omp simd reduction(+ : total)
+        for (int j = 0; j < count; j++) total += scores[j] = decay(scores[j] - best);
         blend(out, keep, scores, values, count, p.value_size);
     }
     for (number d = 0; d < p.value_size; d++) out[d] /= total;
