@@ -59,7 +59,9 @@ class Suite(ExitStack):
     def measure(
         self, ours: Job, peers: Mapping[str, Job] | None = None, warm_up: bool = True
     ) -> dict[str, Measurement]:
-        jobs = {OURS: ours, **(peers if peers and self.settings.peers else {})}
+        """A side whose title begins as ours does is a variant of it, and no peer."""
+        others = {title: job for title, job in (peers or {}).items() if self.settings.peers or title.startswith(OURS)}
+        jobs = {OURS: ours, **others}
         with ExitStack() as own:
             owner, processes = (self, self._kept) if self.settings.smoke else (own, {})
             for place, job in enumerate(jobs.values()):

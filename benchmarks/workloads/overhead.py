@@ -10,10 +10,8 @@ def overhead(suite: Suite) -> Result:
     trips = suite.measure(Job("ours.round_trips.run", model=suite.tiny_model, round_trips=count, steps=suite.turns))[
         OURS
     ]
-    if "rl-step" in suite.results:
-        steps = suite.results["rl-step"].measurements[OURS]
-    else:
-        steps = suite.measure(Job("ours.alone.rl", model=suite.model, groups=groups, steps=suite.prompts(groups)))[OURS]
+    # Without a peer: while one takes its turn, our snapshots would be written for free.
+    steps = suite.measure(Job("ours.alone.rl", model=suite.model, groups=groups, steps=suite.prompts(groups)))[OURS]
     figures = [
         Figure(f"{name}, less compute", [1000 * seconds for seconds in trips.each(f"{name}_overhead")], "ms")
         for name in ("forward_backward", "optim_step", "sample")

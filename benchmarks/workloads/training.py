@@ -11,6 +11,8 @@ from ..work import Groups
 
 GRPO = "TRL GRPOTrainer"
 SFT = "TRL SFTTrainer"
+FRUGAL_OPTION = "--activation-mib=32"
+FRUGAL = f"{OURS} {FRUGAL_OPTION}"
 
 RL_STEP_MICRO_BATCH = 1
 """On two cores, 2 was the fastest of 2, 4, 8 and 32. Training on one group then took 24.5 and 22.8 s with 2, and 21.0
@@ -27,10 +29,16 @@ would change which rows a step holds. `loss_type="chunked_nll"` is another name 
 
 
 def rl_step(suite: Suite) -> Result:
-    result = _rl(suite, suite.sizes.rl_step, RL_STEP_MICRO_BATCH, speed_up=5)
-    ours, peer = result.measurements[OURS], result.measurements.get(GRPO)
-    share = 100 * ours.peak_bytes / peer.peak_bytes if peer else None
-    result.targets.append(Target("Peak memory against TRL's", share, "at most", 50, "%"))
+    result = _rl(suite, suite.sizes.rl_step, RL_STEP_MICRO_BATCH, speed_up=5, frugal=True)
+    sides, peer = result.measurements, result.measurements.get(GRPO)
+    shares = [100 * sides[title].peak_bytes / peer.peak_bytes if peer else None for title in (OURS, FRUGAL)]
+    result.targets.extend(
+        [
+            Target("Peak memory against TRL's", shares[0], "at most", 50, "%"),
+            _speed_up(sides, GRPO, 5, FRUGAL),
+            Target(f"Peak memory with {FRUGAL_OPTION}", shares[1], "at most", 50, "%"),
+        ]
+    )
     return result
 
 
@@ -67,9 +75,12 @@ def sft(suite: Suite) -> Result:
     )
 
 
-def _rl(suite: Suite, groups: Groups, micro_batch: int, speed_up: float) -> Result:
+def _rl(suite: Suite, groups: Groups, micro_batch: int, speed_up: float, frugal: bool = False) -> Result:
     work = {"model": suite.model, "groups": groups, "steps": suite.prompts(groups)}
-    sides = suite.measure(Job("ours.alone.rl", **work), {GRPO: Job("trl_grpo.run", micro_batch=micro_batch, **work)})
+    others = {GRPO: Job("trl_grpo.run", micro_batch=micro_batch, **work)}
+    if frugal:
+        others[FRUGAL] = Job("ours.alone.rl", options=[FRUGAL_OPTION], **work)
+    sides = suite.measure(Job("ours.alone.rl", **work), others)
     for side in sides.values():
         side.require("generated_tokens", [groups.generated_tokens] * suite.settings.repeats)
         side.require("loss_tokens", [groups.generated_tokens] * suite.settings.repeats)
@@ -85,6 +96,8 @@ def _step_times(sides: Mapping[str, Measurement], flops: float) -> list[Figure]:
     return [Figure(title, side.each("seconds"), "s", side.peak_bytes, flops) for title, side in sides.items()]
 
 
-def _speed_up(sides: Mapping[str, Measurement], peer: str, bound: float) -> Target:
-    ratio = sides[peer].median("seconds") / sides[OURS].median("seconds") if peer in sides else None
-    return Target("Speed against TRL's", ratio, "at least", bound, "x")
+def _speed_up(sides: Mapping[str, Measurement], peer: str, bound: float, ours: str = OURS) -> Target:
+    ratio = sides[peer].median("seconds") / sides[ours].median("seconds") if peer in sides else None
+    return Target(
+        "Speed against TRL's" if ours == OURS else f"Speed with {FRUGAL_OPTION}", ratio, "at least", bound, "x"
+    )

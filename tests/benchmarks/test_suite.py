@@ -54,7 +54,7 @@ def test_every_workload(model, tmp_path, capsys):
     def readings(name, key):
         return [side["repeats"][0][key] for side in results[name]["measurements"].values()]
 
-    assert readings("rl-step", "tokens") == [2 * 4 * (12 + 3)] * 2
+    assert readings("rl-step", "tokens") == [2 * 4 * (12 + 3)] * 3
     assert readings("long-replies", "loss_tokens") == [4 * 6] * 2
     assert readings("sft", "loss_tokens") == [sum(n + 1 for n in range(2, 10))] * 2
     assert readings("open-runs", "difference") == [0]
