@@ -34,12 +34,19 @@ class Inputs:
 
     def gsm8k_rows(self, count: int, path: Path) -> list[Row]:
         """Without the chat template, whose system prompt would be a shared prefix."""
-        lines = [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+        lines = [(n, line) for n, line in enumerate(path.read_bytes().splitlines(), 1) if line.strip()]
         if len(lines) < count:
             raise BenchmarkError(f"{path} has {len(lines)} rows, and the steps need {count} different ones")
-        records = [json.loads(line) for line in lines[:count]]
-        end = self._tokenizer.eos_token_id
-        return [Row(self._encode(each["question"] + "\n"), [*self._encode(each["answer"]), end]) for each in records]
+        rows, end = [], self._tokenizer.eos_token_id
+        for number, line in lines[:count]:
+            try:
+                record = json.loads(line)
+                question, answer = record["question"] + "\n", record["answer"] + ""
+            except (ValueError, LookupError, TypeError) as error:
+                problem = f"{type(error).__name__}: {error}"
+                raise BenchmarkError(f"{path}:{number} needs a JSON question and answer as text ({problem})") from None
+            rows.append(Row(self._encode(question), [*self._encode(answer), end]))
+        return rows
 
     def _words_of(self, tokens: int) -> Tokens:
         return self._chance.choices(self._words, k=tokens)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.support.engines import random_learner, run, sample_job, sft_job, tiny_engine, tokens
 from tests.support.models import tiny_model
@@ -21,7 +23,9 @@ from tinsmith_worker.engine.cpu.check import check
 from tinsmith_worker.engine.cpu.grouped import GroupedLora
 from tinsmith_worker.engine.cpu.library import ARGUMENT_COUNTS, build
 from tinsmith_worker.engine.cpu.panels import PanelEmbedding, PanelWeight
+from tinsmith_worker.engine.cpu.rows import rotate
 from tinsmith_worker.engine.lora import lora_linear
+from tinsmith_worker.engine.rotation import rotation_by
 from tinsmith_worker.engine.routes import LoopedUpdates, merge_routes
 from tinsmith_worker.engine.tree import pack
 from tinsmith_worker.engine.tree_attention import TreeAttention
@@ -95,6 +99,18 @@ def test_tree_attention_equals_its_twin(library, groups, window, size):
         y = attention(None, 4 * q, k, v, LayerRules(None, window, None, None))
         results.append([y, *torch.autograd.grad(y, (q, k, v), dy)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_unusual_calls_of_a_rotation_go_to_the_stock_function(library):
+    def stock(q, k=None, cos=None, sin=None):
+        return "alone" if k is None else apply_rotary_pos_emb(q, k, cos, sin)
+
+    fused = rotation_by(partial(rotate, library), stock, 8)
+    q, (cos, sin) = torch.randn(2, 3, 5, 8), torch.randn(2, 2, 5, 8)
+    assert fused(q, cos=cos, sin=sin) == fused(q, None, cos, sin) == "alone"
+    for batch in (1, 2):
+        arguments = q[:batch], q[:batch, :1], cos[:batch], sin[:batch]
+        torch.testing.assert_close(fused(*arguments), stock(*arguments))
 
 
 def test_tensors_that_would_be_read_out_of_bounds_are_refused(library):

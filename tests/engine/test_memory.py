@@ -148,6 +148,13 @@ def test_one_shortage_lowers_the_budgets_once():
     assert passes == [64] + [32] * 4
 
 
+def test_a_shortage_among_many_versions_fails_no_sample_that_fits_alone():
+    engine = tiny_engine(pass_tokens=8, logit_rows=1)
+    limit_rows(last_layer(engine), 12)
+    jobs = [sample_job(tokens(30, i), version=str(i), tenant="many" if i else "one") for i in range(8)]
+    assert [len(result.completions[0].tokens) for result in run(engine, *jobs)] == [8] * 8
+
+
 def test_a_prompt_that_runs_out_of_memory_late_does_not_start_over_for_ever(monkeypatch):
     monkeypatch.setattr(pressure, "CALM_PASSES", 2)
     engine, job = tiny_engine(pass_tokens=16), sample_job(tokens(60))

@@ -23,6 +23,14 @@ def test_a_shared_prompt_is_computed_once_even_across_calls():
     assert passes == [40 + 8 * 4]
 
 
+def test_the_chunks_of_one_call_never_share_a_pass():
+    engine = tiny_engine()
+    passes = count_passes(engine)
+    learner = random_learner(engine)
+    run(engine, sft_job(learner, [tokens(9)]), sft_job(learner, [tokens(8, 1)], first_index=1))
+    assert passes == [8, 7]
+
+
 def test_logits_exist_in_chunks_and_only_where_needed():
     engine = tiny_engine(logit_rows=16)
     rows = []

@@ -79,7 +79,7 @@ def test_one_tenants_endless_work_leaves_a_place_for_another(places):
     asyncio.run(main())
 
 
-def test_a_run_that_does_not_fit_displaces_idle_ones_until_it_does():
+def test_a_run_that_does_not_fit_displaces_idle_ones_and_waits_for_busy_ones():
     class Large(Tracked):
         async def load(self):
             if sum(run.place == "device" for run in idle) > self.beside:
@@ -97,6 +97,12 @@ def test_a_run_that_does_not_fit_displaces_idle_ones_until_it_does():
             await visit(residency, run)
         assert await visit(residency, Large(), beside=1) == "device"
         assert [run.place for run in idle] == ["storage", "storage", "device"]
+        async with residency.turn(idle[2], "busy"):
+            waiting = asyncio.create_task(visit(residency, Large(), beside=0))
+            for _ in range(50):
+                await asyncio.sleep(0)
+            assert not waiting.done()
+        assert await waiting == "device"
         with pytest.raises(MemoryError):
             await visit(residency, Large(), beside=-1)
 

@@ -40,6 +40,9 @@ class Residency:
         self._device: dict[Resident, None] = {}
         self._host: dict[Resident, int] = {}
         self._moving = asyncio.Lock()
+        # For a run that does not fit: what it can wait for, and whether room was made since it tried.
+        self._working: dict[Resident, asyncio.Future[None]] = {}
+        self._displaced = 0
 
     @property
     def contested(self) -> bool:
@@ -54,7 +57,12 @@ class Residency:
                 # A move that is cut short would leave another run's state in no tier.
                 await asyncio.shield(self._make_room(run))
                 await self._load(run)
-            yield
+            self._working[run] = ended = asyncio.get_running_loop().create_future()
+            try:
+                yield
+            finally:
+                del self._working[run]
+                ended.set_result(None)
             self._device[run] = self._device.pop(run)
 
     def remove(self, run: Resident) -> None:
@@ -64,17 +72,22 @@ class Residency:
     async def _load(self, run: Resident) -> None:
         """Places are counted in runs, so a few large ones can fill the device before they fill the places."""
         while True:
+            displaced, working = self._displaced, list(self._working.values())
             try:
                 return await run.load()
             except MemoryError:
-                if not await asyncio.shield(self._displace_idle()):
+                await asyncio.shield(self._displace_idle())
+                if self._displaced != displaced:
+                    continue
+                if not (working := working + list(self._working.values())):
                     raise
+            await asyncio.wait(working, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _displace_idle(self) -> bool:
+    async def _displace_idle(self) -> None:
         async with self._moving:
             if idle := next((other for other in self._device if other not in self._turns), None):
                 await self._displace(idle)
-            return idle is not None
+                self._displaced += 1
 
     async def _make_room(self, run: Resident) -> None:
         async with self._moving:

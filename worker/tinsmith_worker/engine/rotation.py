@@ -45,12 +45,14 @@ def rotation_by(kernel: Kernel, stock: Rotation, size: int) -> Rotation | None:
     if not (torch.equal(quarter_turn, expected) and torch.equal(scaled, x * x)):
         return None
 
-    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def rotate(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if kwargs or len(args) != 4 or not all(map(torch.is_tensor, args)):
+            return stock(*args, **kwargs)
+        q, k, cos, sin = args
         shape = q.shape
         packed = len(shape) == k.dim() == 4 and shape[0] == k.shape[0] == 1 and shape[3] % 2 == 0
-        alike = packed and cos.shape == sin.shape == (1, *shape[2:]) == (1, *k.shape[2:])
-        if args or kwargs or not (alike and q.dtype == k.dtype):
-            return stock(q, k, cos, sin, *args, **kwargs)
+        if not (packed and cos.shape == sin.shape == (1, *shape[2:]) == (1, *k.shape[2:]) and q.dtype == k.dtype):
+            return stock(*args)
         cos, sin = cos.contiguous(), sin.contiguous()
         if not torch.is_grad_enabled():
             return _turn(kernel, q, k, cos, sin, back=False)

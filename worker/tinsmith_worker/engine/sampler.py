@@ -53,7 +53,8 @@ class Sampler:
             whole = False
             self._fail(plan, error)
         # Larger passes must wait for these, or one that never fits would start over for ever.
-        self._stalled = {s: row for s, row in self._stalled.items() if s.next_row == row and not s.job.future.done()}
+        stalled = self._stalled.items()
+        self._stalled = {s: row for s, row in stalled if s.next_row == row and not (s.finished or s.job.future.done())}
         if not whole:
             self.scheduler.reset()
         elif not self._stalled:
@@ -65,10 +66,11 @@ class Sampler:
             rows = sum(span.rows for _, span in plan)
             used = {"logit_rows": min(self._pressure.budgets.logit_rows, rows)}
             if rows > len(plan):
-                used["pass_tokens"] = rows
+                used["pass_tokens"] = min(self._pressure.budgets.pass_tokens, rows)
             if rows <= 2 * len(plan):
                 used["max_sequences"] = len(plan)
-            if self._pressure.shrink(**used):  # The samples keep their tokens, and go on in smaller passes.
+            if self._pressure.shrink(**used) or self._pressure.shrink(max_sequences=len(plan)):
+                # The samples keep their tokens, and go on in smaller passes.
                 self._stalled |= {sample: sample.next_row for sample, _ in plan}
                 return
             self._pressure.forget()

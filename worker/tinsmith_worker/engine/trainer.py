@@ -66,7 +66,7 @@ class Trainer:
         self._leader = pieces[0].job.learner
         room = self._pressure.budgets.pass_tokens - pieces[0].tokens if self._checked.backend.shares else 0
         for queue in [*others, first]:
-            while queue and queue[0].tokens <= room and queue[0].job.backward == pieces[0].job.backward:
+            while queue and queue[0].tokens <= room and _may_join(queue[0].job, pieces):
                 pieces.append(queue.popleft())
                 room -= pieces[-1].tokens
         return pieces
@@ -151,3 +151,9 @@ class Trainer:
                 del self._queues[tenant]
         if not self._queues:
             self._leader = None
+
+
+def _may_join(job: TrainJob, pieces: Sequence[Piece]) -> bool:
+    # A call's later chunks arrive at their own pace, which must not decide how its sums are rounded.
+    follows = job.first_index and any(p.job is not job and p.job.learner is job.learner for p in pieces)
+    return job.backward == pieces[0].job.backward and not follows
