@@ -7,6 +7,7 @@ import torch
 from tinsmith_store.lease import Lease
 from tinsmith_store.store import Store
 
+from .allocator import return_freed_memory
 from .engine import LoraSpec
 from .engine.pressure import is_out_of_memory
 from .engine_thread import EngineThread
@@ -74,3 +75,4 @@ class HeldState:
         self.snapshot()
         await self.writes.flush()
         self._state = None
+        await asyncio.to_thread(return_freed_memory)  # Or the holes that states leave in the heap would add up.
