@@ -12,6 +12,7 @@ from .v1 import common_pb2 as pb
 from .v1 import runs_pb2
 
 MAX_MESSAGE_BYTES = 64 << 20
+ERROR_TRAILER = "tinsmith-error-bin"
 KEY_PATTERN = re.compile(r"tml-[!-~]{1,250}")
 
 _DTYPES: dict[pb.Dtype.ValueType, np.dtype] = {

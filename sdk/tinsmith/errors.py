@@ -30,7 +30,7 @@ class BadRequestError(TinsmithError, ValueError):
 
 
 class AuthenticationError(TinsmithError):
-    """The API key is missing or unknown."""
+    """The API key is missing, unknown, expired or revoked."""
 
     code, status = pb.ERROR_CODE_AUTHENTICATION, grpc.StatusCode.UNAUTHENTICATED
 
@@ -59,6 +59,35 @@ class RequestFailedError(TinsmithError):
     code, status = pb.ERROR_CODE_REQUEST_FAILED, grpc.StatusCode.FAILED_PRECONDITION
 
 
+class RequestCancelledError(RequestFailedError):
+    """The call was cancelled, and had no effect."""
+
+    code = pb.ERROR_CODE_CANCELLED
+
+
+class QuotaExceededError(TinsmithError):
+    """One of the tenant's quotas has no room for the request."""
+
+    code, status = pb.ERROR_CODE_QUOTA_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED
+
+    def __init__(
+        self, message: str, request_id: str | None = None, *, limit: int = 0, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message, request_id)
+        self.limit = limit
+        self.retry_after = retry_after
+        """Seconds until there may be room, or None if waiting will not make any."""
+
+    def to_proto(self) -> pb.Error:
+        return pb.Error(code=self.code, message=self.message, limit=self.limit, retry_after_seconds=self.retry_after)
+
+
+class RateLimitError(QuotaExceededError):
+    """Too much at once. The SDK waits and sends the request again."""
+
+    code = pb.ERROR_CODE_RATE_LIMITED
+
+
 class APIConnectionError(TinsmithError, ConnectionError):
     """The service stayed out of reach, or unable to answer, through every retry."""
 
@@ -82,12 +111,18 @@ _SENT = (
     NotFoundError,
     ConflictError,
     RequestFailedError,
+    RequestCancelledError,
+    QuotaExceededError,
+    RateLimitError,
     APIConnectionError,
 )
 
 
 def from_proto(error: pb.Error, request_id: str | None = None) -> TinsmithError:
     kind = next((kind for kind in _SENT if kind.code == error.code), InternalServerError)
+    if issubclass(kind, QuotaExceededError):
+        retry_after = error.retry_after_seconds if error.HasField("retry_after_seconds") else None
+        return kind(error.message, request_id, limit=error.limit, retry_after=retry_after)
     return kind(error.message, request_id)
 
 

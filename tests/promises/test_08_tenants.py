@@ -8,7 +8,7 @@ import tinsmith
 from tests.support.engines import tokens
 from tests.support.services import ADAM, batch, close, probe, sft_datum, train, wait_for
 from tinsmith._transport import encode
-from tinsmith.v1 import sampling_pb2
+from tinsmith.v1 import admin_pb2, sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.tables import ApiKey, Tenant
 
@@ -43,7 +43,7 @@ def test_every_call_refuses_another_tenants_ids_and_a_wrong_key(service, client,
         "ListModels": pb.ListModelsRequest(),
         "GetTokenizer": pb.GetTokenizerRequest(base_model=model),
         "ListRuns": pb.ListRunsRequest(),
-        "CreateApiKey": pb.CreateApiKeyRequest(tenant="intruder"),
+        "CreateApiKey": admin_pb2.CreateApiKeyRequest(tenant="intruder"),
     }
     assert {*foreign, *without_ids, "SampleStream"} == set(
         pb.DESCRIPTOR.services_by_name["TinsmithService"].methods_by_name

@@ -10,7 +10,7 @@ from .._wire import CheckpointPath
 from ..errors import BadRequestError
 from ..futures import APIFuture
 from ..types import CheckpointsListResponse, Cursor, GetServerCapabilitiesResponse, TrainingRun, TrainingRunsResponse
-from ..v1 import common_pb2
+from ..v1 import admin_pb2, common_pb2
 from ..v1 import service_pb2 as pb
 from ._twins import awaited_twin
 
@@ -90,7 +90,7 @@ class RestClient:
     def create_api_key(self, tenant: str) -> APIFuture[str]:
         """Make a key for a tenant, and the tenant if it is new. Needs an admin key. The key is shown only once."""
         return self._start(
-            lambda: self._call(self._stub.CreateApiKey, build(pb.CreateApiKeyRequest, tenant=tenant)).key
+            lambda: self._call(self._stub.CreateApiKey, build(admin_pb2.CreateApiKeyRequest, tenant=tenant)).key
         )
 
     def _start(self, work: Callable[[], T]) -> APIFuture[T]:

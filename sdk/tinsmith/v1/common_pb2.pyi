@@ -62,6 +62,12 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """UNAVAILABLE: send the same request again later."""
     ERROR_CODE_INTERNAL: _ErrorCode.ValueType  # 8
     """INTERNAL: the fault is the service's."""
+    ERROR_CODE_QUOTA_EXCEEDED: _ErrorCode.ValueType  # 9
+    """RESOURCE_EXHAUSTED: a quota is used up."""
+    ERROR_CODE_RATE_LIMITED: _ErrorCode.ValueType  # 10
+    """RESOURCE_EXHAUSTED: too much at once. Send the same request again after `retry_after_seconds`."""
+    ERROR_CODE_CANCELLED: _ErrorCode.ValueType  # 11
+    """The operation was cancelled and had no effect."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why one operation or sample failed. A whole call fails with the gRPC status named here."""
@@ -83,6 +89,12 @@ ERROR_CODE_UNAVAILABLE: ErrorCode.ValueType  # 7
 """UNAVAILABLE: send the same request again later."""
 ERROR_CODE_INTERNAL: ErrorCode.ValueType  # 8
 """INTERNAL: the fault is the service's."""
+ERROR_CODE_QUOTA_EXCEEDED: ErrorCode.ValueType  # 9
+"""RESOURCE_EXHAUSTED: a quota is used up."""
+ERROR_CODE_RATE_LIMITED: ErrorCode.ValueType  # 10
+"""RESOURCE_EXHAUSTED: too much at once. Send the same request again after `retry_after_seconds`."""
+ERROR_CODE_CANCELLED: ErrorCode.ValueType  # 11
+"""The operation was cancelled and had no effect."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final
@@ -124,19 +136,34 @@ class Error(_message.Message):
 
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_SECONDS_FIELD_NUMBER: _builtins.int
     code: Global___ErrorCode.ValueType
     message: _builtins.str
+    limit: _builtins.int
+    """The quota that refused the request."""
+    retry_after_seconds: _builtins.float
+    """When that quota may have room. Absent if waiting will not make any."""
     def __init__(
         self,
         *,
         code: Global___ErrorCode.ValueType = ...,
         message: _builtins.str = ...,
+        limit: _builtins.int | None = ...,
+        retry_after_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "_retry_after_seconds", b"_retry_after_seconds", "limit", b"limit", "retry_after_seconds", b"retry_after_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "_retry_after_seconds", b"_retry_after_seconds", "code", b"code", "limit", b"limit", "message", b"message", "retry_after_seconds", b"retry_after_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
+    _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
+    _WhichOneofReturnType__retry_after_seconds: _TypeAlias = _typing.Literal["retry_after_seconds"]  # noqa: Y015
+    _WhichOneofArgType__retry_after_seconds: _TypeAlias = _typing.Literal["_retry_after_seconds", b"_retry_after_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retry_after_seconds) -> _WhichOneofReturnType__retry_after_seconds | None: ...
 
 Global___Error: _TypeAlias = Error  # noqa: Y015
 

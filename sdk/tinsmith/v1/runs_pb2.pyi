@@ -142,6 +142,7 @@ class Run(_message.Message):
     LAST_REQUEST_TIME_FIELD_NUMBER: _builtins.int
     LAST_CHECKPOINT_FIELD_NUMBER: _builtins.int
     LAST_SAMPLER_CHECKPOINT_FIELD_NUMBER: _builtins.int
+    RELEASE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     base_model: _builtins.str
     owner: _builtins.str
@@ -162,6 +163,10 @@ class Run(_message.Message):
     def last_sampler_checkpoint(self) -> Global___Checkpoint:
         """The newest sampler checkpoint, if any."""
 
+    @_builtins.property
+    def release_time(self) -> _timestamp_pb2.Timestamp:
+        """Since when it has not counted as open, because its client left or fell silent. It can be resumed."""
+
     def __init__(
         self,
         *,
@@ -174,10 +179,11 @@ class Run(_message.Message):
         last_request_time: _timestamp_pb2.Timestamp | None = ...,
         last_checkpoint: Global___Checkpoint | None = ...,
         last_sampler_checkpoint: Global___Checkpoint | None = ...,
+        release_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "release_time", b"release_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "create_time", b"create_time", "id", b"id", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "owner", b"owner", "user_metadata", b"user_metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "create_time", b"create_time", "id", b"id", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "owner", b"owner", "release_time", b"release_time", "user_metadata", b"user_metadata"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -154,6 +154,7 @@ class SampleRequest(_message.Message):
     TOPK_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TOPK_SAMPLE_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_LAST_N_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     sampler_id: _builtins.str
     num_samples: _builtins.int
     """Default 1."""
@@ -164,6 +165,8 @@ class SampleRequest(_message.Message):
     """Return this many of the likeliest tokens at each sampled position."""
     prompt_logprobs_last_n: _builtins.int
     """Score only the prompt's last tokens, so that the others can come from the cache."""
+    request_id: _builtins.str
+    """Any unique text. The same request sent again within an hour draws the same tokens and is counted once."""
     @_builtins.property
     def prompt(self) -> _common_pb2.Tensor:
         """Token ids."""
@@ -181,10 +184,11 @@ class SampleRequest(_message.Message):
         topk_prompt_logprobs: _builtins.int = ...,
         topk_sample_logprobs: _builtins.int = ...,
         prompt_logprobs_last_n: _builtins.int | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_num_samples", b"_num_samples", "_prompt_logprobs_last_n", b"_prompt_logprobs_last_n", "num_samples", b"num_samples", "params", b"params", "prompt", b"prompt", "prompt_logprobs_last_n", b"prompt_logprobs_last_n"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_samples", b"_num_samples", "_prompt_logprobs_last_n", b"_prompt_logprobs_last_n", "include_prompt_logprobs", b"include_prompt_logprobs", "num_samples", b"num_samples", "params", b"params", "prompt", b"prompt", "prompt_logprobs_last_n", b"prompt_logprobs_last_n", "sampler_id", b"sampler_id", "topk_prompt_logprobs", b"topk_prompt_logprobs", "topk_sample_logprobs", b"topk_sample_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_samples", b"_num_samples", "_prompt_logprobs_last_n", b"_prompt_logprobs_last_n", "include_prompt_logprobs", b"include_prompt_logprobs", "num_samples", b"num_samples", "params", b"params", "prompt", b"prompt", "prompt_logprobs_last_n", b"prompt_logprobs_last_n", "request_id", b"request_id", "sampler_id", b"sampler_id", "topk_prompt_logprobs", b"topk_prompt_logprobs", "topk_sample_logprobs", b"topk_sample_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__num_samples: _TypeAlias = _typing.Literal["num_samples"]  # noqa: Y015
     _WhichOneofArgType__num_samples: _TypeAlias = _typing.Literal["_num_samples", b"_num_samples"]  # noqa: Y015

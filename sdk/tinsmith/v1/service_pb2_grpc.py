@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tinsmith.v1 import admin_pb2 as tinsmith_dot_v1_dot_admin__pb2
 from tinsmith.v1 import sampling_pb2 as tinsmith_dot_v1_dot_sampling__pb2
 from tinsmith.v1 import service_pb2 as tinsmith_dot_v1_dot_service__pb2
 
@@ -29,6 +30,7 @@ if _version_not_supported:
 class TinsmithServiceStub:
     """The job API. Every call needs the metadata `authorization: Bearer KEY`, and sees only the objects of
     that key's tenant. A request with a field that the server does not know is refused.
+    A call that the service fails carries its `Error` in the trailer `tinsmith-error-bin`.
     """
 
     def __init__(self, channel):
@@ -67,6 +69,11 @@ class TinsmithServiceStub:
                 request_serializer=tinsmith_dot_v1_dot_service__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_service__pb2.ListRunsResponse.FromString,
                 _registered_method=True)
+        self.ReleaseRun = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ReleaseRun',
+                request_serializer=tinsmith_dot_v1_dot_service__pb2.ReleaseRunRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_service__pb2.ReleaseRunResponse.FromString,
+                _registered_method=True)
         self.DeleteRun = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/DeleteRun',
                 request_serializer=tinsmith_dot_v1_dot_service__pb2.DeleteRunRequest.SerializeToString,
@@ -81,6 +88,11 @@ class TinsmithServiceStub:
                 '/tinsmith.v1.TinsmithService/WaitOperations',
                 request_serializer=tinsmith_dot_v1_dot_service__pb2.WaitOperationsRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_service__pb2.WaitOperationsResponse.FromString,
+                _registered_method=True)
+        self.CancelOperations = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/CancelOperations',
+                request_serializer=tinsmith_dot_v1_dot_service__pb2.CancelOperationsRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_service__pb2.CancelOperationsResponse.FromString,
                 _registered_method=True)
         self.ListCheckpoints = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/ListCheckpoints',
@@ -107,16 +119,62 @@ class TinsmithServiceStub:
                 request_serializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamResponse.FromString,
                 _registered_method=True)
+        self.CreateTenant = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/CreateTenant',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.CreateTenantRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.CreateTenantResponse.FromString,
+                _registered_method=True)
+        self.ListTenants = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ListTenants',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.ListTenantsRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListTenantsResponse.FromString,
+                _registered_method=True)
+        self.SetQuotas = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/SetQuotas',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.SetQuotasRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.SetQuotasResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/GetUsage',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.ListAuditEvents = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ListAuditEvents',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.ListAuditEventsRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListAuditEventsResponse.FromString,
+                _registered_method=True)
+        self.ListWorkers = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ListWorkers',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.ListWorkersRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListWorkersResponse.FromString,
+                _registered_method=True)
         self.CreateApiKey = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/CreateApiKey',
-                request_serializer=tinsmith_dot_v1_dot_service__pb2.CreateApiKeyRequest.SerializeToString,
-                response_deserializer=tinsmith_dot_v1_dot_service__pb2.CreateApiKeyResponse.FromString,
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyResponse.FromString,
+                _registered_method=True)
+        self.ListApiKeys = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ListApiKeys',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.ListApiKeysRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListApiKeysResponse.FromString,
+                _registered_method=True)
+        self.ExpireApiKey = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ExpireApiKey',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.ExpireApiKeyRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.ExpireApiKeyResponse.FromString,
+                _registered_method=True)
+        self.RevokeApiKey = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/RevokeApiKey',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.RevokeApiKeyRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.RevokeApiKeyResponse.FromString,
                 _registered_method=True)
 
 
 class TinsmithServiceServicer:
     """The job API. Every call needs the metadata `authorization: Bearer KEY`, and sees only the objects of
     that key's tenant. A request with a field that the server does not know is refused.
+    A call that the service fails carries its `Error` in the trailer `tinsmith-error-bin`.
     """
 
     def ListModels(self, request, context):
@@ -161,6 +219,13 @@ class TinsmithServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReleaseRun(self, request, context):
+        """Say that the writer is done for now, so that the run no longer counts as open. Its next use reopens it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteRun(self, request, context):
         """End a run: its waiting operations fail and its unnamed samplers close.
         """
@@ -170,7 +235,8 @@ class TinsmithServiceServicer:
 
     def SubmitOperations(self, request, context):
         """Append to a run's journal. Once this returns, the operations survive any crash. Send the next
-        bundle after that; sending the same one again is harmless.
+        bundle after that; sending the same one again is harmless. After ERROR_CODE_RATE_LIMITED the
+        first operations may have been taken, so send the same bundle again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -178,6 +244,13 @@ class TinsmithServiceServicer:
 
     def WaitOperations(self, request, context):
         """Return as soon as one of the operations has ended, or at the timeout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelOperations(self, request, context):
+        """Operations that have not ended fail and have no effect, even if a worker has started them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -218,8 +291,71 @@ class TinsmithServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateTenant(self, request, context):
+        """Make a tenant, unless it exists. For operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTenants(self, request, context):
+        """The caller's tenant, or for an operator all of them, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetQuotas(self, request, context):
+        """For operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Tokens and stored bytes, for each key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAuditEvents(self, request, context):
+        """Newest first. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWorkers(self, request, context):
+        """For operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateApiKey(self, request, context):
-        """Make a key, and its tenant if that is new. Needs an admin key.
+        """For admins. An operator's call also makes the tenant if that is new.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListApiKeys(self, request, context):
+        """Newest first. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExpireApiKey(self, request, context):
+        """Set when a key stops working, in place of any earlier date. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeApiKey(self, request, context):
+        """Stop a key at once and for good. What it has queued still runs. For admins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -258,6 +394,11 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     request_deserializer=tinsmith_dot_v1_dot_service__pb2.ListRunsRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_service__pb2.ListRunsResponse.SerializeToString,
             ),
+            'ReleaseRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseRun,
+                    request_deserializer=tinsmith_dot_v1_dot_service__pb2.ReleaseRunRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_service__pb2.ReleaseRunResponse.SerializeToString,
+            ),
             'DeleteRun': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteRun,
                     request_deserializer=tinsmith_dot_v1_dot_service__pb2.DeleteRunRequest.FromString,
@@ -272,6 +413,11 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     servicer.WaitOperations,
                     request_deserializer=tinsmith_dot_v1_dot_service__pb2.WaitOperationsRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_service__pb2.WaitOperationsResponse.SerializeToString,
+            ),
+            'CancelOperations': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelOperations,
+                    request_deserializer=tinsmith_dot_v1_dot_service__pb2.CancelOperationsRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_service__pb2.CancelOperationsResponse.SerializeToString,
             ),
             'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
                     servicer.ListCheckpoints,
@@ -298,10 +444,55 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     request_deserializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamResponse.SerializeToString,
             ),
+            'CreateTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateTenant,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.CreateTenantRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.CreateTenantResponse.SerializeToString,
+            ),
+            'ListTenants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTenants,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListTenantsRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.ListTenantsResponse.SerializeToString,
+            ),
+            'SetQuotas': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetQuotas,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.SetQuotasRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.SetQuotasResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.GetUsageRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'ListAuditEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAuditEvents,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListAuditEventsRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.ListAuditEventsResponse.SerializeToString,
+            ),
+            'ListWorkers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWorkers,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListWorkersRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.ListWorkersResponse.SerializeToString,
+            ),
             'CreateApiKey': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateApiKey,
-                    request_deserializer=tinsmith_dot_v1_dot_service__pb2.CreateApiKeyRequest.FromString,
-                    response_serializer=tinsmith_dot_v1_dot_service__pb2.CreateApiKeyResponse.SerializeToString,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyResponse.SerializeToString,
+            ),
+            'ListApiKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListApiKeys,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListApiKeysRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.ListApiKeysResponse.SerializeToString,
+            ),
+            'ExpireApiKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpireApiKey,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.ExpireApiKeyRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.ExpireApiKeyResponse.SerializeToString,
+            ),
+            'RevokeApiKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeApiKey,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.RevokeApiKeyRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.RevokeApiKeyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -314,6 +505,7 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
 class TinsmithService:
     """The job API. Every call needs the metadata `authorization: Bearer KEY`, and sees only the objects of
     that key's tenant. A request with a field that the server does not know is refused.
+    A call that the service fails carries its `Error` in the trailer `tinsmith-error-bin`.
     """
 
     @staticmethod
@@ -479,6 +671,33 @@ class TinsmithService:
             _registered_method=True)
 
     @staticmethod
+    def ReleaseRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ReleaseRun',
+            tinsmith_dot_v1_dot_service__pb2.ReleaseRunRequest.SerializeToString,
+            tinsmith_dot_v1_dot_service__pb2.ReleaseRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DeleteRun(request,
             target,
             options=(),
@@ -549,6 +768,33 @@ class TinsmithService:
             '/tinsmith.v1.TinsmithService/WaitOperations',
             tinsmith_dot_v1_dot_service__pb2.WaitOperationsRequest.SerializeToString,
             tinsmith_dot_v1_dot_service__pb2.WaitOperationsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelOperations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/CancelOperations',
+            tinsmith_dot_v1_dot_service__pb2.CancelOperationsRequest.SerializeToString,
+            tinsmith_dot_v1_dot_service__pb2.CancelOperationsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -695,6 +941,168 @@ class TinsmithService:
             _registered_method=True)
 
     @staticmethod
+    def CreateTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/CreateTenant',
+            tinsmith_dot_v1_dot_admin__pb2.CreateTenantRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.CreateTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTenants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ListTenants',
+            tinsmith_dot_v1_dot_admin__pb2.ListTenantsRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.ListTenantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetQuotas(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/SetQuotas',
+            tinsmith_dot_v1_dot_admin__pb2.SetQuotasRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.SetQuotasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/GetUsage',
+            tinsmith_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAuditEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ListAuditEvents',
+            tinsmith_dot_v1_dot_admin__pb2.ListAuditEventsRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.ListAuditEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWorkers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ListWorkers',
+            tinsmith_dot_v1_dot_admin__pb2.ListWorkersRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def CreateApiKey(request,
             target,
             options=(),
@@ -709,8 +1117,89 @@ class TinsmithService:
             request,
             target,
             '/tinsmith.v1.TinsmithService/CreateApiKey',
-            tinsmith_dot_v1_dot_service__pb2.CreateApiKeyRequest.SerializeToString,
-            tinsmith_dot_v1_dot_service__pb2.CreateApiKeyResponse.FromString,
+            tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListApiKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ListApiKeys',
+            tinsmith_dot_v1_dot_admin__pb2.ListApiKeysRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.ListApiKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpireApiKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ExpireApiKey',
+            tinsmith_dot_v1_dot_admin__pb2.ExpireApiKeyRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.ExpireApiKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeApiKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/RevokeApiKey',
+            tinsmith_dot_v1_dot_admin__pb2.RevokeApiKeyRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.RevokeApiKeyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from tinsmith.v1 import admin_pb2 as _admin_pb2
 from tinsmith.v1 import sampling_pb2 as _sampling_pb2
 from tinsmith.v1 import service_pb2 as _service_pb2
 import abc as _abc_1
@@ -30,6 +31,7 @@ GRPC_VERSION: str
 class TinsmithServiceStub:
     """The job API. Every call needs the metadata `authorization: Bearer KEY`, and sees only the objects of
     that key's tenant. A request with a field that the server does not know is refused.
+    A call that the service fails carries its `Error` in the trailer `tinsmith-error-bin`.
     """
 
     @_typing.overload
@@ -48,14 +50,19 @@ class TinsmithServiceStub:
     """Describe a run."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_service_pb2.ListRunsRequest, _service_pb2.ListRunsResponse]
     """Newest first."""
+    ReleaseRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ReleaseRunRequest, _service_pb2.ReleaseRunResponse]
+    """Say that the writer is done for now, so that the run no longer counts as open. Its next use reopens it."""
     DeleteRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _service_pb2.DeleteRunResponse]
     """End a run: its waiting operations fail and its unnamed samplers close."""
     SubmitOperations: _grpc.UnaryUnaryMultiCallable[_service_pb2.SubmitOperationsRequest, _service_pb2.SubmitOperationsResponse]
     """Append to a run's journal. Once this returns, the operations survive any crash. Send the next
-    bundle after that; sending the same one again is harmless.
+    bundle after that; sending the same one again is harmless. After ERROR_CODE_RATE_LIMITED the
+    first operations may have been taken, so send the same bundle again.
     """
     WaitOperations: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitOperationsRequest, _service_pb2.WaitOperationsResponse]
     """Return as soon as one of the operations has ended, or at the timeout."""
+    CancelOperations: _grpc.UnaryUnaryMultiCallable[_service_pb2.CancelOperationsRequest, _service_pb2.CancelOperationsResponse]
+    """Operations that have not ended fail and have no effect, even if a worker has started them."""
     ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_service_pb2.ListCheckpointsRequest, _service_pb2.ListCheckpointsResponse]
     """Newest first."""
     DeleteCheckpoint: _grpc.UnaryUnaryMultiCallable[_service_pb2.DeleteCheckpointRequest, _service_pb2.DeleteCheckpointResponse]
@@ -66,13 +73,32 @@ class TinsmithServiceStub:
     """Sample one prompt. Hanging up frees the work."""
     SampleStream: _grpc.StreamStreamMultiCallable[_service_pb2.SampleStreamRequest, _service_pb2.SampleStreamResponse]
     """Sample many prompts, and get each outcome when it is ready. Hanging up frees the work."""
-    CreateApiKey: _grpc.UnaryUnaryMultiCallable[_service_pb2.CreateApiKeyRequest, _service_pb2.CreateApiKeyResponse]
-    """Make a key, and its tenant if that is new. Needs an admin key."""
+    CreateTenant: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateTenantRequest, _admin_pb2.CreateTenantResponse]
+    """Make a tenant, unless it exists. For operators."""
+    ListTenants: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListTenantsRequest, _admin_pb2.ListTenantsResponse]
+    """The caller's tenant, or for an operator all of them, by name."""
+    SetQuotas: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetQuotasRequest, _admin_pb2.SetQuotasResponse]
+    """For operators."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetUsageRequest, _admin_pb2.GetUsageResponse]
+    """Tokens and stored bytes, for each key."""
+    ListAuditEvents: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAuditEventsRequest, _admin_pb2.ListAuditEventsResponse]
+    """Newest first. For admins."""
+    ListWorkers: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListWorkersRequest, _admin_pb2.ListWorkersResponse]
+    """For operators."""
+    CreateApiKey: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateApiKeyRequest, _admin_pb2.CreateApiKeyResponse]
+    """For admins. An operator's call also makes the tenant if that is new."""
+    ListApiKeys: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListApiKeysRequest, _admin_pb2.ListApiKeysResponse]
+    """Newest first. For admins."""
+    ExpireApiKey: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ExpireApiKeyRequest, _admin_pb2.ExpireApiKeyResponse]
+    """Set when a key stops working, in place of any earlier date. For admins."""
+    RevokeApiKey: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeApiKeyRequest, _admin_pb2.RevokeApiKeyResponse]
+    """Stop a key at once and for good. What it has queued still runs. For admins."""
 
 @_typing.type_check_only
 class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """The job API. Every call needs the metadata `authorization: Bearer KEY`, and sees only the objects of
     that key's tenant. A request with a field that the server does not know is refused.
+    A call that the service fails carries its `Error` in the trailer `tinsmith-error-bin`.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -88,14 +114,19 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """Describe a run."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_service_pb2.ListRunsRequest, _service_pb2.ListRunsResponse]  # type: ignore[assignment]
     """Newest first."""
+    ReleaseRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ReleaseRunRequest, _service_pb2.ReleaseRunResponse]  # type: ignore[assignment]
+    """Say that the writer is done for now, so that the run no longer counts as open. Its next use reopens it."""
     DeleteRun: _aio.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _service_pb2.DeleteRunResponse]  # type: ignore[assignment]
     """End a run: its waiting operations fail and its unnamed samplers close."""
     SubmitOperations: _aio.UnaryUnaryMultiCallable[_service_pb2.SubmitOperationsRequest, _service_pb2.SubmitOperationsResponse]  # type: ignore[assignment]
     """Append to a run's journal. Once this returns, the operations survive any crash. Send the next
-    bundle after that; sending the same one again is harmless.
+    bundle after that; sending the same one again is harmless. After ERROR_CODE_RATE_LIMITED the
+    first operations may have been taken, so send the same bundle again.
     """
     WaitOperations: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitOperationsRequest, _service_pb2.WaitOperationsResponse]  # type: ignore[assignment]
     """Return as soon as one of the operations has ended, or at the timeout."""
+    CancelOperations: _aio.UnaryUnaryMultiCallable[_service_pb2.CancelOperationsRequest, _service_pb2.CancelOperationsResponse]  # type: ignore[assignment]
+    """Operations that have not ended fail and have no effect, even if a worker has started them."""
     ListCheckpoints: _aio.UnaryUnaryMultiCallable[_service_pb2.ListCheckpointsRequest, _service_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
     """Newest first."""
     DeleteCheckpoint: _aio.UnaryUnaryMultiCallable[_service_pb2.DeleteCheckpointRequest, _service_pb2.DeleteCheckpointResponse]  # type: ignore[assignment]
@@ -106,12 +137,31 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """Sample one prompt. Hanging up frees the work."""
     SampleStream: _aio.StreamStreamMultiCallable[_service_pb2.SampleStreamRequest, _service_pb2.SampleStreamResponse]  # type: ignore[assignment]
     """Sample many prompts, and get each outcome when it is ready. Hanging up frees the work."""
-    CreateApiKey: _aio.UnaryUnaryMultiCallable[_service_pb2.CreateApiKeyRequest, _service_pb2.CreateApiKeyResponse]  # type: ignore[assignment]
-    """Make a key, and its tenant if that is new. Needs an admin key."""
+    CreateTenant: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTenantRequest, _admin_pb2.CreateTenantResponse]  # type: ignore[assignment]
+    """Make a tenant, unless it exists. For operators."""
+    ListTenants: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListTenantsRequest, _admin_pb2.ListTenantsResponse]  # type: ignore[assignment]
+    """The caller's tenant, or for an operator all of them, by name."""
+    SetQuotas: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetQuotasRequest, _admin_pb2.SetQuotasResponse]  # type: ignore[assignment]
+    """For operators."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetUsageRequest, _admin_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Tokens and stored bytes, for each key."""
+    ListAuditEvents: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAuditEventsRequest, _admin_pb2.ListAuditEventsResponse]  # type: ignore[assignment]
+    """Newest first. For admins."""
+    ListWorkers: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListWorkersRequest, _admin_pb2.ListWorkersResponse]  # type: ignore[assignment]
+    """For operators."""
+    CreateApiKey: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateApiKeyRequest, _admin_pb2.CreateApiKeyResponse]  # type: ignore[assignment]
+    """For admins. An operator's call also makes the tenant if that is new."""
+    ListApiKeys: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListApiKeysRequest, _admin_pb2.ListApiKeysResponse]  # type: ignore[assignment]
+    """Newest first. For admins."""
+    ExpireApiKey: _aio.UnaryUnaryMultiCallable[_admin_pb2.ExpireApiKeyRequest, _admin_pb2.ExpireApiKeyResponse]  # type: ignore[assignment]
+    """Set when a key stops working, in place of any earlier date. For admins."""
+    RevokeApiKey: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeApiKeyRequest, _admin_pb2.RevokeApiKeyResponse]  # type: ignore[assignment]
+    """Stop a key at once and for good. What it has queued still runs. For admins."""
 
 class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
     """The job API. Every call needs the metadata `authorization: Bearer KEY`, and sees only the objects of
     that key's tenant. A request with a field that the server does not know is refused.
+    A call that the service fails carries its `Error` in the trailer `tinsmith-error-bin`.
     """
 
     @_abc_1.abstractmethod
@@ -163,6 +213,14 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         """Newest first."""
 
     @_abc_1.abstractmethod
+    def ReleaseRun(
+        self,
+        request: _service_pb2.ReleaseRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.ReleaseRunResponse, _abc.Awaitable[_service_pb2.ReleaseRunResponse]]:
+        """Say that the writer is done for now, so that the run no longer counts as open. Its next use reopens it."""
+
+    @_abc_1.abstractmethod
     def DeleteRun(
         self,
         request: _service_pb2.DeleteRunRequest,
@@ -177,7 +235,8 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.SubmitOperationsResponse, _abc.Awaitable[_service_pb2.SubmitOperationsResponse]]:
         """Append to a run's journal. Once this returns, the operations survive any crash. Send the next
-        bundle after that; sending the same one again is harmless.
+        bundle after that; sending the same one again is harmless. After ERROR_CODE_RATE_LIMITED the
+        first operations may have been taken, so send the same bundle again.
         """
 
     @_abc_1.abstractmethod
@@ -187,6 +246,14 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.WaitOperationsResponse, _abc.Awaitable[_service_pb2.WaitOperationsResponse]]:
         """Return as soon as one of the operations has ended, or at the timeout."""
+
+    @_abc_1.abstractmethod
+    def CancelOperations(
+        self,
+        request: _service_pb2.CancelOperationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_service_pb2.CancelOperationsResponse, _abc.Awaitable[_service_pb2.CancelOperationsResponse]]:
+        """Operations that have not ended fail and have no effect, even if a worker has started them."""
 
     @_abc_1.abstractmethod
     def ListCheckpoints(
@@ -229,11 +296,83 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         """Sample many prompts, and get each outcome when it is ready. Hanging up frees the work."""
 
     @_abc_1.abstractmethod
+    def CreateTenant(
+        self,
+        request: _admin_pb2.CreateTenantRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.CreateTenantResponse, _abc.Awaitable[_admin_pb2.CreateTenantResponse]]:
+        """Make a tenant, unless it exists. For operators."""
+
+    @_abc_1.abstractmethod
+    def ListTenants(
+        self,
+        request: _admin_pb2.ListTenantsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListTenantsResponse, _abc.Awaitable[_admin_pb2.ListTenantsResponse]]:
+        """The caller's tenant, or for an operator all of them, by name."""
+
+    @_abc_1.abstractmethod
+    def SetQuotas(
+        self,
+        request: _admin_pb2.SetQuotasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.SetQuotasResponse, _abc.Awaitable[_admin_pb2.SetQuotasResponse]]:
+        """For operators."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _admin_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GetUsageResponse, _abc.Awaitable[_admin_pb2.GetUsageResponse]]:
+        """Tokens and stored bytes, for each key."""
+
+    @_abc_1.abstractmethod
+    def ListAuditEvents(
+        self,
+        request: _admin_pb2.ListAuditEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListAuditEventsResponse, _abc.Awaitable[_admin_pb2.ListAuditEventsResponse]]:
+        """Newest first. For admins."""
+
+    @_abc_1.abstractmethod
+    def ListWorkers(
+        self,
+        request: _admin_pb2.ListWorkersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListWorkersResponse, _abc.Awaitable[_admin_pb2.ListWorkersResponse]]:
+        """For operators."""
+
+    @_abc_1.abstractmethod
     def CreateApiKey(
         self,
-        request: _service_pb2.CreateApiKeyRequest,
+        request: _admin_pb2.CreateApiKeyRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_service_pb2.CreateApiKeyResponse, _abc.Awaitable[_service_pb2.CreateApiKeyResponse]]:
-        """Make a key, and its tenant if that is new. Needs an admin key."""
+    ) -> _typing.Union[_admin_pb2.CreateApiKeyResponse, _abc.Awaitable[_admin_pb2.CreateApiKeyResponse]]:
+        """For admins. An operator's call also makes the tenant if that is new."""
+
+    @_abc_1.abstractmethod
+    def ListApiKeys(
+        self,
+        request: _admin_pb2.ListApiKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListApiKeysResponse, _abc.Awaitable[_admin_pb2.ListApiKeysResponse]]:
+        """Newest first. For admins."""
+
+    @_abc_1.abstractmethod
+    def ExpireApiKey(
+        self,
+        request: _admin_pb2.ExpireApiKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ExpireApiKeyResponse, _abc.Awaitable[_admin_pb2.ExpireApiKeyResponse]]:
+        """Set when a key stops working, in place of any earlier date. For admins."""
+
+    @_abc_1.abstractmethod
+    def RevokeApiKey(
+        self,
+        request: _admin_pb2.RevokeApiKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RevokeApiKeyResponse, _abc.Awaitable[_admin_pb2.RevokeApiKeyResponse]]:
+        """Stop a key at once and for good. What it has queued still runs. For admins."""
 
 def add_TinsmithServiceServicer_to_server(servicer: TinsmithServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from tinsmith._wire import KEY_PATTERN
 from tinsmith.errors import AuthenticationError, BadRequestError, PermissionDeniedError
-from tinsmith.v1 import service_pb2 as pb
+from tinsmith.v1 import admin_pb2 as pb
 from tinsmith_store.statement import Statement
 from tinsmith_store.store import Store
 from tinsmith_store.tables import ApiKey, Tenant
