@@ -1,0 +1,1 @@
+"""A cluster on one machine, started from installed programs."""
