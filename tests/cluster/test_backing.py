@@ -1,8 +1,13 @@
 import json
 import os
+import signal
 import stat
+import subprocess
+import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import boto3
@@ -14,6 +19,7 @@ from botocore.config import Config
 
 from tinsmith.errors import TinsmithError
 from tinsmith_service.local.backing import CREDENTIALS_FILE, Backing, missing_programs
+from tinsmith_service.local.program import Program
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +43,7 @@ def s3_client(environment):
 def test_servers_listen_on_loopback_only_and_show_no_secret(servers):
     path = servers.folder / CREDENTIALS_FILE
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
-    for program in (servers.postgres, servers.redis, servers.s3):
+    for program in (servers.postgres, servers.redis, servers.s3, servers.s3.master):
         process = psutil.Process(program.process.pid)
         assert {socket.laddr.ip for socket in process.net_connections() if not socket.raddr} == {"127.0.0.1"}
         assert not any(secret in " ".join(process.cmdline()) for secret in json.loads(path.read_text()).values())
@@ -69,3 +75,36 @@ def test_a_crash_loses_only_what_redis_held(servers):
         assert connection.execute("SELECT * FROM kept").fetchall() == [(7,)]
     assert redis.Redis.from_url(environment["TINSMITH_REDIS_URL"]).dbsize() == 0
     assert s3_client(environment).get_object(Bucket="tinsmith", Key="blobs/kept")["Body"].read() == body
+
+
+def test_a_program_that_ends_early_is_reported_with_its_log(tmp_path):
+    program = Program("early", ["sh", "-c", "echo $REASON"], tmp_path / "log", {"REASON": "no room"}, lambda: False)
+    with pytest.raises(TinsmithError, match=r"(?s)early did not start.*no room"):
+        program.start().wait_until_ready()
+
+
+@pytest.mark.parametrize(("on_term", "status"), [("exit 3", 3), ("", -signal.SIGKILL)])
+def test_a_frozen_program_may_stop_in_order_and_is_killed_if_it_does_not(tmp_path, on_term, status):
+    log, script = tmp_path / "log", f"trap '{on_term}' TERM; echo up; while :; do sleep 0.05; done"
+    program = Program("frozen", ["sh", "-c", script], log, ready=lambda: bool(log.read_text()), stop_seconds=1)
+    program.start().wait_until_ready().process.send_signal(signal.SIGSTOP)
+    program.stop()
+    assert program.process.returncode == status
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
+def test_a_program_dies_with_a_parent_that_is_killed(tmp_path):
+    script = """
+import os, pathlib, sys
+from tinsmith_service.local.program import Program
+log, user = pathlib.Path(sys.argv[1]), None if os.geteuid() else "nobody"
+program = Program("child", ["sh", "-c", "echo up; exec sleep 60"], log, ready=lambda: bool(log.read_text()), user=user)
+print(program.start().wait_until_ready().process.pid, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    pid = int(subprocess.run([sys.executable, "-c", script, tmp_path / "log"], stdout=subprocess.PIPE).stdout)
+    deadline = time.monotonic() + 10
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)

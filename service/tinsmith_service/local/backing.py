@@ -83,8 +83,8 @@ class Backing:
             if self._lock:
                 stack.enter_context(self._lock)
                 self._lock = None
-            for server in (self.postgres, self.redis, self.s3):
-                stack.callback(server.stop)
+            for stop in (self.postgres.stop, self.redis.stop, self.s3.close):
+                stack.callback(stop)
 
     def __enter__(self) -> Self:
         return self.start()

@@ -21,9 +21,9 @@ NAME = "tinsmith"
 def find_postgres() -> Path | None:
     """The folder with both initdb and postgres. Debian keeps one for each version, and none of them on PATH."""
     debian = sorted(Path("/usr/lib/postgresql").glob("[0-9]*/bin"), key=lambda path: -float(path.parent.name))
-    for folder in [*os.get_exec_path(), *debian]:
+    for folder in [*map(Path, os.get_exec_path()), *debian]:
         if all(shutil.which(name, path=folder) for name in ("initdb", "postgres")):
-            return Path(folder).absolute()
+            return folder.absolute()
     return None
 
 
@@ -72,7 +72,7 @@ class Postgres(Program):
 
     def _initialize(self) -> None:
         """Under another name, so that a start that is cut short leaves nothing that looks like a database."""
-        draft, password = self._folder / "draft", self._folder / "password"
+        draft, password = self._folder / "draft", self._folder.with_suffix(".password")
         shutil.rmtree(draft, ignore_errors=True)
         write_private(password, self._password)
         try:

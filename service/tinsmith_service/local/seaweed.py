@@ -1,10 +1,13 @@
-"""SeaweedFS on loopback as an S3 server with one bucket: master, volume server, filer and gateway in one process."""
+"""SeaweedFS on loopback, as an S3 server with one bucket."""
 
 import json
 import shutil
+import signal
 import socket
-from contextlib import closing
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Self
 
 import boto3
 from botocore.config import Config
@@ -16,17 +19,21 @@ from .program import LOOPBACK, Program, free_port
 BUCKET = "tinsmith"
 REGION = "us-east-1"
 
-_OPTIONS = {
-    "ip": LOOPBACK,
-    "ip.bind": LOOPBACK,
-    "master.telemetry": "false",
-    "dir": "volumes",
-    "master.dir": "master",
-    # Volumes are files that grow as they are written. With this many, the disk is the only limit.
+_PARTS = ("master", "volume", "filer", "s3")
+_COMMON = {"ip": LOOPBACK, "ip.bind": LOOPBACK, "master.telemetry": "false", "dir": "volumes", "master.dir": "master"}
+_MASTER = {
+    "volume": "false",
+    # The quickest way for a lone master to elect itself.
+    "master.raftHashicorp": "true",
+    "master.heartbeatInterval": "500ms",
+    "master.electionTimeout": "700ms",
     "master.volumeSizeLimitMB": 1024,
+}
+_STORE = {
+    "master": "false",
+    # Volumes are files that grow as they are written. With this many, the disk is the only limit.
     "volume.max": 100_000,
     "volume.minFreeSpace": "64MiB",
-    "volume.preStopSeconds": 0,
     "filer": "true",
     "filer.localSocket": "filer.sock",
     "s3": "true",
@@ -38,20 +45,41 @@ _OPTIONS = {
 
 
 class Seaweed(Program):
+    """The volume server, the filer and the S3 gateway, which between them hold all the data.
+
+    The master is a process of its own and stays up when this one ends, since a new one takes no write for 15 s.
+    """
+
     def __init__(self, folder: Path, log: Path, access_key: str, secret_key: str, signing_key: str) -> None:
-        parts = ("master", "volume", "filer", "s3")
-        ports = {f"{part}.{port}": free_port() for part in parts for port in ("port", "port.grpc")}
-        self._folder, self._port = folder, ports["s3.port"]
-        self.url = f"http://{LOOPBACK}:{self._port}"
+        self._folder, self._ports = folder, {part: (free_port(), free_port()) for part in _PARTS}
         self._access_key, self._secret_key, self._signing_key = access_key, secret_key, signing_key
-        command = ["weed", "-logtostderr", "server", *(f"-{k}={v}" for k, v in (_OPTIONS | ports).items())]
+        self.url = f"http://{LOOPBACK}:{self._ports['s3'][0]}"
         # It would accept the user's own AWS credentials as an administrator's.
         env = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
-        super().__init__("SeaweedFS", command, log, env, self._serves, cwd=folder)
+        # On SIGTERM it closes its volumes while the gateway still answers, with errors and bodies cut short, for up to
+        # 30 s. Whatever it has acknowledged is already with the kernel, so killing it loses nothing.
+        end = signal.SIGKILL
+        self.master = Program("SeaweedFS's master", self._weed(_MASTER), log, env, cwd=folder, stop_signal=end)
+        super().__init__(
+            "SeaweedFS", self._weed(_STORE), log, env, self._serves, cwd=folder, start_seconds=180, stop_signal=end
+        )
+
+    def start(self) -> Self:
+        self.master.start()
+        return super().start()
+
+    def close(self) -> None:
+        """Stops the master too, and removes the sockets that SeaweedFS puts in /tmp whatever its options say."""
+        self.stop()
+        self.master.stop()
+        for part, (_, grpc) in self._ports.items():
+            with suppress(OSError):
+                Path(f"/tmp/seaweedfs-{part}-grpc-{grpc}.sock").unlink()
 
     def prepare(self) -> None:
-        # The master's state names the ports of the last start, and the volumes tell it all it needs.
-        shutil.rmtree(self._folder / "master", ignore_errors=True)
+        if not self.master.running:
+            # Its state names the ports of the last start, and the volumes tell it all that it needs.
+            shutil.rmtree(self._folder / "master", ignore_errors=True)
         for folder in (self._folder, self._folder / "master", self._folder / "volumes"):
             folder.mkdir(mode=0o700, exist_ok=True)
         keys = {"accessKey": self._access_key, "secretKey": self._secret_key}
@@ -70,23 +98,38 @@ class Seaweed(Program):
         for name, text in files.items():
             write_private(self._folder / name, text)
 
+    def _weed(self, options: Mapping[str, object]) -> list[str]:
+        command = ["weed", "-logtostderr", "server", *(f"-{k}={v}" for k, v in {**_COMMON, **options}.items())]
+        for part, (http, grpc) in self._ports.items():
+            command += [f"-{part}.port={http}", f"-{part}.port.grpc={grpc}"]
+        http, grpc = self._ports["master"]
+        return [*command, f"-master.peers={LOOPBACK}:{http}.{grpc}"]
+
     def _serves(self) -> bool:
-        """The port opens before the master knows of any volume, so only an object written and read back is proof."""
+        """The port opens before the master takes writes, so only an object written and read back is proof."""
+        if not self.master.running:
+            raise self.master.failure("has ended")
         try:
-            socket.create_connection((LOOPBACK, self._port), timeout=5).close()
+            socket.create_connection((LOOPBACK, self._ports["s3"][0]), timeout=5).close()
         except OSError:
             # Making a client at every poll would take more processor time than the start does.
             return False
-        client = boto3.Session(self._access_key, self._secret_key, region_name=REGION).client(
-            "s3",
-            endpoint_url=self.url,
-            config=Config(proxies={}, read_timeout=10, retries={"total_max_attempts": 1}),
+        config = Config(
+            proxies={},
+            # If the user's AWS settings say "auto", boto3 would ask EC2's metadata service where it runs.
+            defaults_mode="standard",  # type: ignore[arg-type]
+            read_timeout=2,
+            retries={"total_max_attempts": 1},
         )
+        session = boto3.Session(self._access_key, self._secret_key, region_name=REGION)
+        client = session.client("s3", endpoint_url=self.url, config=config)
         try:
             with closing(client):
                 if not client.list_buckets().get("Buckets"):
                     client.create_bucket(Bucket=BUCKET)
-                client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+                # Twice: a new master lets the write through that makes its first volume, and holds back the next.
+                for _ in range(2):
+                    client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
                 return client.get_object(Bucket=BUCKET, Key="ready")["Body"].read() == b"ready"
         except (BotoCoreError, ClientError):
             return False
