@@ -1,6 +1,7 @@
 """The Tinsmith SDK: write the training loop here, and let the service do the compute."""
 
 from . import types
+from .clients.admin import AdminClient
 from .clients.rest import RestClient
 from .clients.sampling import SamplingClient
 from .clients.service import ServiceClient
@@ -15,6 +16,9 @@ from .errors import (
     InternalServerError,
     NotFoundError,
     PermissionDeniedError,
+    QuotaExceededError,
+    RateLimitError,
+    RequestCancelledError,
     RequestFailedError,
     TinkerError,
     TinsmithError,
@@ -26,12 +30,16 @@ __all__ = [
     "APIConnectionError",
     "APIFuture",
     "APITimeoutError",
+    "AdminClient",
     "AuthenticationError",
     "BadRequestError",
     "ConflictError",
     "InternalServerError",
     "NotFoundError",
     "PermissionDeniedError",
+    "QuotaExceededError",
+    "RateLimitError",
+    "RequestCancelledError",
     "RequestFailedError",
     "RestClient",
     "SamplingClient",

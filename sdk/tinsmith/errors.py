@@ -104,7 +104,7 @@ class APITimeoutError(TinsmithError, TimeoutError):
 
 TinkerError = TinsmithError
 
-_SENT = (
+_SENT: tuple[type[TinsmithError], ...] = (
     BadRequestError,
     AuthenticationError,
     PermissionDeniedError,

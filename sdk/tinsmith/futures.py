@@ -6,9 +6,10 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from .errors import APITimeoutError
+from .errors import APITimeoutError, RequestCancelledError
 
 logger = logging.getLogger("tinsmith")
 
@@ -22,7 +23,9 @@ class Promise(concurrent.futures.Future[T]):
     def __init__(self, waiting_for: Callable[[], str] = lambda: "the service to answer") -> None:
         super().__init__()
         self.waiting_for = waiting_for
-        # An operation in the journal will happen, so a caller who stops waiting must not cancel it.
+        self.stop: Callable[[], None] | None = None
+        """Asks for the work to be cancelled, if it can be."""
+        # A caller who only stops waiting, as asyncio's does, must not cancel anything.
         self.set_running_or_notify_cancel()
 
     def settle(self, compute: Callable[[], T]) -> None:
@@ -31,8 +34,11 @@ class Promise(concurrent.futures.Future[T]):
         except Exception as error:
             self.fail(error)
         else:
-            with suppress(concurrent.futures.InvalidStateError):
-                self.set_result(value)
+            self.keep(value)
+
+    def keep(self, value: T) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self.set_result(value)
 
     def fail(self, error: BaseException) -> None:
         with suppress(concurrent.futures.InvalidStateError):
@@ -44,15 +50,8 @@ class Promise(concurrent.futures.Future[T]):
         other.add_done_callback(lambda _: self.settle(other.result))
 
     def then(self, convert: Callable[[T], U]) -> "Promise[U]":
-        return combine([self], lambda values: convert(values[0]))
-
-    def chain(self, start: Callable[[T], "Promise[U]"]) -> "Promise[U]":
-        """Start more work from this result, and end as that work does."""
-        started = self.then(start)
-        promise: Promise[U] = Promise(started.waiting_for)
-        started.add_done_callback(
-            lambda _: promise.fail(error) if (error := started.exception()) else promise.follow(started.result())
-        )
+        promise = combine([self], lambda values: convert(values[0]))
+        promise.stop = self.stop
         return promise
 
 
@@ -99,7 +98,7 @@ class APIFuture(Generic[T]):
 
     def __init__(self, promise: Promise[T]) -> None:
         self._promise = promise
-        self._was_read = False
+        self._was_read = self._was_cancelled = False
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the result. After `timeout` seconds raise `APITimeoutError`; the work goes on."""
@@ -134,6 +133,18 @@ class APIFuture(Generic[T]):
     def done(self) -> bool:
         return self._promise.done()
 
+    def cancel(self) -> bool:
+        """Ask for a training or sampling call to be cancelled. Returns False if it has ended or is of another kind.
+
+        This does not wait. The future ends in `RequestCancelledError`, or as it would have if the work ends first.
+        After a cancelled `forward_backward`, the next `optim_step` applies nothing and fails.
+        """
+        if self.done() or not self._promise.stop:
+            return False
+        self._was_cancelled = True
+        self._promise.stop()
+        return True
+
     @property
     def waiting_for(self) -> str | None:
         """What holds the call up, in words, or None once it has ended."""
@@ -149,11 +160,12 @@ class APIFuture(Generic[T]):
 
     def __del__(self) -> None:
         if not self._was_read:
-            self._promise.add_done_callback(_warn_of_failure)
+            self._promise.add_done_callback(partial(_warn_of_failure, self._was_cancelled))
 
 
-def _warn_of_failure(promise: concurrent.futures.Future[Any]) -> None:
-    if error := promise.exception():
+def _warn_of_failure(was_cancelled: bool, promise: concurrent.futures.Future[Any]) -> None:
+    error = promise.exception()
+    if error and not (was_cancelled and isinstance(error, RequestCancelledError)):
         logger.warning("a Tinsmith call failed and its future was never read: %s", error)
 
 

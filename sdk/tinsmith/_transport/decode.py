@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import TypeVar
+
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from .. import types
 from .._wire import CheckpointPath, unpack_tensor
 from ..types.sampling import TopLogprobs
-from ..v1 import common_pb2, operations_pb2, runs_pb2, sampling_pb2, service_pb2
+from ..v1 import admin_pb2, common_pb2, operations_pb2, runs_pb2, sampling_pb2, service_pb2
 
 T = TypeVar("T")
+
+ROLES: dict[admin_pb2.Role.ValueType, types.Role] = {
+    admin_pb2.ROLE_ADMIN: "admin",
+    admin_pb2.ROLE_MEMBER: "member",
+    admin_pb2.ROLE_READ_ONLY: "read-only",
+}
 
 
 def batch_output(loss_fn: str, chunks: Sequence[operations_pb2.OperationResult]) -> types.ForwardBackwardOutput:
@@ -71,7 +79,7 @@ def checkpoint(message: runs_pb2.Checkpoint) -> types.Checkpoint:
         time=message.create_time.ToDatetime(UTC),
         size_bytes=message.size_bytes,
         user_metadata=dict(message.user_metadata),
-        expires_at=message.expire_time.ToDatetime(UTC) if message.HasField("expire_time") else None,
+        expires_at=_time_if_set(message.expire_time),
     )
 
 
@@ -85,8 +93,57 @@ def training_run(run: runs_pb2.Run) -> types.TrainingRun:
         last_checkpoint=checkpoint(run.last_checkpoint) if run.last_checkpoint.path else None,
         last_sampler_checkpoint=checkpoint(run.last_sampler_checkpoint) if run.last_sampler_checkpoint.path else None,
         user_metadata=dict(run.user_metadata),
+        released_at=_time_if_set(run.release_time),
     )
 
 
 def cursor(message: common_pb2.Cursor) -> types.Cursor:
     return types.Cursor(message.offset, message.limit, message.total_count)
+
+
+def tenant(message: admin_pb2.Tenant) -> types.Tenant:
+    quotas = types.Quotas(**{field.name: limit for field, limit in message.quotas.ListFields()})
+    return types.Tenant(message.name, quotas, message.create_time.ToDatetime(UTC))
+
+
+def api_key(message: admin_pb2.ApiKey) -> types.ApiKey:
+    return types.ApiKey(
+        key_id=message.id,
+        tenant=message.tenant,
+        role=ROLES.get(message.role, "member"),
+        name=message.name,
+        created_at=message.create_time.ToDatetime(UTC),
+        expires_at=_time_if_set(message.expire_time),
+        revoked_at=_time_if_set(message.revoke_time),
+    )
+
+
+def key_usage(message: admin_pb2.KeyUsage) -> types.KeyUsage:
+    return types.KeyUsage(
+        tenant=message.tenant,
+        key_id=message.key_id,
+        key_name=message.key_name,
+        prefill_tokens=message.prefill_tokens,
+        sampled_tokens=message.sampled_tokens,
+        trained_tokens=message.trained_tokens,
+        stored_bytes=message.stored_bytes,
+    )
+
+
+def audit_event(message: admin_pb2.AuditEvent) -> types.AuditEvent:
+    return types.AuditEvent(
+        time=message.time.ToDatetime(UTC),
+        key_id=message.key_id or None,
+        tenant=message.tenant,
+        action=message.action,
+        target=message.target,
+        details=dict(sorted(message.details.items())),
+    )
+
+
+def worker(message: admin_pb2.Worker) -> types.Worker:
+    return types.Worker(message.id, message.base_model, message.state, message.runs, message.start_time.ToDatetime(UTC))
+
+
+def _time_if_set(time: Timestamp) -> datetime | None:
+    return time.ToDatetime(UTC) if time.ByteSize() else None

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from .._local import DEFAULT_GRPC_PORT, key_link
 from .._wire import KEY_PATTERN, show
 from ..errors import AuthenticationError, BadRequestError
+from .tls import FilePath, read_ca
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -14,13 +15,23 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    target: str
+    host: str
+    port: int
     secure: bool
-    local: bool
     key: str = field(repr=False)
+    ca: bytes | None = field(repr=False)
+    """The certificates to trust, in place of the public ones."""
+
+    @property
+    def target(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def local(self) -> bool:
+        return self.host in LOOPBACK
 
 
-def resolve(base_url: str | None, api_key: str | None) -> Endpoint:
+def resolve(base_url: str | None, api_key: str | None, ca_file: FilePath | None = None) -> Endpoint:
     url = base_url or os.environ.get("TINSMITH_URL") or f"grpc://127.0.0.1:{DEFAULT_GRPC_PORT}"
     try:
         parts = urlsplit(url.strip())
@@ -40,5 +51,15 @@ def resolve(base_url: str | None, api_key: str | None) -> Endpoint:
         raise AuthenticationError(f"no API key for {url}: set TINSMITH_API_KEY or pass api_key{hint}")
     if not KEY_PATTERN.fullmatch(key.strip()):
         raise AuthenticationError("the API key is not valid: keys start with `tml-` and are ASCII without spaces")
-    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    return Endpoint(url, target, parts.scheme == "grpcs", host in LOOPBACK, key.strip())
+    secure = parts.scheme == "grpcs"
+    return Endpoint(url, host, port, secure, key.strip(), _trusted(url, secure, ca_file))
+
+
+def _trusted(url: str, secure: bool, ca_file: FilePath | None) -> bytes | None:
+    if ca_file is not None:
+        if not secure:
+            raise BadRequestError(f"ca_file is given, but {url} does not use TLS: use grpcs://")
+        return read_ca(ca_file, "ca_file")
+    # The variable may be set for another service than this one, which could be the demo's.
+    file = os.environ.get("TINSMITH_CA_FILE")
+    return read_ca(file, "TINSMITH_CA_FILE") if secure and file else None

@@ -1,22 +1,23 @@
 """Carries all of a client's sample requests over one stream, and sends them again if it breaks."""
 
 import itertools
-import queue
+import math
 import threading
-from collections.abc import Iterator
+import time
 
 import grpc
 
-from ..errors import TinsmithError, from_proto
+from ..errors import RateLimitError, TinsmithError, from_proto
 from ..futures import Promise
-from ..v1 import sampling_pb2
+from ..v1 import common_pb2, sampling_pb2
 from ..v1 import service_pb2 as pb
-from .connection import Connection, Retry
+from .connection import Connection
+from .outbox import OpenSample, Outbox
+from .retry import Retry, pause_for, room_for
 from .threads import in_background
 
-BUNDLE_BYTES = 1 << 20
-
-Outbox = queue.SimpleQueue[tuple[int, sampling_pb2.SampleRequest] | None]
+REFUSAL_SECONDS = 0.5
+"""The service does not say when it takes a request. One that it has not refused again by now is taken to be in."""
 
 
 class SampleStream:
@@ -26,77 +27,94 @@ class SampleStream:
         self._connection = connection
         self._ids = itertools.count()
         self._lock = threading.Lock()
-        self._open: dict[int, tuple[sampling_pb2.SampleRequest, Promise[sampling_pb2.SampleResponse]]] = {}
+        self._open: dict[int, OpenSample] = {}
         self._outbox: Outbox | None = None
         self._waiting_for: dict[str, str] = {}
+        self._retry = Retry(connection)
 
-    def submit(self, request: sampling_pb2.SampleRequest) -> Promise[sampling_pb2.SampleResponse]:
-        sampler_id = request.sampler_id
-        promise: Promise[sampling_pb2.SampleResponse] = Promise(
-            lambda: self._connection.trouble or self._waiting_for.get(sampler_id, "the service to generate it")
-        )
+    def submit(self, request: sampling_pb2.SampleRequest, promise: Promise[sampling_pb2.SampleResponse]) -> None:
+        """To cancel the request, fail its promise."""
+        if promise.done():
+            return
         with self._lock:
             id_ = next(self._ids)
-            self._open[id_] = request, promise
+            self._open[id_] = sample = OpenSample(id_, request, promise)
             if self._outbox is None:
-                self._outbox = queue.SimpleQueue()
+                self._outbox = Outbox()
                 in_background(self._run)
-            self._outbox.put((id_, request))
-        return promise
+            self._outbox.send(sample)
+        promise.waiting_for = lambda: self._why_open(id_)
+        promise.add_done_callback(lambda _: self._forget(id_))
+
+    def _why_open(self, id_: int) -> str:
+        if (sample := self._open.get(id_)) is None:
+            return "its result to be read"
+        held_up = sample.held_up if time.monotonic() < sample.sent_at + REFUSAL_SECONDS else None
+        said = self._waiting_for.get(sample.request.sampler_id, "the service to generate it")
+        return self._connection.trouble or self._retry.held_up or held_up or said
+
+    def _forget(self, id_: int) -> None:
+        with self._lock:
+            if self._open.pop(id_, None) and self._outbox:
+                self._outbox.cancel(id_)
+                if not self._open:
+                    self._outbox.close()  # A request that comes after this is sent again on the next stream.
 
     def _run(self) -> None:
-        retry = Retry(self._connection)
+        self._retry = Retry(self._connection)
         while True:
             with self._lock:
                 if not self._open:
                     self._outbox, self._waiting_for = None, {}
                     return
                 self._outbox = outbox = Outbox()
-                for id_, (request, _) in self._open.items():
-                    outbox.put((id_, request))
+                for sample in self._open.values():
+                    outbox.send(sample)
             try:
                 try:
-                    self._exchange(outbox, retry)
+                    self._exchange(outbox)
                 except (grpc.RpcError, ValueError) as error:
-                    retry.pause_or_raise(error)
+                    self._retry.pause_or_raise(error)
             except TinsmithError as error:
                 with self._lock:
                     failed, self._open = self._open, {}
-                for _, promise in failed.values():
-                    promise.fail(error)
-                retry = Retry(self._connection)
+                for sample in failed.values():
+                    sample.promise.fail(error)
+                self._retry = Retry(self._connection)
 
-    def _exchange(self, outbox: Outbox, retry: Retry) -> None:
+    def _exchange(self, outbox: Outbox) -> None:
         """Returns when nothing is open."""
         try:
-            responses = self._connection.stub.SampleStream(_bundles(outbox), metadata=self._connection.metadata)
+            responses = self._connection.stub.SampleStream(outbox.bundles(), metadata=self._connection.metadata)
             for response in responses:
-                retry.succeeded()
+                self._retry.succeeded()
                 self._waiting_for = dict(response.waiting_for)
-                with self._lock:
-                    ended = [(self._open.pop(id_)[1], outcome) for id_, outcome in response.outcomes.items()]
-                for promise, outcome in ended:
+                for sample, outcome in self._sort_out(response, outbox):
                     if outcome.HasField("error"):
-                        promise.fail(from_proto(outcome.error))
+                        sample.promise.fail(from_proto(outcome.error))
                     else:
-                        promise.set_result(outcome.response)
+                        sample.promise.keep(outcome.response)
                 if not self._open:
                     responses.cancel()  # A request that slips in now is sent again on the next stream.
                     return
         finally:
-            outbox.put(None)
+            outbox.close()
 
-
-def _bundles(outbox: Outbox) -> Iterator[pb.SampleStreamRequest]:
-    """Whatever has gathered while the last bundle was being sent."""
-    bundle, size = pb.SampleStreamRequest(), 0
-    while entry := outbox.get():
-        id_, request = entry
-        if size and size + request.ByteSize() > BUNDLE_BYTES:
-            yield bundle
-            bundle, size = pb.SampleStreamRequest(), 0
-        bundle.requests[id_].CopyFrom(request)
-        size += request.ByteSize()
-        if outbox.empty():
-            yield bundle
-            bundle, size = pb.SampleStreamRequest(), 0
+    def _sort_out(
+        self, response: pb.SampleStreamResponse, outbox: Outbox
+    ) -> list[tuple[OpenSample, sampling_pb2.SampleOutcome]]:
+        """Returns the requests that have ended. Those that met a rate limit go back to the outbox."""
+        ended, now = [], time.monotonic()
+        with self._lock:
+            for id_, outcome in response.outcomes.items():
+                if (sample := self._open.get(id_)) is None:  # It was cancelled.
+                    continue
+                if outcome.error.code == common_pb2.ERROR_CODE_RATE_LIMITED:
+                    refusal = from_proto(outcome.error)
+                    assert isinstance(refusal, RateLimitError)
+                    sample.held_up, sample.sent_at = room_for(refusal), math.inf
+                    sample.not_before = now + pause_for(refusal)
+                    outbox.send(sample)
+                else:
+                    ended.append((self._open.pop(id_), outcome))
+        return ended

@@ -9,6 +9,7 @@ from .._wire import show
 from ..errors import InternalServerError
 from ..v1 import service_pb2 as pb
 from .connection import Connection
+from .leaving import WrittenRuns
 from .sample_stream import SampleStream
 
 
@@ -16,7 +17,13 @@ class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.samples = SampleStream(connection)
+        self.runs = WrittenRuns(connection.endpoint)
         self._tokenizers: dict[str, Any] = {}
+
+    def close(self) -> None:
+        self.runs.flush()
+        self.runs.release(self.connection)
+        self.connection.close()
 
     def tokenizer(self, base_model: str) -> Any:
         """It comes from the service, so it is the one the worker uses, even for a model in a folder there."""

@@ -1,66 +1,59 @@
 """Sends one run's operations in order, and collects their outcomes."""
 
-import atexit
+import bisect
 import itertools
 import logging
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ..errors import TinsmithError, from_proto
-from ..futures import Promise
+from ..errors import NotFoundError, RateLimitError, TinsmithError, from_proto
 from ..v1 import operations_pb2 as ops
 from ..v1 import service_pb2 as pb
 from .connection import Connection
+from .outcome import Outcome, abandonment, cancellation
+from .retry import Retry, jittered, pause_for, room_for
 from .threads import in_background
 
 logger = logging.getLogger("tinsmith")
 
 BUNDLE_BYTES = 8 << 20
 BUNDLE_OPERATIONS = 256
+CANCEL_OPERATIONS = 1000
 POLL_SECONDS = 2
 FLUSH_SECONDS = 10
-
-Outcome = Promise[ops.OperationResult]
-
-_writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class _Unsent:
-    operation: ops.Operation
-    outcome: Outcome
-    size: int
 
 
 class Writer:
     """A sender thread has one bundle in flight at a time, which keeps the order. A collector thread long-polls.
 
     Both run only while there is work. They start together, since no thread can start during the flush at exit.
+    Cancelling has a third, since the sender may be waiting for the very operation that is to be cancelled.
     """
 
     def __init__(self, connection: Connection, run_id: str, epoch: int) -> None:
         self.connection, self._run_id, self._epoch = connection, run_id, epoch
         self._sequence = itertools.count(1)
         self._lock = threading.Condition()
-        self._queue: deque[_Unsent | Callable[[], None]] = deque()
-        self._awaited: dict[str, tuple[Outcome, bool]] = {}
-        """By operation id: its outcome, and whether it touches the gradient."""
-        self._sending = self._collecting = False
+        self._queue: deque[Outcome | Callable[[], None]] = deque()
+        self._awaited: dict[str, Outcome] = {}
+        self._unwanted: dict[Outcome, None] = {}
+        """Those that were cancelled too late to be kept from the service."""
+        self._sending = self._collecting = self._cancelling = False
+        self._held_up: str | None = None
+        """The rate limit that the queue waits for, if any."""
         self._lost: TinsmithError | None = None
         """Why the caller cannot know what the gradient holds, if so. The next bundle tells the service."""
-        _writers.add(self)
 
     def submit(self, operations: Sequence[ops.Operation], next_in_line: bool = False) -> list[Outcome]:
         """Queue operations, with nothing between them."""
-        reason = self.connection.explain("earlier calls on this run to be sent")
-        entries = [_Unsent(operation, Promise(reason), operation.ByteSize()) for operation in operations]
-        self._enqueue(entries, next_in_line)
-        return [entry.outcome for entry in entries]
+        outcomes = [Outcome(operation, self._why_unsent) for operation in operations]
+        self._enqueue(outcomes, next_in_line)
+        return outcomes
 
-    def submit_deferred(self, operations: Sequence[ops.Operation], then: Callable[[list[Outcome]], None]) -> None:
+    def submit_deferred(
+        self, operations: Sequence[ops.Operation], then: Callable[[list[Outcome]], None]
+    ) -> list[Outcome]:
         """Queue operations, and hold back all later ones while `then` runs.
 
         `then` may wait for the outcomes and submit more with `next_in_line`.
@@ -68,18 +61,34 @@ class Writer:
         with self._lock:
             outcomes = self.submit(operations)
             self._enqueue([lambda: then(outcomes)], next_in_line=False)
+        return outcomes
 
     def abandon(self, reason: BaseException, next_in_line: bool = False) -> None:
         """Journal a batch that will never arrive, so that the next step is not a partial one."""
-        self.submit([_abandonment(reason)], next_in_line)
+        self.submit([abandonment(reason)], next_in_line)
+
+    def cancel(self, outcomes: Iterable[Outcome]) -> None:
+        """Those that the service cannot have end at once. It is asked to cancel the others."""
+        with self._lock:
+            self._unwanted |= dict.fromkeys(pending := [outcome for outcome in outcomes if not outcome.done()])
+            withdrawn = self._withdraw(pending)
+            if self._unwanted and not self._cancelling:
+                self._cancelling = True
+                in_background(self._cancel_all)
+            self._lock.notify_all()
+        for outcome in withdrawn:
+            outcome.fail(cancellation())
 
     def flush(self) -> None:
         """Wait a while for the service to acknowledge all that is queued."""
         with self._lock:
-            if not self._lock.wait_for(lambda: not self._sending, FLUSH_SECONDS):
+            if not self._lock.wait_for(lambda: not (self._sending or self._cancelling), FLUSH_SECONDS):
                 logger.warning("some calls on run %s were never acknowledged, and may be lost", self._run_id)
 
-    def _enqueue(self, entries: Sequence[_Unsent | Callable[[], None]], next_in_line: bool) -> None:
+    def _why_unsent(self) -> str:
+        return self.connection.trouble or self._held_up or "earlier calls on this run to be sent"
+
+    def _enqueue(self, entries: Sequence[Outcome | Callable[[], None]], next_in_line: bool) -> None:
         with self._lock:
             if next_in_line:
                 self._queue.extendleft(reversed(entries))
@@ -97,26 +106,15 @@ class Writer:
             if callable(work):
                 work()
                 continue
-            with self._lock:
-                lost, self._lost = self._lost, None
-            if lost:
-                work.insert(0, _Unsent(_abandonment(lost), Promise(), 0))
             try:
                 self._send(work)
             except TinsmithError as error:
-                self._give_up([(entry.outcome, _touches_gradient(entry)) for entry in work], error)
+                self._held_up = None
+                self._give_up(work, error)
 
-    def _give_up(self, calls: Collection[tuple[Outcome, bool]], error: TinsmithError) -> None:
-        """These calls may or may not have happened. A caller who repeats a batch must not step on both."""
+    def _take(self) -> list[Outcome] | Callable[[], None] | None:
         with self._lock:
-            if any(touches_gradient for _, touches_gradient in calls):
-                self._lost = error
-        for outcome, _ in calls:
-            outcome.fail(error)
-
-    def _take(self) -> list[_Unsent] | Callable[[], None] | None:
-        with self._lock:
-            bundle: list[_Unsent] = []
+            bundle: list[Outcome] = []
             size = 0
             while self._queue and len(bundle) < BUNDLE_OPERATIONS:
                 head = self._queue[0]
@@ -125,27 +123,114 @@ class Writer:
                 self._queue.popleft()
                 if callable(head):
                     return head
-                bundle.append(head)
-                size += head.size
+                if head.operation is not None:
+                    bundle.append(head)
+                    head.in_flight, size = True, size + head.size
             if not bundle:
-                self._sending = False
+                self._sending, self._held_up = False, None
                 self._lock.notify_all()
+            elif self._lost:
+                # Those that have a number were queued before the caller heard of the loss, and must keep their place.
+                notice = Outcome(abandonment(self._lost), self._why_unsent)
+                bundle.insert(sum(1 for outcome in bundle if outcome.sequence), notice)
+                self._lost = None
             return bundle or None
 
-    def _send(self, bundle: Sequence[_Unsent]) -> None:
+    def _send(self, bundle: Sequence[Outcome]) -> None:
         request = pb.SubmitOperationsRequest(run_id=self._run_id, epoch=self._epoch)
-        for entry in bundle:
-            entry.operation.sequence = next(self._sequence)
-            request.operations.append(entry.operation)
-        response = self.connection.call(self.connection.stub.SubmitOperations, request)
-        waiting = {
-            status.id: (entry.outcome, _touches_gradient(entry))
-            for entry, status in zip(bundle, response.statuses, strict=True)
-            if not self._update(entry.outcome, status)
-        }
+        for outcome in bundle:
+            assert outcome.operation is not None
+            outcome.operation.sequence = outcome.sequence = outcome.sequence or next(self._sequence)
+            request.operations.append(outcome.operation)
+        retry = Retry(self.connection, waits_for_room=False)
+        try:
+            response = self.connection.call(self.connection.stub.SubmitOperations, request, retry)
+        except RateLimitError as refusal:
+            self._wait_for_room(bundle, refusal, retry.in_doubt)
+            return
+        self._held_up = None
+        for outcome, status in zip(bundle, response.statuses, strict=True):
+            self._update(outcome, status)
+        self._acknowledge(bundle)
+
+    def _acknowledge(self, outcomes: Iterable[Outcome]) -> None:
         with self._lock:
-            self._awaited |= waiting
+            for outcome in outcomes:
+                outcome.id, outcome.operation, outcome.in_flight = self._id(outcome), None, False
+                if not outcome.done():
+                    self._awaited[outcome.id] = outcome
             self._lock.notify_all()
+
+    def _wait_for_room(self, bundle: Sequence[Outcome], refusal: RateLimitError, in_doubt: bool) -> None:
+        """The service may have taken the bundle's first operations, and those must not wait for the rest."""
+        taken = 0
+        if len(bundle) > 1 and self._is_journalled(bundle[0]):
+            taken = bisect.bisect(bundle, False, 1, len(bundle) - 1, key=lambda each: not self._is_journalled(each))
+        for outcome in bundle[:taken]:
+            outcome.waiting_for = self.connection.explain("the service to compute it")
+        with self._lock:
+            self._held_up = room_for(refusal)
+            for outcome in bundle[taken:]:
+                outcome.in_flight, outcome.in_doubt = False, outcome.in_doubt or in_doubt
+            self._queue.extendleft(reversed(bundle[taken:]))
+            withdrawn = self._withdraw(bundle[taken:])
+            self._acknowledge(bundle[:taken])
+        for outcome in withdrawn:
+            outcome.fail(cancellation())
+        self.connection.closed.wait(jittered(pause_for(refusal)))
+
+    def _is_journalled(self, outcome: Outcome) -> bool:
+        try:
+            self._poll({self._id(outcome): outcome}, 0)
+        except NotFoundError:
+            return False
+        return True
+
+    def _id(self, outcome: Outcome) -> str:
+        return f"{self._run_id}:{self._epoch}:{outcome.sequence}"
+
+    def _give_up(self, outcomes: Collection[Outcome], error: TinsmithError) -> None:
+        """These calls may or may not have happened. A caller who repeats a batch must not step on both."""
+        with self._lock:
+            if any(outcome.touches_gradient for outcome in outcomes):
+                self._lost = error
+            for outcome in outcomes:
+                outcome.operation, outcome.in_flight = None, False
+            self._lock.notify_all()
+        for outcome in outcomes:
+            outcome.fail(error)
+
+    def _withdraw(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
+        """The caller holds the lock, and fails these once it has let go, since that runs the user's callbacks."""
+        withdrawn = [outcome for outcome in outcomes if outcome in self._unwanted and outcome.withdraw()]
+        for outcome in withdrawn:
+            del self._unwanted[outcome]
+        return withdrawn
+
+    def _cancel_all(self) -> None:
+        while True:
+            with self._lock:
+                self._lock.wait_for(self._can_cancel)
+                if not self._unwanted:
+                    self._cancelling = False
+                    self._lock.notify_all()
+                    return
+                sent = [outcome for outcome in self._unwanted if outcome.operation is None][:CANCEL_OPERATIONS]
+                for outcome in sent:
+                    del self._unwanted[outcome]
+            if pending := {outcome.id: outcome for outcome in sent if outcome.id and not outcome.done()}:
+                request = pb.CancelOperationsRequest(run_id=self._run_id, operation_ids=pending)
+                try:
+                    self.connection.call(self.connection.stub.CancelOperations, request)
+                    self._poll(pending, 0)  # The collector may be asking only about earlier ones.
+                except TinsmithError as error:
+                    logger.warning("calls on run %s may not have been cancelled: %s", self._run_id, error)
+
+    def _can_cancel(self) -> bool:
+        """A batch's chunks go in one call, since each call costs the worker a restore. So wait for any in flight."""
+        if any(outcome.in_flight for outcome in self._unwanted):
+            return False
+        return not self._unwanted or any(outcome.operation is None for outcome in self._unwanted)
 
     def _collect_all(self) -> None:
         while True:
@@ -156,41 +241,24 @@ class Writer:
                 if not oldest:
                     self._collecting = False
                     return
-            request = pb.WaitOperationsRequest(run_id=self._run_id, operation_ids=oldest, timeout_seconds=POLL_SECONDS)
             try:
-                for status in self.connection.call(self.connection.stub.WaitOperations, request).statuses:
-                    self._update(oldest[status.id][0], status)
+                self._poll(oldest, POLL_SECONDS)
             except TinsmithError as error:
                 self._give_up(oldest.values(), error)
             with self._lock:
-                for id_, (outcome, _) in oldest.items():
+                for id_, outcome in oldest.items():
                     if outcome.done():
                         del self._awaited[id_]
 
-    def _update(self, outcome: Outcome, status: ops.OperationStatus) -> bool:
-        """Returns whether the operation has ended."""
+    def _poll(self, outcomes: dict[str, Outcome], seconds: float) -> None:
+        request = pb.WaitOperationsRequest(run_id=self._run_id, operation_ids=outcomes, timeout_seconds=seconds)
+        for status in self.connection.call(self.connection.stub.WaitOperations, request).statuses:
+            self._update(outcomes[status.id], status)
+
+    def _update(self, outcome: Outcome, status: ops.OperationStatus) -> None:
         if status.HasField("result"):
-            outcome.settle(lambda: status.result)
+            outcome.keep(status.result)
         elif status.HasField("error"):
             outcome.fail(from_proto(status.error, status.id))
         else:
             outcome.waiting_for = self.connection.explain(status.waiting_for)
-        return outcome.done()
-
-
-def _abandonment(reason: BaseException) -> ops.Operation:
-    text = f"{type(reason).__name__}: {reason}"[:1000].encode(errors="replace").decode()
-    return ops.Operation(abandon_batch=ops.AbandonBatch(reason=text))
-
-
-def _touches_gradient(entry: _Unsent) -> bool:
-    kind = entry.operation.WhichOneof("kind")
-    return kind not in ("save_checkpoint", "freeze_weights") and not entry.operation.forward_backward.forward_only
-
-
-@atexit.register
-def flush_writers(connection: Connection | None = None) -> None:
-    """So that a script which ends on a call it never waits for does not lose that call."""
-    for writer in list(_writers):
-        if connection in (None, writer.connection):
-            writer.flush()

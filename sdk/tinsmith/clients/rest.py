@@ -1,4 +1,4 @@
-"""Looking after runs, checkpoints and keys. The name is Tinker's; the calls go over gRPC like all others."""
+"""Looking after runs and checkpoints. The name is Tinker's; the calls go over gRPC like all others."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,29 +6,36 @@ from typing import TypeVar
 from .._transport import decode
 from .._transport.connection import Connection
 from .._transport.encode import build
+from .._transport.endpoint import resolve
+from .._transport.paging import read_all
+from .._transport.tls import FilePath
 from .._wire import CheckpointPath
 from ..errors import BadRequestError
 from ..futures import APIFuture
 from ..types import CheckpointsListResponse, Cursor, GetServerCapabilitiesResponse, TrainingRun, TrainingRunsResponse
-from ..v1 import admin_pb2, common_pb2
+from ..v1 import common_pb2
 from ..v1 import service_pb2 as pb
 from ._twins import awaited_twin
+from .admin import create_key
 
 T = TypeVar("T")
-
-PAGE = 1000
 
 
 class RestClient:
     """It sees only the key's own tenant. Lists are newest first.
 
-    `base_url` and `api_key` default as in `ServiceClient`, whose `create_rest_client` makes one too.
+    `base_url`, `api_key` and `ca_file` default as in `ServiceClient`, whose `create_rest_client` makes one too.
     """
 
     def __init__(
-        self, _connection: Connection | None = None, *, base_url: str | None = None, api_key: str | None = None
+        self,
+        _connection: Connection | None = None,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        ca_file: FilePath | None = None,
     ) -> None:
-        self._connection = _connection or Connection(base_url, api_key)
+        self._connection = _connection or Connection(resolve(base_url, api_key, ca_file))
         self._call, self._stub = self._connection.call, self._connection.stub
 
     def get_server_capabilities(self) -> APIFuture[GetServerCapabilitiesResponse]:
@@ -49,6 +56,26 @@ class RestClient:
 
         return self._start(fetch)
 
+    def cancel_training_run(self, training_run_id: str) -> APIFuture[int]:
+        """Cancel all of a run's operations that the service has and that have not ended. Gives their number.
+
+        The run stays usable. If one was a `forward_backward`, the next `optim_step` applies nothing and fails.
+        """
+
+        def cancel() -> int:
+            request = build(pb.CancelOperationsRequest, run_id=training_run_id, all=True)
+            return self._call(self._stub.CancelOperations, request).cancelled
+
+        return self._start(cancel)
+
+    def release_training_run(self, training_run_id: str) -> APIFuture[None]:
+        """Stop counting a run as open. Nothing is lost, and its next use reopens it."""
+
+        def release() -> None:
+            self._call(self._stub.ReleaseRun, build(pb.ReleaseRunRequest, run_id=training_run_id))
+
+        return self._start(release)
+
     def delete_training_run(self, training_run_id: str, *, delete_checkpoints: bool = False) -> APIFuture[None]:
         """End a run: its waiting calls fail and its unnamed samplers close. Checkpoints stay unless asked."""
 
@@ -64,11 +91,10 @@ class RestClient:
         def fetch() -> CheckpointsListResponse:
             if not training_run_id:  # On the wire that would ask for every run's.
                 raise BadRequestError(f"training_run_id is {training_run_id!r}; it must be a run's id")
-            found = self._list_checkpoints(training_run_id, PAGE, 0).checkpoints
-            page = found
-            while len(page) == PAGE:
-                page = self._list_checkpoints(training_run_id, PAGE, len(found)).checkpoints
-                found = found + page
+            found = read_all(
+                lambda page: self._list_checkpoints(training_run_id, page.limit, page.offset).checkpoints,
+                lambda checkpoint: checkpoint.path,
+            )
             return CheckpointsListResponse(found, Cursor(0, len(found), len(found)))
 
         return self._start(fetch)
@@ -88,10 +114,8 @@ class RestClient:
         return self._start(delete)
 
     def create_api_key(self, tenant: str) -> APIFuture[str]:
-        """Make a key for a tenant, and the tenant if it is new. Needs an admin key. The key is shown only once."""
-        return self._start(
-            lambda: self._call(self._stub.CreateApiKey, build(admin_pb2.CreateApiKeyRequest, tenant=tenant)).key
-        )
+        """Make a member's key and give its secret. `AdminClient.create_api_key` has the options."""
+        return self._start(lambda: create_key(self._connection, tenant).key)
 
     def _start(self, work: Callable[[], T]) -> APIFuture[T]:
         return APIFuture(self._connection.start(work))

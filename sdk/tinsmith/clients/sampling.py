@@ -1,9 +1,13 @@
 """Sampling from frozen weights."""
 
+import uuid
+from dataclasses import replace
 from typing import Any
 
 from .._transport import decode, encode
 from .._transport.connection import Connection
+from .._transport.endpoint import resolve
+from .._transport.outcome import cancellation
 from .._transport.session import Session
 from .._wire import CheckpointPath
 from ..futures import APIFuture, ClientFuture, Promise, attempt, kept
@@ -76,7 +80,8 @@ class SamplingClient(ClientFuture):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds no key: the process that loads it finds its own, as `ServiceClient` does."""
-        return _reconnect, (self._session.connection.endpoint.url, self._base_model, self.weight_version)
+        endpoint = self._session.connection.endpoint
+        return _reconnect, (endpoint.url, endpoint.ca, self._base_model, self.weight_version)
 
     def _opened(self) -> APIFuture[str]:
         return self._future
@@ -87,13 +92,20 @@ class SamplingClient(ClientFuture):
             request = encode.require_sendable(
                 encode.build(sampling_pb2.SampleRequest, **parts, **fields), "the request"
             )
-            length = request.prompt.shape[0]
+            request.request_id, length = uuid.uuid4().hex, request.prompt.shape[0]
+            reply: Promise[sampling_pb2.SampleResponse] = Promise(self._sampler_id.waiting_for)
 
-            def send(sampler_id: str) -> Promise[sampling_pb2.SampleResponse]:
-                request.sampler_id = sampler_id
-                return self._session.samples.submit(request)
+            def send(_: object) -> None:
+                if error := self._sampler_id.exception():
+                    reply.fail(error)
+                else:
+                    request.sampler_id = self._sampler_id.result()
+                    self._session.samples.submit(request, reply)
 
-            return self._sampler_id.chain(send).then(lambda response: decode.sample_response(response, length))
+            self._sampler_id.add_done_callback(send)
+            promise = reply.then(lambda response: decode.sample_response(response, length))
+            promise.stop = lambda: reply.fail(cancellation())
+            return promise
 
         return attempt(start)
 
@@ -110,5 +122,6 @@ def open_sampler(session: Session, model_path: str | None, base_model: str | Non
     return SamplingClient(session, response.base_model, kept(response.sampler_id))
 
 
-def _reconnect(url: str, base_model: str, sampler_id: str) -> SamplingClient:
-    return SamplingClient(Session(Connection(url, None)), base_model, kept(sampler_id))
+def _reconnect(url: str, ca: bytes | None, base_model: str, sampler_id: str) -> SamplingClient:
+    endpoint = resolve(url, None)
+    return SamplingClient(Session(Connection(replace(endpoint, ca=ca or endpoint.ca))), base_model, kept(sampler_id))

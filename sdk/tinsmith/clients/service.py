@@ -7,14 +7,16 @@ from typing import Any, Self
 
 from .._transport.connection import RETRY_SECONDS, Connection
 from .._transport.encode import build
+from .._transport.endpoint import resolve
 from .._transport.session import Session
-from .._transport.writer import flush_writers
+from .._transport.tls import FilePath
 from .._wire import CheckpointPath
 from ..futures import APIFuture, kept
 from ..types import GetServerCapabilitiesResponse
 from ..v1 import runs_pb2
 from ..v1 import service_pb2 as pb
 from ._twins import threaded_twin
+from .admin import AdminClient
 from .rest import RestClient
 from .sampling import SamplingClient, open_sampler
 from .training import TrainingClient
@@ -27,6 +29,7 @@ class ServiceClient:
         user_metadata: Added to every run that this client creates.
         base_url: `grpc://HOST:PORT`, or `grpcs://` for TLS. Default: `TINSMITH_URL`, else this machine.
         api_key: Default: `TINSMITH_API_KEY`, else the key that a service on this machine made for itself.
+        ca_file: For `grpcs://`, a PEM file of the CAs to trust. Default: `TINSMITH_CA_FILE`, else the public ones.
         retry_seconds: How long a call waits for a service that has gone away to come back.
     """
 
@@ -36,10 +39,11 @@ class ServiceClient:
         *,
         base_url: str | None = None,
         api_key: str | None = None,
+        ca_file: FilePath | None = None,
         retry_seconds: float = RETRY_SECONDS,
     ) -> None:
         self._metadata = build(pb.CreateRunRequest, user_metadata=user_metadata)
-        self._connection = Connection(base_url, api_key, retry_seconds)
+        self._connection = Connection(resolve(base_url, api_key, ca_file), retry_seconds)
         self._session = Session(self._connection)
 
     def get_server_capabilities(self) -> GetServerCapabilitiesResponse:
@@ -93,15 +97,19 @@ class ServiceClient:
         """For listing and deleting runs and checkpoints."""
         return RestClient(self._connection)
 
-    def close(self, status: str | None = None, detail: str | None = None) -> APIFuture[None]:
-        """Send what is queued and hang up. Acknowledged operations still run, and runs can be reattached.
+    def create_admin_client(self) -> AdminClient:
+        """For tenants, quotas, keys, usage, the audit log and workers."""
+        return AdminClient(self._connection)
 
+    def close(self, status: str | None = None, detail: str | None = None) -> APIFuture[None]:
+        """Send what is queued, release the runs that this client writes, and hang up.
+
+        Acknowledged operations still run. A released run does not count as open, and can be reattached.
         `status` and `detail` say how the work ended, as in Tinker. They go to the `tinsmith` logger.
         """
         if status or detail:
             logging.getLogger("tinsmith").info("closing with status %s: %s", status, detail)
-        flush_writers(self._connection)
-        self._connection.close()
+        self._session.close()
         return APIFuture(kept(None))
 
     def __enter__(self) -> Self:

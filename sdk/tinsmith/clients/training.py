@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .._transport import decode, encode
 from .._transport.session import Session
-from .._transport.writer import Outcome, Writer
 from ..errors import BadRequestError
 from ..futures import APIFuture, ClientFuture, Promise, attempt, combine
 from ..types import (
@@ -22,9 +21,12 @@ from ..types import (
 )
 from ..v1 import operations_pb2 as ops
 from ..v1 import runs_pb2
-from ._custom_loss import CustomLoss, CustomLossFn
+from ._custom_call import CustomCall
+from ._custom_loss import CustomLossFn
 from ._twins import awaited_twin, threaded_twin, twin
 from .sampling import SamplingClient, open_sampler
+
+T = TypeVar("T")
 
 
 class TrainingClient(ClientFuture):
@@ -32,7 +34,7 @@ class TrainingClient(ClientFuture):
 
     def __init__(self, session: Session, run: runs_pb2.Run, epoch: int) -> None:
         self._session, self._run = session, run
-        self._writer = Writer(session.connection, run.id, epoch)
+        self._writer = session.runs.writer(session.connection, run.id, epoch)
         self.model_id = run.id
         """The run's id, by which another process can attach to it."""
 
@@ -77,25 +79,7 @@ class TrainingClient(ClientFuture):
         a background thread, between a forward pass and a backward pass on the service. Later calls on this
         run wait for it, so it must not wait for one of them.
         """
-
-        def start() -> Promise[ForwardBackwardOutput]:
-            custom = CustomLoss(encode.datums(data), loss_fn)
-            promise: Promise[ForwardBackwardOutput] = Promise()
-
-            def second_pass(outcomes: list[Outcome]) -> None:
-                def submit() -> Promise[ForwardBackwardOutput]:
-                    forward = combine(outcomes, partial(decode.batch_output, "cross_entropy"))
-                    promise.waiting_for = forward.waiting_for
-                    output = forward.result()
-                    promise.waiting_for = lambda: "the loss function to return"
-                    return self._submit_batch(custom.backward_operations(output), next_in_line=True)
-
-                promise.follow(self._or_abandon(submit, next_in_line=True).then(custom.output))
-
-            self._writer.submit_deferred(custom.forward_operations(), second_pass)
-            return promise
-
-        return APIFuture(self._or_abandon(start))
+        return APIFuture(self._or_abandon(lambda: CustomCall(self._writer, encode.datums(data), loss_fn).promise))
 
     def optim_step(
         self, optim_params: AdamParams | None = None, *, adam_params: AdamParams | None = None
@@ -166,23 +150,26 @@ class TrainingClient(ClientFuture):
     def __repr__(self) -> str:
         return f"<TrainingClient {self.model_id} on {self._run.base_model}>"
 
-    def _submit(self, build: Callable[[], ops.Operation]) -> Outcome:
-        return attempt(lambda: self._writer.submit([encode.require_sendable(build(), "the call")])[0])
+    def _submit(self, build: Callable[[], ops.Operation]) -> Promise[ops.OperationResult]:
+        return attempt(lambda: self._send([encode.require_sendable(build(), "the call")], lambda results: results[0]))
 
-    def _submit_batch(self, chunks: list[ops.Operation], next_in_line: bool = False) -> Promise[ForwardBackwardOutput]:
-        merge = partial(decode.batch_output, chunks[0].forward_backward.loss_fn)
-        return combine(self._writer.submit(chunks, next_in_line), merge)
+    def _submit_batch(self, chunks: list[ops.Operation]) -> Promise[ForwardBackwardOutput]:
+        return self._send(chunks, partial(decode.batch_output, chunks[0].forward_backward.loss_fn))
 
-    def _or_abandon(
-        self, start: Callable[[], Promise[ForwardBackwardOutput]], next_in_line: bool = False
-    ) -> Promise[ForwardBackwardOutput]:
+    def _send(self, operations: list[ops.Operation], merge: Callable[[list[ops.OperationResult]], T]) -> Promise[T]:
+        outcomes = self._writer.submit(operations)
+        promise = combine(outcomes, merge)
+        promise.stop = partial(self._writer.cancel, outcomes)
+        return promise
+
+    def _or_abandon(self, start: Callable[[], Promise[ForwardBackwardOutput]]) -> Promise[ForwardBackwardOutput]:
         """A batch that cannot even be sent must still stop the step that counts on it."""
 
         def guarded() -> Promise[ForwardBackwardOutput]:
             try:
                 return start()
             except BaseException as error:
-                self._writer.abandon(error, next_in_line)
+                self._writer.abandon(error)
                 raise
 
         return attempt(guarded)
@@ -194,7 +181,7 @@ class TrainingClient(ClientFuture):
         ttl_seconds: int | None = None,
         overwrite: bool = False,
         user_metadata: Mapping[str, str] | None = None,
-    ) -> Outcome:
+    ) -> Promise[ops.OperationResult]:
         fields = {"name": name, "ttl_seconds": ttl_seconds, "overwrite": overwrite, "user_metadata": user_metadata}
         return self._submit(
             lambda: ops.Operation(save_checkpoint=encode.build(ops.SaveCheckpoint, kind=kind, **fields))

@@ -1,5 +1,6 @@
 """The values that calls take and return. Their names are Tinker's wherever Tinker has the concept."""
 
+from .admin import ApiKey, AuditEvent, KeyUsage, NewApiKey, Quotas, Role, Tenant, Worker
 from .catalog import (
     Checkpoint,
     CheckpointsListResponse,
@@ -24,6 +25,8 @@ from .training import (
 
 __all__ = [
     "AdamParams",
+    "ApiKey",
+    "AuditEvent",
     "Checkpoint",
     "CheckpointsListResponse",
     "Cursor",
@@ -32,17 +35,23 @@ __all__ = [
     "ForwardBackwardOutput",
     "GetInfoResponse",
     "GetServerCapabilitiesResponse",
+    "KeyUsage",
     "LossFnType",
     "ModelData",
     "ModelInput",
+    "NewApiKey",
     "OptimStepResponse",
+    "Quotas",
+    "Role",
     "SampleResponse",
     "SampledSequence",
     "SamplingParams",
     "SaveWeightsForSamplerResponse",
     "SaveWeightsResponse",
     "SupportedModel",
+    "Tenant",
     "TensorData",
     "TrainingRun",
     "TrainingRunsResponse",
+    "Worker",
 ]

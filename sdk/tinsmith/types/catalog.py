@@ -61,6 +61,8 @@ class TrainingRun:
     last_sampler_checkpoint: Checkpoint | None
     user_metadata: dict[str, str]
     is_lora: bool = True
+    released_at: datetime | None = None
+    """Since when it has not counted as open, because its client left or fell silent. Its next use reopens it."""
 
 
 @dataclass(frozen=True)

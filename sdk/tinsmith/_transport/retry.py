@@ -1,0 +1,99 @@
+"""The rule for when to try a call again."""
+
+import random
+import time
+from typing import TYPE_CHECKING, Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from .._wire import ERROR_TRAILER
+from ..errors import APIConnectionError, RateLimitError, TinsmithError, from_proto, from_status
+from ..v1 import common_pb2
+from . import tls
+
+if TYPE_CHECKING:
+    from .connection import Connection
+
+FIRST_CONTACT_SECONDS = 5
+"""A service that has never answered is more likely a wrong address than a restart."""
+SHORTEST_PAUSE_SECONDS = 0.02
+
+# A stopping server cancels the calls it has.
+_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
+
+class Retry:
+    """The patience of one call. An outage uses it up, and a rate limit does not."""
+
+    def __init__(self, connection: "Connection", waits_for_room: bool = True) -> None:
+        self._connection, self._waits_for_room = connection, waits_for_room
+        self._failing_since: float | None = None
+        self.in_doubt = False
+        """Whether a try went unanswered, and so may have taken effect or may yet."""
+        self.held_up: str | None = None
+        """The rate limit that this call waits for, if any."""
+
+    def succeeded(self) -> None:
+        self._failing_since = self.held_up = None
+        self._connection.has_answered, self._connection.trouble = True, None
+
+    def pause_or_raise(self, error: Exception) -> None:
+        self._connection.require_open()  # A closed channel raises ValueError.
+        if not isinstance(error, grpc.RpcError):
+            raise error
+        details = error.details() or error.code().name
+        if error.code() in _PASSING:
+            self._wait_out(details)
+            return
+        refusal = _from_trailer(error) or from_status(error.code(), details)
+        if not isinstance(refusal, RateLimitError):
+            raise refusal from None
+        self.succeeded()  # In reaching the service.
+        if not self._waits_for_room:
+            raise refusal from None
+        self.held_up = room_for(refusal)
+        self._connection.closed.wait(jittered(pause_for(refusal)))
+
+    def _wait_out(self, details: str) -> None:
+        connection, endpoint = self._connection, self._connection.endpoint
+        self.in_doubt = True
+        if details.startswith("waiting for "):  # The service's own words.
+            connection.has_answered, connection.trouble = True, details.removeprefix("waiting for ")
+        elif not connection.has_answered and (
+            fix := tls.mistake(endpoint.host, endpoint.port, endpoint.secure, details)
+        ):
+            raise APIConnectionError(f"cannot connect to the service at {endpoint.url}, because {fix}") from None
+        else:
+            connection.trouble = f"the service at {endpoint.url} to be reachable ({details})"
+        self._failing_since = self._failing_since or time.monotonic()
+        waited = time.monotonic() - self._failing_since
+        limit = connection.retry_seconds
+        if waited >= (limit if connection.has_answered else min(limit, FIRST_CONTACT_SECONDS)):
+            raise APIConnectionError(f"gave up after {waited:.0f} s of waiting for {connection.trouble}") from None
+        connection.closed.wait(min(0.05 + waited / 4, 1) * random.uniform(0.5, 1))
+
+
+def room_for(refusal: RateLimitError) -> str:
+    """What a refused call waits for."""
+    return f"room under a quota ({refusal.message})"
+
+
+def pause_for(refusal: RateLimitError) -> float:
+    return 1.0 if refusal.retry_after is None else max(refusal.retry_after, SHORTEST_PAUSE_SECONDS)
+
+
+def jittered(seconds: float) -> float:
+    """Never sooner, and spread out, so that clients which were refused together do not return together."""
+    return seconds * random.uniform(1, 1.25)
+
+
+def _from_trailer(error: grpc.RpcError) -> TinsmithError | None:
+    trailers: Any = error.trailing_metadata()
+    for key, value in trailers or ():
+        if key == ERROR_TRAILER:
+            try:
+                return from_proto(common_pb2.Error.FromString(value))
+            except DecodeError:
+                break
+    return None

@@ -1,0 +1,177 @@
+"""Looking after tenants, keys and workers."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from .._transport import decode
+from .._transport.connection import Connection
+from .._transport.encode import build
+from .._transport.paging import read_all
+from .._wire import show
+from ..errors import BadRequestError
+from ..futures import APIFuture
+from ..types import ApiKey, AuditEvent, KeyUsage, NewApiKey, Role, Tenant, Worker
+from ..v1 import admin_pb2 as pb
+from ..v1.common_pb2 import Page
+
+T = TypeVar("T")
+
+_ROLES = {name: code for code, name in decode.ROLES.items()}
+
+
+class AdminClient:
+    """An admin key manages its own tenant. One of the tenant `admin` is an operator's, and manages all of them.
+
+    Lists come whole. Without `tenant` they cover every tenant that the key may see.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._call, self._stub = connection.call, connection.stub
+
+    def create_tenant(self, name: str) -> APIFuture[Tenant]:
+        """Make a tenant, unless it exists. For operators."""
+        return self._start(
+            lambda: decode.tenant(self._call(self._stub.CreateTenant, build(pb.CreateTenantRequest, name=name)).tenant)
+        )
+
+    def list_tenants(self) -> APIFuture[list[Tenant]]:
+        """By name, with their quotas. Any key sees its own tenant."""
+
+        def fetch(page: Page) -> Sequence[pb.Tenant]:
+            return self._call(self._stub.ListTenants, pb.ListTenantsRequest(page=page)).tenants
+
+        return self._start(lambda: [*map(decode.tenant, read_all(fetch, lambda tenant: tenant.name))])
+
+    def set_quotas(
+        self,
+        tenant: str,
+        *,
+        tokens_per_day: int | None = None,
+        open_runs: int | None = None,
+        queued_tokens: int | None = None,
+        storage_bytes: int | None = None,
+        calls_per_second: int | None = None,
+        lift: Sequence[str] = (),
+    ) -> APIFuture[Tenant]:
+        """Set some `Quotas` and remove those named in `lift`. The others stay as they are. For operators."""
+
+        def change() -> Tenant:
+            quotas = build(
+                pb.Quotas,
+                tokens_per_day=tokens_per_day,
+                open_runs=open_runs,
+                queued_tokens=queued_tokens,
+                storage_bytes=storage_bytes,
+                calls_per_second=calls_per_second,
+            )
+            names = [lift] if isinstance(lift, str) else lift
+            request = build(pb.SetQuotasRequest, tenant=_named(tenant), quotas=quotas, lift=names)
+            return decode.tenant(self._call(self._stub.SetQuotas, request).tenant)
+
+        return self._start(change)
+
+    def create_api_key(
+        self, tenant: str | None = None, *, role: Role = "member", name: str = "", ttl_seconds: int | None = None
+    ) -> APIFuture[NewApiKey]:
+        """Make a key. Its secret, `key`, is shown only this once.
+
+        Args:
+            tenant: Default: the caller's. An operator's call also makes the tenant if that is new.
+            role: A `read-only` key lists and reads, a `member` also trains, samples and deletes, and an `admin`
+                also manages keys and reads the audit log.
+            name: A label for people.
+            ttl_seconds: Default: it does not expire.
+        """
+        return self._start(lambda: create_key(self._connection, tenant, role, name, ttl_seconds))
+
+    def list_api_keys(self, tenant: str | None = None) -> APIFuture[list[ApiKey]]:
+        """Newest first, with those that have expired or were revoked."""
+
+        def fetch(page: Page) -> Sequence[pb.ApiKey]:
+            request = build(pb.ListApiKeysRequest, tenant=_named(tenant), page=page)
+            return self._call(self._stub.ListApiKeys, request).api_keys
+
+        return self._start(lambda: [*map(decode.api_key, read_all(fetch, lambda key: key.id))])
+
+    def expire_api_key(self, key_id: str, ttl_seconds: int = 0) -> APIFuture[ApiKey]:
+        """Set when a key stops working, counted from now, in place of any earlier date."""
+
+        def expire() -> ApiKey:
+            if ttl_seconds is None:  # It may be meant as "never", and on the wire it would be "at once".
+                raise BadRequestError("ttl_seconds is None; it must be a number of seconds")
+            request = build(pb.ExpireApiKeyRequest, key_id=key_id, ttl_seconds=ttl_seconds)
+            return decode.api_key(self._call(self._stub.ExpireApiKey, request).api_key)
+
+        return self._start(expire)
+
+    def revoke_api_key(self, key_id: str) -> APIFuture[ApiKey]:
+        """Stop a key at once and for good. What it has queued still runs."""
+
+        def revoke() -> ApiKey:
+            request = build(pb.RevokeApiKeyRequest, key_id=key_id)
+            return decode.api_key(self._call(self._stub.RevokeApiKey, request).api_key)
+
+        return self._start(revoke)
+
+    def get_usage(
+        self, tenant: str | None = None, *, since: datetime | None = None, until: datetime | None = None
+    ) -> APIFuture[list[KeyUsage]]:
+        """For each key that has used anything. Usage is kept by the hour: each that overlaps the period counts."""
+
+        def fetch() -> list[KeyUsage]:
+            period = {"start_time": _moment("since", since), "end_time": _moment("until", until)}
+            request = build(pb.GetUsageRequest, tenant=_named(tenant), **period)
+            return [*map(decode.key_usage, self._call(self._stub.GetUsage, request).keys)]
+
+        return self._start(fetch)
+
+    def list_audit_events(self, tenant: str | None = None, *, limit: int | None = None) -> APIFuture[list[AuditEvent]]:
+        """Who changed what, newest first. With `limit`, only that many."""
+
+        def fetch(page: Page) -> Sequence[pb.AuditEvent]:
+            request = build(pb.ListAuditEventsRequest, tenant=_named(tenant), page=page)
+            return self._call(self._stub.ListAuditEvents, request).events
+
+        def read() -> list[AuditEvent]:
+            if limit is not None and not (isinstance(limit, int) and limit > 0):
+                raise BadRequestError(f"limit is {show(limit)}; it must be a positive integer or None")
+            events = read_all(fetch, lambda event: event.SerializeToString(deterministic=True), limit)
+            return [*map(decode.audit_event, events)]
+
+        return self._start(read)
+
+    def list_workers(self) -> APIFuture[list[Worker]]:
+        """For operators."""
+        return self._start(
+            lambda: [*map(decode.worker, self._call(self._stub.ListWorkers, pb.ListWorkersRequest()).workers)]
+        )
+
+    def _start(self, work: Callable[[], T]) -> APIFuture[T]:
+        return APIFuture(self._connection.start(work))
+
+
+def create_key(
+    connection: Connection, tenant: str | None, role: Role = "member", name: str = "", ttl_seconds: int | None = None
+) -> NewApiKey:
+    if not isinstance(role, str) or role not in _ROLES:
+        raise BadRequestError(f"role is {show(role)}; it must be 'admin', 'member' or 'read-only'")
+    fields = {"tenant": _named(tenant), "role": _ROLES[role], "name": name, "ttl_seconds": ttl_seconds}
+    request = build(pb.CreateApiKeyRequest, request_id=uuid.uuid4().hex, **fields)
+    response = connection.call(connection.stub.CreateApiKey, request)
+    return NewApiKey(**vars(decode.api_key(response.api_key)), key=response.key)
+
+
+def _named(tenant: str | None) -> str | None:
+    """On the wire an empty name, as from an unset variable, would mean the caller's own tenant or all of them."""
+    if tenant == "":
+        raise BadRequestError("tenant is ''; it must be a tenant's name")
+    return tenant
+
+
+def _moment(field: str, time: datetime | None) -> datetime | None:
+    if time is not None and not (isinstance(time, datetime) and time.tzinfo):
+        raise BadRequestError(f"{field} is {show(time)}; it must be a datetime with a time zone")
+    return time and time.astimezone(UTC)

@@ -1,0 +1,84 @@
+"""Descriptions of tenants, keys, usage and workers. Times are in UTC."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+Role = Literal["admin", "member", "read-only"]
+
+
+@dataclass(frozen=True)
+class Quotas:
+    """A tenant's limits. One that is None does not apply."""
+
+    tokens_per_day: int | None = None
+    """Prefill, sampled and trained tokens together, from midnight UTC."""
+    open_runs: int | None = None
+    """Runs that are neither deleted nor released."""
+    queued_tokens: int | None = None
+    """Of operations and samples that have not ended."""
+    storage_bytes: int | None = None
+    """Of checkpoints."""
+    calls_per_second: int | None = None
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    quotas: Quotas
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    """A key, without its secret."""
+
+    key_id: str
+    tenant: str
+    role: Role
+    name: str
+    created_at: datetime
+    expires_at: datetime | None
+    revoked_at: datetime | None
+
+
+@dataclass(frozen=True)
+class NewApiKey(ApiKey):
+    key: str = field(repr=False)
+    """The secret. It is shown this once: the service keeps only its hash."""
+
+
+@dataclass(frozen=True)
+class KeyUsage:
+    """What one key has used. Only work that succeeded counts."""
+
+    tenant: str
+    key_id: str
+    key_name: str
+    prefill_tokens: int
+    sampled_tokens: int
+    trained_tokens: int
+    stored_bytes: int
+    """Of the checkpoints that it saved and that exist now, whatever the period."""
+
+
+@dataclass(frozen=True)
+class AuditEvent:
+    time: datetime
+    key_id: str | None
+    """None if the service itself acted."""
+    tenant: str
+    action: str
+    """OBJECT.VERB, such as `key.revoke`."""
+    target: str
+    details: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Worker:
+    worker_id: str
+    base_model: str
+    state: str
+    """`loading`, `ready`, `draining`, or `silent` once its lease has run out."""
+    runs: int
+    started_at: datetime
