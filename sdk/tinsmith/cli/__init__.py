@@ -5,8 +5,12 @@ from typing import Any
 
 import click
 
-from .clients.service import ServiceClient
-from .errors import TinsmithError
+from ..errors import TinsmithError
+from ._keys import keys
+from ._output import printable
+from ._reports import audit, usage, workers
+from ._runs import runs
+from ._tenants import tenants
 
 
 class _Commands(click.Group):
@@ -23,13 +27,16 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TinsmithError as error:
-            raise click.ClickException(error.message) from None
+            raise click.ClickException("\n".join(map(printable, error.message.split("\n")))) from None
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, commands=[tenants, keys, runs, usage, audit, workers])
 @click.version_option(package_name="tinsmith")
 def main() -> None:
-    """A self-hosted post-training service for language models."""
+    """A self-hosted post-training service for language models.
+
+    Commands that talk to a service read TINSMITH_URL, TINSMITH_API_KEY and TINSMITH_CA_FILE.
+    """
 
 
 @main.command(context_settings={"show_default": True})
@@ -38,19 +45,6 @@ def main() -> None:
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A chat model's name or folder.")
 def demo(seed: int, steps: int, model: str) -> None:
     """Start a service and teach a small model a task by RL."""
-    from .recipes.demo.run import run_demo
+    from ..recipes.demo.run import run_demo
 
     run_demo(model, steps, seed)
-
-
-@main.group()
-def keys() -> None:
-    """Manage API keys, on the service at TINSMITH_URL."""
-
-
-@keys.command()
-@click.option("--tenant", required=True, help="Whose key it is. A new name makes a new tenant.")
-def create(tenant: str) -> None:
-    """Make a key and print it. This needs an admin key."""
-    with ServiceClient() as service:
-        click.echo(service.create_rest_client().create_api_key(tenant).result())

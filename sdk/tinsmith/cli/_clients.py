@@ -1,0 +1,22 @@
+"""Clients that last as long as the running command."""
+
+import click
+
+from ..clients.admin import AdminClient
+from ..clients.rest import RestClient
+from ..clients.service import ServiceClient
+
+RETRY_SECONDS = 15
+"""Less than a training loop's patience, since someone is waiting at the prompt."""
+
+
+def admin() -> AdminClient:
+    return _service().create_admin_client()
+
+
+def rest() -> RestClient:
+    return _service().create_rest_client()
+
+
+def _service() -> ServiceClient:
+    return click.get_current_context().with_resource(ServiceClient(retry_seconds=RETRY_SECONDS))

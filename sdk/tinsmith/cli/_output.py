@@ -1,0 +1,62 @@
+"""Printing records as a table or as JSON. Names come from other users, so none may steer the terminal."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any, TypeVar
+
+import click
+from rich.cells import cell_len
+
+T = TypeVar("T")
+
+Columns = Mapping[str, Callable[[T], object]]
+"""How to get each cell from a record, by heading."""
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_all(records: Sequence[T], columns: Columns[T], as_json: bool) -> None:
+    if as_json:
+        print_json(records)
+        return
+    values = [[read(record) for read in columns.values()] for record in records]
+    rows = [[heading.upper() for heading in columns], *([_cell(value) for value in row] for row in values)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    numeric = [any(isinstance(row[index], int) for row in values) for index in range(len(columns))]
+    # Nothing is wrapped or cut to fit, so that ids can be copied and rows can be searched.
+    for row in rows:
+        click.echo("  ".join(map(_pad, row, widths, numeric)).rstrip())
+
+
+def print_one(record: T, columns: Columns[T], as_json: bool) -> None:
+    if as_json:
+        print_json(record)
+    else:
+        print_all([record], columns, as_json=False)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, default=_plain))
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%dT%H:%M:%SZ}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return printable(str(value)) if value else "-"
+
+
+def _pad(text: str, width: int, numeric: bool) -> str:
+    padding = " " * (width - cell_len(text))
+    return padding + text if numeric else text + padding
+
+
+def _plain(value: Any) -> object:
+    return value.isoformat() if isinstance(value, datetime) else asdict(value)

@@ -1,0 +1,58 @@
+"""`tinsmith usage`, `tinsmith audit` and `tinsmith workers`."""
+
+from dataclasses import fields
+from datetime import datetime
+from operator import attrgetter
+
+import click
+
+from ..types import AuditEvent, KeyUsage, Worker
+from ._clients import admin
+from ._output import Columns, json_option, print_all
+from ._values import moment, tenant_option
+
+USAGE: Columns[KeyUsage] = {field.name: attrgetter(field.name) for field in fields(KeyUsage)}
+AUDIT: Columns[AuditEvent] = {
+    "time": attrgetter("time"),
+    "tenant": attrgetter("tenant"),
+    "by": lambda event: event.key_id or "service",
+    "action": attrgetter("action"),
+    "target": attrgetter("target"),
+    "details": lambda event: ", ".join(f"{name}={value}" for name, value in event.details.items()),
+}
+WORKERS: Columns[Worker] = {
+    "id": attrgetter("worker_id"),
+    "model": attrgetter("base_model"),
+    "state": attrgetter("state"),
+    "runs": attrgetter("runs"),
+    "started": attrgetter("started_at"),
+}
+
+
+@click.command()
+@tenant_option
+@click.option("--since", type=moment, help="A time in UTC such as 2026-01-31, or an age such as 7d. Default: ever.")
+@click.option("--until", type=moment, help="The same. Default: now.")
+@json_option
+def usage(tenant: str | None, since: datetime | None, until: datetime | None, as_json: bool) -> None:
+    """Show the tokens and storage that each key has used.
+
+    Tokens are kept by the hour, and each hour that overlaps the period counts. Stored bytes are as of now.
+    """
+    print_all(admin().get_usage(tenant, since=since, until=until).result(), USAGE, as_json)
+
+
+@click.command()
+@tenant_option
+@click.option("--limit", type=click.IntRange(1), help="Only this many of the newest. Default: all.")
+@json_option
+def audit(tenant: str | None, limit: int | None, as_json: bool) -> None:
+    """Show who changed what, newest first. For admins."""
+    print_all(admin().list_audit_events(tenant, limit=limit).result(), AUDIT, as_json)
+
+
+@click.command()
+@json_option
+def workers(as_json: bool) -> None:
+    """Show the workers and their load. For operators."""
+    print_all(admin().list_workers().result(), WORKERS, as_json)
