@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Where .ci/install-services puts PostgreSQL, Redis and SeaweedFS.
+export PATH := $(CURDIR)/.services/bin:$(PATH)
 PROTOS := $(wildcard proto/tinsmith/v1/*.proto)
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	&& find $(1)/tinsmith/v1 -name '*_pb2_grpc.py*' ! -name 'service_*' -delete
 
-.PHONY: setup demo test lint format proto proto-check bench bench-gpu
+.PHONY: setup demo test chaos lint format proto proto-check bench bench-gpu
 
 setup: .venv/.installed
 
@@ -20,6 +22,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: setup proto-check
 	$(BIN)/ruff check .

@@ -1,11 +1,15 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.clusters import Cluster
 from tests.support.models import save_tiny_model
 from tests.support.services import Service
+from tinsmith_service.local.backing import Backing, missing_programs
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
@@ -28,10 +32,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
-    """No test sees the developer's own service or key."""
+    """No test sees the developer's own service, settings or keys."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("TINSMITH_URL", "TINSMITH_API_KEY", "TINSMITH_ADMIN_KEY"):
-            patch.delenv(name, raising=False)
+        for name in [name for name in os.environ if name.startswith(("TINSMITH_", "AWS_"))]:
+            if name != "TINSMITH_REQUIRE_CLUSTER":
+                patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("TINSMITH_HOME", str(tmp_path_factory.mktemp("default-home")))
         yield
 
@@ -42,10 +48,47 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def service(model, tmp_path_factory):
+def cluster_programs():
+    if missing := missing_programs():
+        give_up = pytest.fail if os.environ.get("TINSMITH_REQUIRE_CLUSTER") else pytest.skip
+        give_up(f"cluster tests need {', '.join(missing)} on PATH; .ci/install-services installs them for make")
+
+
+@pytest.fixture(scope="session")
+def backing(cluster_programs):
+    # Under root, PostgreSQL runs as another user, who cannot reach pytest's own folders.
+    with tempfile.TemporaryDirectory() as folder, Backing(Path(folder)) as backing:
+        yield backing
+
+
+@pytest.fixture(scope="session")
+def embedded(model, tmp_path_factory):
     """Shared by all tests that do not stop it."""
     with Service(model, tmp_path_factory.mktemp("home"), "--pass-tokens=256") as service:
         yield service
+
+
+@pytest.fixture(scope="session")
+def cluster(backing, model, tmp_path_factory):
+    """The same in cluster mode. The lease is long, since tests freeze its worker without meaning to lose it."""
+    home = tmp_path_factory.mktemp("cluster")
+    with Cluster(backing, model, home, "--pass-tokens=256", apis=2, lease_seconds=60) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module", params=["embedded", "cluster"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def each_service(mode, request):
+    return request.getfixturevalue(mode)
+
+
+@pytest.fixture(scope="module")
+def service(embedded):
+    return embedded
 
 
 @pytest.fixture

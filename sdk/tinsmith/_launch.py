@@ -12,22 +12,30 @@ from pathlib import Path
 from typing import Self
 
 from ._local import ADDRESS_FILE
-from ._requirements import require_server
+from ._requirements import require_extra
 from .clients.service import ServiceClient
 from .errors import TinsmithError
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def is_ready(http_url: str) -> bool:
+    try:
+        with _DIRECT.open(f"{http_url}/readyz", timeout=10):
+            return True
+    except OSError:
+        return False
+
+
 class LocalService:
     """Takes free ports at its first start and keeps them, so that clients find it again after a restart."""
 
-    def __init__(self, models: Sequence[str], home: Path, options: Sequence[str] = ()) -> None:
-        require_server()
+    def __init__(self, models: Sequence[str], home: Path, options: Sequence[str] = (), command: str = "serve") -> None:
+        require_extra("server")
         self.home, self.log = home, home / "service.log"
         self.key = f"tml-{secrets.token_urlsafe(32)}"
         self.url, self.http_url = "grpc://127.0.0.1:0", "http://127.0.0.1:0"
-        self._arguments = [*(f"--model={model}" for model in models), f"--home={home}", *options]
+        self._arguments = [command, *(f"--model={model}" for model in models), f"--home={home}", *options]
 
     def start(self) -> Self:
         """Returns once the service listens, which is before its models are loaded."""
@@ -37,7 +45,7 @@ class LocalService:
         ports = [f"--grpc-port={self.url.rpartition(':')[2]}", f"--http-port={self.http_url.rpartition(':')[2]}"]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tinsmith", "serve", *self._arguments, *ports],
+                [sys.executable, "-P", "-m", "tinsmith", *self._arguments, *ports],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -50,12 +58,9 @@ class LocalService:
         return self
 
     def wait_until_ready(self) -> Self:
-        while True:
-            try:
-                with _DIRECT.open(f"{self.http_url}/readyz", timeout=10):
-                    return self
-            except OSError:
-                self._pause()
+        while not is_ready(self.http_url):
+            self._pause()
+        return self
 
     def client(self) -> ServiceClient:
         return ServiceClient(base_url=self.url, api_key=self.key)

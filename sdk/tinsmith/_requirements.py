@@ -4,12 +4,14 @@ from importlib.util import find_spec
 
 from .errors import TinsmithError
 
-_SERVER = ("torch", "safetensors", "sqlalchemy", "alembic", "fastapi", "uvicorn", "grpc_health", "grpc_reflection")
+_STORE = ("sqlalchemy", "psycopg", "boto3", "celery", "redis")
+_API = ("alembic", "fastapi", "uvicorn", "grpc_health", "grpc_reflection", *_STORE)
+_EXTRAS = {"api": _API, "worker": ("torch", "safetensors", *_STORE), "server": ("torch", "safetensors", *_API)}
 
 
-def require_server() -> None:
-    if missing := [name for name in _SERVER if find_spec(name) is None]:
+def require_extra(extra: str) -> None:
+    if missing := [name for name in _EXTRAS[extra] if find_spec(name) is None]:
         raise TinsmithError(
-            f"running the service needs {', '.join(missing)}: install Tinsmith with its server extra, "
-            "as in pip install '.[server]' from a checkout"
+            f"running the service needs {', '.join(missing)}: install Tinsmith with its {extra} extra, "
+            f"as in pip install '.[{extra}]' from a checkout"
         )

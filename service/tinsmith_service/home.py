@@ -1,4 +1,4 @@
-"""The embedded service's folder: its lock, its first key, and the files by which local clients find it."""
+"""A local service's folder: its lock, its first key, and the files by which local clients find it."""
 
 import fcntl
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from tinsmith._local import ADDRESS_FILE, key_link
 from tinsmith.errors import TinsmithError
 
-from .core.tenants import Tenants, new_key
+from .core.keys import Keys, new_key
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +35,19 @@ def locked(home: Path) -> Iterator[None]:
         yield
 
 
-def ensure_admin_key(home: Path, tenants: Tenants) -> None:
+def ensure_admin_key(home: Path, keys: Keys) -> None:
     path = home / KEY_FILE
     if key := os.environ.get("TINSMITH_ADMIN_KEY"):
-        tenants.set_first_admin_key(key)
+        keys.set_first_admin_key(key)
         if path.exists() and path.read_text().strip() != key:
             path.unlink()
-    elif not tenants.has_first_admin_key():
+    elif not keys.has_first_admin_key():
         key = new_key()
         # The file comes first: a key that is set but was never written down could not be recovered.
         path.unlink(missing_ok=True)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(key + "\n")
-        tenants.set_first_admin_key(key)
+        keys.set_first_admin_key(key)
         logger.info("made an admin key and stored it in %s", path)
 
 

@@ -7,55 +7,50 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from typing import Any
 
-from tinsmith.errors import InternalServerError, TinsmithError
-from tinsmith.v1 import sampling_pb2
+from tinsmith.errors import TinsmithError
 from tinsmith_store import messages
 
-from .core import Wakeups
-from .settings import Settings
+from .core.deployment import SampleOrder, Wakeups, WorkerLostError
 
 logger = logging.getLogger(__name__)
 
-MAX_SAMPLE_ATTEMPTS = 4
 MAX_FIRST_LOADS = 3
 STOP_SECONDS = 20
 MAX_RESTART_DELAY = 30
 
 
 class WorkerProcess:
-    def __init__(self, model: str, settings: Settings, wakeups: Wakeups) -> None:
-        self._model, self._settings, self._wakeups = model, settings, wakeups
+    def __init__(self, model: str, arguments: Mapping[str, Any], wakeups: Wakeups) -> None:
+        self._model, self._arguments, self._wakeups = model, arguments, wakeups
         self.obstacle: str | None = f"the worker for {model} to load it"
-        self._ready = asyncio.Event()
+        self._ready, self._worker_id = asyncio.Event(), ""
         self._pipe: messages.Pipe | None = None
-        self._samples: dict[int, asyncio.Future[bytes | None]] = {}
+        self._samples: dict[str, asyncio.Future[bytes | None]] = {}
         self._tickets = itertools.count()
 
-    def send(self, message: messages.Message) -> None:
+    def send(self, message: messages.ToWorker) -> None:
         if self._pipe is not None:
             self._pipe.send(message)
 
-    async def sample(self, tenant_id: str, has_adapter: bool, body: bytes) -> sampling_pb2.SampleOutcome:
-        for _ in range(MAX_SAMPLE_ATTEMPTS):
-            while not self._ready.is_set():
-                await self._ready.wait()
-            ticket = next(self._tickets)
-            self._samples[ticket] = asyncio.get_running_loop().create_future()
-            self.send(messages.StartSample(ticket, tenant_id, has_adapter, body))
-            try:
-                if (outcome := await self._samples[ticket]) is not None:
-                    return sampling_pb2.SampleOutcome.FromString(outcome)
-            except asyncio.CancelledError:
-                self.send(messages.CancelSample(ticket))
-                raise
-            finally:
-                del self._samples[ticket]
-        error = InternalServerError(f"the worker died {MAX_SAMPLE_ATTEMPTS} times while it had this request")
-        return sampling_pb2.SampleOutcome(error=error.to_proto())
+    async def sample(self, order: SampleOrder) -> bytes:
+        while not self._ready.is_set():
+            await self._ready.wait()
+        worker_id, ticket = self._worker_id, f"service/{next(self._tickets)}"
+        self._samples[ticket] = asyncio.get_running_loop().create_future()
+        self.send(order.message(ticket))
+        try:
+            if (outcome := await self._samples[ticket]) is None:
+                raise WorkerLostError(worker_id, ticket)
+            return outcome
+        except asyncio.CancelledError:
+            self.send(messages.CancelSample(ticket))
+            raise
+        finally:
+            del self._samples[ticket]
 
     async def supervise(self, on_change: Callable[[], Awaitable[None]]) -> None:
         """Runs until cancelled. Raises if the model has never loaded and more restarts would not mend that."""
@@ -84,10 +79,8 @@ class WorkerProcess:
         try:
             while message := await pipe.receive():
                 match message:
-                    case messages.Loaded():
-                        loaded, self.obstacle = True, f"the worker for {self._model} to resume unfinished work"
-                    case messages.Ready():
-                        self.obstacle = None
+                    case messages.Ready(worker_id):
+                        loaded, self._worker_id, self.obstacle = True, worker_id, None
                         self._ready.set()
                         logger.info("%s is ready (worker process %d)", self._model, process.pid)
                         await on_change()
@@ -110,18 +103,12 @@ class WorkerProcess:
                 process.kill()
         return loaded, load_error, await process.wait()
 
-    def _end_sample(self, ticket: int, outcome: bytes | None) -> None:
+    def _end_sample(self, ticket: str, outcome: bytes | None) -> None:
         if ticket in self._samples and not self._samples[ticket].done():
             self._samples[ticket].set_result(outcome)
 
     async def _spawn(self, pipe: int) -> asyncio.subprocess.Process:
-        settings = {
-            "pipe": pipe,
-            "home": str(self._settings.home),
-            "model": self._model,
-            "worker": asdict(self._settings.worker),
-            "engine": asdict(self._settings.engine),
-        }
+        settings = {"pipe": pipe, "model": self._model, **self._arguments}
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "tinsmith_worker", json.dumps(settings)),
             stdin=asyncio.subprocess.DEVNULL,
@@ -132,23 +119,21 @@ class WorkerProcess:
 
 
 class EmbeddedWorkers:
-    def __init__(self, settings: Settings, wakeups: Wakeups) -> None:
-        self.models = settings.models
-        self.processes = {model: WorkerProcess(model, settings, wakeups) for model in settings.models}
+    def __init__(self, models: Sequence[str], arguments: Mapping[str, Any], wakeups: Wakeups) -> None:
+        self.models, self._wakeups = models, wakeups
+        self.processes = {model: WorkerProcess(model, arguments, wakeups) for model in models}
 
-    def obstacle(self, model: str) -> str | None:
+    def obstacle(self, model: str, worker_id: str | None = None) -> str | None:
         if model not in self.processes:
             return f"the service to be started with --model {model}"
         return self.processes[model].obstacle
 
-    def wake(self, model: str, run_id: str) -> None:
-        self.processes[model].send(messages.Wake(run_id))
-
-    def release(self, model: str, run_id: str) -> None:
+    def tell(self, model: str, worker_id: str | None, message: messages.ToWorker) -> None:
         if model in self.processes:
-            self.processes[model].send(messages.Release(run_id))
+            self.processes[model].send(message)
 
-    async def sample(
-        self, model: str, tenant_id: str, has_adapter: bool, request: sampling_pb2.SampleRequest
-    ) -> sampling_pb2.SampleOutcome:
-        return await self.processes[model].sample(tenant_id, has_adapter, request.SerializeToString())
+    def announce(self, run_id: str) -> None:
+        self._wakeups.notify(run_id)
+
+    async def sample(self, order: SampleOrder) -> bytes:
+        return await self.processes[order.model].sample(order)

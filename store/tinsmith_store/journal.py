@@ -3,13 +3,13 @@
 import functools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import bindparam, delete, insert, null, select, update
 from sqlalchemy.orm import Session
 
-from tinsmith.errors import ConflictError, RequestFailedError, TinsmithError
+from tinsmith.errors import ConflictError, QuotaExceededError, RateLimitError, RequestFailedError, TinsmithError
 
 from .blobs import Payload
 from .statement import Direct, Statement
@@ -25,6 +25,16 @@ class Entry:
     body: Payload | TinsmithError
     """What to run, or why it was refused."""
     more_chunks: bool = False
+    key_id: str = ""
+    tokens: int = 0
+
+
+class Allowance(Protocol):
+    """A tenant's quotas. Each method raises `QuotaExceededError` if they have no room."""
+
+    def open_run(self, run_id: str) -> None: ...
+
+    def take(self, tokens: int) -> None: ...
 
 
 class Standing(NamedTuple):
@@ -38,21 +48,32 @@ class Standing(NamedTuple):
     status: str
     error_code: int | None
     error_message: str | None
+    quota_limit: int | None
+    retry_at: float | None
     result: bytes | None
     result_blob: str | None
 
 
+class Appended(NamedTuple):
+    standings: list[Standing]
+    """Of the first entries, or of all if there is no refusal."""
+    refusal: RateLimitError | None
+    worker_id: str | None
+
+
 _HEAD = Statement(
-    select(Run.epoch, Run.last_sequence, Run.last_position, Run.batch_open)
+    select(Run.epoch, Run.last_sequence, Run.last_position, Run.batch_open, Run.released_at, Run.worker_id)
     .where(Run.id == bindparam("run"), Run.deleted_at.is_(None))
-    .with_for_update()
+    .with_for_update(key_share=True)
 )
 _ADVANCE = Statement(
     update(Run)
     .where(Run.id == bindparam("run"))
     .values({name: bindparam(name) for name in ("last_sequence", "last_position", "batch_open", "last_request_at")})
+    .values(released_at=null())
 )
-_INSERT = Statement(insert(Operation).values({column.name: bindparam(column.name) for column in Operation.__table__.c}))
+_EMPTY: dict[str, Any] = dict.fromkeys(Operation.__table__.c.keys())
+_INSERT = Statement(insert(Operation).values({name: bindparam(name) for name in _EMPTY}))
 
 
 @functools.cache
@@ -61,36 +82,57 @@ def _by_ids(count: int) -> Statement:
     return Statement(select(*columns).where(Operation.id.in_([bindparam(f"id{n}") for n in range(count)])))
 
 
-def standings(direct: Direct, run_id: str, ids: Sequence[str]) -> dict[str, Standing]:
+def standings(via: Direct | Session, run_id: str, ids: Sequence[str]) -> dict[str, Standing]:
     """Those of the operations that the run has."""
     count = 1 << (len(ids) - 1).bit_length()  # Padded, so that a few statements serve all lengths.
-    rows = _by_ids(count).run(direct, **{f"id{n}": ids[n % len(ids)] for n in range(count)})
+    rows = _by_ids(count).run(via, **{f"id{n}": ids[n % len(ids)] for n in range(count)})
     return {row.id: Standing(*row) for row in rows if row.run_id == run_id}
 
 
-def append(direct: Direct, run_id: str, epoch: int, entries: Sequence[Entry]) -> list[Standing] | None:
-    """Add the entries that are new, and return the standing of all. None if the run was deleted."""
+def append(direct: Direct, run_id: str, epoch: int, entries: Sequence[Entry], allowance: Allowance) -> Appended | None:
+    """Add the entries that are new, up to the first that has to wait for room. None if the run was deleted."""
     if (run := _HEAD.first(direct, run=run_id)) is None:
         return None
     ids = [operation_id(run_id, epoch, entry.sequence) for entry in entries]
-    known = standings(direct, run_id, ids)
+    known, refusal = standings(direct, run_id, ids), None
     sequence, position, batch_open = run.last_sequence, run.last_position, run.batch_open
     for id_, entry in zip(ids, entries, strict=True):
         if id_ in known:
             if known[id_].sha256 != entry.sha256:
                 raise ConflictError(f"operation {id_} was sent before with other content")
-        elif epoch != run.epoch:
+            continue
+        if epoch != run.epoch:
             raise ConflictError(f"another client has attached to run {run_id} (epoch {run.epoch}, yours is {epoch})")
-        elif entry.sequence <= sequence:
+        if entry.sequence <= sequence:
             raise ConflictError(f"operation {id_} is out of order: the run is at sequence {sequence}")
-        else:
-            sequence, position, batch_open = entry.sequence, position + 1, entry.more_chunks
-            row = _row(run_id, epoch, position, entry)
-            _INSERT.run(direct, **row)
-            known[id_] = Standing(*(row[name] for name in Standing._fields))
-    head = {"last_sequence": sequence, "last_position": position, "batch_open": batch_open}
-    _ADVANCE.run(direct, run=run_id, last_request_at=time.time(), **head)
-    return [known[id_] for id_ in ids]
+        if run.released_at is not None and position == run.last_position:
+            allowance.open_run(run_id)
+        try:
+            row = _row(run_id, epoch, position + 1, _metered(entry, allowance))
+        except RateLimitError as error:
+            refusal = error
+            break
+        sequence, position, batch_open = entry.sequence, position + 1, entry.more_chunks
+        _INSERT.run(direct, **row)
+        known[id_] = Standing(*(row[name] for name in Standing._fields))
+    if position > run.last_position:
+        head = {"last_sequence": sequence, "last_position": position, "batch_open": batch_open}
+        _ADVANCE.run(direct, run=run_id, last_request_at=time.time(), **head)
+    return Appended([known[id_] for id_ in ids if id_ in known], refusal, run.worker_id)
+
+
+def cancel(session: Session, run: Run, ids: Sequence[str] | None, error: TinsmithError) -> int:
+    """End pending operations, or with no ids all of them. Returns how many.
+
+    Their worker may have started on them. It is shut out, and so has to restore the run without them.
+    """
+    which = [Operation.run_id == run.id, Operation.status == Status.PENDING]
+    if ids is not None:
+        which.append(Operation.id.in_(ids))
+    ending = update(Operation).where(*which).values(ended_in(Status.REFUSED, error))
+    if count := len(session.scalars(ending.returning(Operation.id)).all()):
+        run.fence += 1
+    return count
 
 
 def attach(session: Session, run: Run, writer_id: str) -> None:
@@ -103,40 +145,55 @@ def attach(session: Session, run: Run, writer_id: str) -> None:
         entry = Entry(run.last_sequence + 1, Kind.FORWARD_BACKWARD, "", error)
         session.add(Operation(**_row(run.id, run.epoch, run.last_position, entry)))
     run.epoch, run.writer_id, run.last_sequence = run.epoch + 1, writer_id, 0
-    run.last_request_at = time.time()
+    run.last_request_at, run.released_at = time.time(), None
 
 
 def close(session: Session, run: Run) -> None:
     """Drop a run's journal, state and unnamed samplers. Its row stays, since checkpoints refer to it."""
-    run.deleted_at, run.state_blob = time.time(), None
+    run.deleted_at, run.state_blob, run.worker_id = time.time(), None, None
     run.fence += 1
     session.execute(delete(Operation).where(Operation.run_id == run.id))
     named = select(Checkpoint.position).where(Checkpoint.run_id == run.id)
     session.execute(delete(Sampler).where(Sampler.run_id == run.id, Sampler.position.not_in(named)))
 
 
-def end_in_error(operation: Operation, status: Status, error: TinsmithError) -> None:
-    operation.status, operation.finished_at = status, time.time()
-    operation.error_code, operation.error_message = error.code, error.message
+def ended_in(status: Status, error: TinsmithError) -> dict[str, Any]:
+    """The columns of an operation that has ended in an error."""
+    now, quota = time.time(), error if isinstance(error, QuotaExceededError) else None
+    return {
+        "status": status,
+        "finished_at": now,
+        "error_code": error.code,
+        "error_message": error.message.replace("\0", "\\0"),  # PostgreSQL's text cannot hold a NUL.
+        "quota_limit": quota.limit if quota else None,
+        "retry_at": now + quota.retry_after if quota and quota.retry_after is not None else None,
+    }
+
+
+def _metered(entry: Entry, allowance: Allowance) -> Entry:
+    """A quota that refuses for good is journalled like any refusal."""
+    try:
+        if isinstance(entry.body, Payload):
+            allowance.take(entry.tokens)
+    except RateLimitError:
+        raise
+    except QuotaExceededError as error:
+        return replace(entry, body=error)
+    return entry
 
 
 def _row(run_id: str, epoch: int, position: int, entry: Entry) -> dict[str, Any]:
-    error = entry.body if isinstance(entry.body, TinsmithError) else None
-    payload = entry.body if isinstance(entry.body, Payload) else Payload(None, None)
-    return {
+    row = _EMPTY | {
         "id": operation_id(run_id, epoch, entry.sequence),
         "run_id": run_id,
         "position": position,
         "kind": entry.kind,
         "sha256": entry.sha256,
-        "status": Status.REFUSED if error else Status.PENDING,
         "attempts": 0,
-        "result": None,
-        "result_blob": None,
+        "key_id": entry.key_id,
+        "tokens": entry.tokens,
         "created_at": time.time(),
-        "request": payload.inline,
-        "request_blob": payload.blob,
-        "error_code": error.code if error else None,
-        "error_message": error.message if error else None,
-        "finished_at": time.time() if error else None,
     }
+    if isinstance(entry.body, TinsmithError):
+        return row | ended_in(Status.REFUSED, entry.body)
+    return row | {"status": Status.PENDING, "request": entry.body.inline, "request_blob": entry.body.blob}

@@ -1,11 +1,15 @@
-"""The worker's side of a run's journal: reading it and recording outcomes, under a fencing number."""
+"""The worker's side of a run's journal: reading it and recording outcomes, under a fencing number.
+
+Every write bears a repeat, since a commit whose reply was lost is tried again.
+"""
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-from sqlalchemy import bindparam, exists, select, union, update
+from sqlalchemy import bindparam, delete, exists, null, select, update
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath
@@ -13,11 +17,15 @@ from tinsmith.errors import ConflictError, TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1.runs_pb2 import CHECKPOINT_KIND_SAMPLER
 
+from . import roster, usage
 from .blobs import INLINE_BYTES, Content, DamagedBlobError, Payload
-from .journal import end_in_error
+from .journal import ended_in
+from .outage import STORAGE_ERRORS, patiently
 from .statement import Direct, Statement
 from .store import Store
-from .tables import Checkpoint, Operation, Run, Sampler, Status, weight_version
+from .tables import Checkpoint, Kind, Operation, Run, Sampler, Status, weight_version
+
+T = TypeVar("T")
 
 _AFTER = Statement(
     select(*(column for column in Operation.__table__.columns if column.name != "result"))
@@ -25,47 +33,71 @@ _AFTER = Statement(
     .order_by(Operation.position)
     .limit(bindparam("count"))
 )
-_FENCE = Statement(select(Run.fence).where(Run.id == bindparam("run")).with_for_update())
+_FENCE = Statement(select(Run.fence).where(Run.id == bindparam("run")).with_for_update(key_share=True))
 _RECORD = Statement(
     update(Operation)
-    .where(Operation.id == bindparam("operation"))
+    .where(Operation.id == bindparam("operation"), Operation.finished_at.is_(None))
     .values(status=Status.DONE, finished_at=bindparam("now"), result=bindparam("inline"), result_blob=bindparam("blob"))
+    .values(error_message=null())
+    .returning(Operation.id)
 )
 
 
 class LeaseLostError(Exception):
-    """The run was deleted, or another holder has taken it."""
+    """The run was deleted, or its fencing number has moved on."""
 
 
-def runs_with_work(store: Store, base_model: str) -> list[str]:
-    """Runs with a pending operation, or with a sampler whose weights are not stored yet."""
-    needy = union(
-        select(Operation.run_id).where(Operation.status == Status.PENDING),
-        select(Sampler.run_id).where(Sampler.blob.is_(None)),
-    )
-    with store.db.read() as session:
-        return list(session.scalars(select(Run.id).where(Run.base_model == base_model, Run.id.in_(needy))))
+class PlacedElsewhereError(Exception):
+    def __init__(self, worker_id: str | None) -> None:
+        self.worker_id = worker_id
+        """None if no worker can take the run now."""
 
 
 class Lease:
     """Taking a run raises its fencing number, so whatever an earlier holder still writes is refused."""
 
-    def __init__(self, store: Store, run_id: str) -> None:
+    def __init__(self, store: Store, run_id: str, worker_id: str) -> None:
         self._store = store
         with store.db.write() as session:
-            run = session.get(Run, run_id, with_for_update=True)
+            run = session.get(Run, run_id, with_for_update={"key_share": True})
             if run is None or run.deleted_at is not None:
                 raise LeaseLostError(run_id)
-            run.fence += 1
+            if roster.place(session, run, worker_id) == worker_id:
+                run.fence += 1
+        if run.worker_id != worker_id:
+            raise PlacedElsewhereError(run.worker_id)
         self.run = run
         """As it was when taken."""
+
+    async def patiently(self, work: Callable[[], T]) -> T:
+        """From an event loop, call other methods in a thread until storage answers."""
+        return await patiently(lambda: asyncio.to_thread(work), self.note_outage)
+
+    async def note_outage(self, cause: str) -> None:
+        """Tell the client what the run's next operation waits for, unless that is the database itself."""
+        with suppress(*STORAGE_ERRORS):
+            await self._store.db.call(self._note_delay, f"the service's storage: {cause}")
+
+    def release(self) -> None:
+        """Let the run go, to be placed anew when it next has work."""
+        self._update_run(worker_id=None, fence=self.run.fence + 1)
+
+    def hand_over(self) -> str | None:
+        """For a worker that is draining. Returns the run's next worker, if there is one."""
+        with self._write() as session:
+            run = session.get_one(Run, self.run.id)
+            run.worker_id, run.fence = None, run.fence + 1
+            return roster.place(session, run, asker="")
+
+    def clear_suspicion(self) -> None:
+        self._update_run(deaths=0, replay_attempts=0)
 
     def current_run(self) -> Run:
         """The run's row with its latest snapshot."""
         with self._store.db.read() as session:
-            run = session.get_one(Run, self.run.id)
-        if run.fence != self.run.fence:
-            raise LeaseLostError(run.id)
+            run = session.get(Run, self.run.id)
+        if run is None or run.fence != self.run.fence:
+            raise LeaseLostError(self.run.id)
         return run
 
     def read_after(self, position: int, limit: int) -> list[Operation]:
@@ -80,38 +112,44 @@ class Lease:
             raise DamagedBlobError(f"the request of operation {operation.id} is missing")
         return pb.Operation.FromString(data)
 
-    def set_attempts(self, operation: Operation, attempts: int) -> None:
-        with self._write() as session:
-            session.get_one(Operation, operation.id).attempts = attempts
-
     def fail(self, operation: Operation, error: TinsmithError) -> None:
         """Record the failure, and show it in `operation`."""
+        columns = ended_in(Status.FAILED, error)
         with self._write() as session:
-            end_in_error(session.get_one(Operation, operation.id), Status.FAILED, error)
-        end_in_error(operation, Status.FAILED, error)
+            session.execute(update(Operation).where(Operation.id == operation.id).values(columns))
+        for name, value in columns.items():
+            setattr(operation, name, value)
 
-    def fail_pending(self, error: TinsmithError) -> None:
-        pending = select(Operation).where(Operation.run_id == self.run.id, Operation.status == Status.PENDING)
+    def give_up(self, error: TinsmithError) -> None:
+        """The run cannot be restored, so all that waits for it fails. Its next call tries afresh."""
+        pending = Operation.run_id == self.run.id, Operation.status == Status.PENDING
         with self._write() as session:
-            for operation in session.scalars(pending):
-                end_in_error(operation, Status.FAILED, error)
+            session.execute(update(Operation).where(*pending).values(ended_in(Status.REFUSED, error)))
+            session.execute(delete(Sampler).where(Sampler.run_id == self.run.id, Sampler.blob.is_(None)))
+            run = session.get_one(Run, self.run.id)
+            run.worker_id, run.fence, run.replay_attempts = None, run.fence + 1, 0
 
     async def finish(self, operation: Operation, result: pb.OperationResult) -> None:
-        """This is on the hot path, so unlike the other methods it chooses for itself when to use a thread."""
-        data, stow = result.SerializeToString(), self._store.blobs.stow
-        payload = stow("result", data) if len(data) <= INLINE_BYTES else await asyncio.to_thread(stow, "result", data)
+        """This is on the hot path, so it chooses for itself when to use a thread. It waits out an outage."""
+        data = result.SerializeToString()
+        payload = Payload(data, None)
+        if len(data) > INLINE_BYTES:
+            payload = await self.patiently(lambda: self._store.blobs.stow("result", data))
 
         def record(direct: Direct) -> None:
             self._check_fence(direct)
-            _RECORD.run(direct, operation=operation.id, now=time.time(), **payload._asdict())
+            if _record(direct, operation, payload) and (count := operation.tokens):
+                tokens = usage.Tokens(count) if operation.kind == Kind.FORWARD else usage.Tokens(trained_tokens=count)
+                usage.add(direct, usage.Account(self.run.tenant_id, operation.key_id, self.run.base_model), tokens)
 
-        await self._store.db.commit(record)
+        await patiently(lambda: self._store.db.commit(record))
 
     def finish_freeze(self, operation: Operation) -> None:
         """The sampler exists from now on. Its weights are stored later, by `store_sampler`."""
         version = weight_version(self.run.id, operation.position)
-        with self._finishing(operation, pb.OperationResult(sampler_id=version)) as session:
-            session.add(Sampler(id=version, run_id=self.run.id, position=operation.position))
+        with self._write() as session:
+            if _record(session, operation, Payload(pb.OperationResult(sampler_id=version).SerializeToString(), None)):
+                session.add(Sampler(id=version, run_id=self.run.id, position=operation.position))
 
     def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: Content) -> None:
         path = CheckpointPath(self.run.id, CHECKPOINT_KINDS[save.kind], save.name)
@@ -119,15 +157,21 @@ class Lease:
         size = self._store.blobs.size(blob)
         for_sampling = save.kind == CHECKPOINT_KIND_SAMPLER
         version = weight_version(self.run.id, operation.position) if for_sampling else ""
-        with self._finishing(operation, pb.OperationResult(path=str(path), sampler_id=version)) as session:
-            old = session.get(Checkpoint, tuple(path))
-            if old and not save.overwrite and (old.expires_at is None or old.expires_at > now):
+        result = pb.OperationResult(path=str(path), sampler_id=version)
+        with self._write() as session:
+            if not _record(session, operation, Payload(result.SerializeToString(), None)):
+                return
+            old = session.get(Checkpoint, tuple(path), with_for_update=True)
+            replaced = old if old and (old.expires_at is None or old.expires_at > now) else None
+            if replaced and not save.overwrite:
                 raise ConflictError(f"{path} exists; choose another name, or pass overwrite=True")
+            usage.require_storage(session, self.run.tenant_id, size - (replaced.size_bytes if replaced else 0))
             checkpoint = Checkpoint(
                 **path._asdict(),
                 position=operation.position,
                 blob=blob,
                 size_bytes=size,
+                key_id=operation.key_id,
                 user_metadata=dict(save.user_metadata),
                 created_at=now,
                 expires_at=now + save.ttl_seconds if save.HasField("ttl_seconds") else None,
@@ -157,12 +201,15 @@ class Lease:
             session.execute(update(Operation).where(*passed).values(request=None, request_blob=None))
             run.state_blob, run.state_position, run.state_weights_only = blob, position, False
 
-    @contextmanager
-    def _finishing(self, operation: Operation, result: pb.OperationResult) -> Iterator[Session]:
-        payload = self._store.blobs.stow("result", result.SerializeToString())
+    def _note_delay(self, reason: str) -> None:
+        pending = Operation.run_id == self.run.id, Operation.status == Status.PENDING
+        first = select(Operation.id).where(*pending).order_by(Operation.position).limit(1).correlate(None)
         with self._write() as session:
-            yield session
-            _RECORD.run(session, operation=operation.id, now=time.time(), **payload._asdict())
+            session.execute(update(Operation).where(Operation.id.in_(first)).values(error_message=reason))
+
+    def _update_run(self, **columns: object) -> None:
+        with self._write() as session:
+            session.execute(update(Run).where(Run.id == self.run.id).values(columns))
 
     @contextmanager
     def _write(self) -> Iterator[Session]:
@@ -173,3 +220,8 @@ class Lease:
     def _check_fence(self, via: Direct | Session) -> None:
         if _FENCE.run(via, run=self.run.id) != [(self.run.fence,)]:
             raise LeaseLostError(self.run.id)
+
+
+def _record(via: Direct | Session, operation: Operation, result: Payload) -> bool:
+    """False if an earlier try has done it."""
+    return bool(_RECORD.run(via, operation=operation.id, now=time.time(), **result._asdict()))

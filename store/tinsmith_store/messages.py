@@ -1,6 +1,6 @@
-"""The messages between the service and a worker, and the pipe that carries them in embedded mode.
+"""The messages between the service and a worker.
 
-The journal is the truth and these are a doorbell: one about a run may be lost, repeated or late.
+The journal is the truth and these are a doorbell: any of them may be lost, repeated or late.
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import json
 import socket
 import struct
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,16 @@ class Wake:
 
 
 @dataclass(frozen=True)
-class Release:
-    """To the worker: the run was deleted."""
+class Fenced:
+    """To the worker: operations were cancelled, so what it does under a lower fencing number is in vain."""
+
+    run_id: str
+    fence: int
+
+
+@dataclass(frozen=True)
+class Deleted:
+    """To the worker."""
 
     run_id: str
 
@@ -29,9 +37,11 @@ class Release:
 class StartSample:
     """To the worker. The body is a `SampleRequest` with its defaults and its seed filled in."""
 
-    ticket: int
+    ticket: str
+    """The asker's address, a slash and a number."""
     tenant_id: str
     has_adapter: bool
+    alone: bool
     body: bytes
 
 
@@ -39,24 +49,21 @@ class StartSample:
 class CancelSample:
     """To the worker: nobody waits for this any more."""
 
-    ticket: int
+    ticket: str
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """From the worker: the model is loaded."""
+class KeepSamples:
+    """To the worker, in a cluster: one asker still waits for these."""
+
+    tickets: list[str]
 
 
 @dataclass(frozen=True)
 class Ready:
-    """From the worker: what was in flight at the last crash is settled."""
+    """From the embedded worker: the model is loaded."""
 
-
-@dataclass(frozen=True)
-class LoadFailed:
-    """From the worker, which then exits."""
-
-    reason: str
+    worker_id: str
 
 
 @dataclass(frozen=True)
@@ -70,18 +77,58 @@ class Progress:
 class SampleEnded:
     """From the worker. The body is a `SampleOutcome`."""
 
-    ticket: int
+    ticket: str
     body: bytes
 
 
-Message = Wake | Release | StartSample | CancelSample | Loaded | Ready | LoadFailed | Progress | SampleEnded
+@dataclass(frozen=True)
+class SampleUnknown:
+    """From the worker, in answer to `KeepSamples`: the request or its outcome was lost."""
+
+    ticket: str
+
+
+@dataclass(frozen=True)
+class LoadFailed:
+    """From the embedded worker, which then exits."""
+
+    reason: str
+
+
+ToWorker = Wake | Fenced | Deleted | StartSample | CancelSample | KeepSamples
+Message = ToWorker | Ready | LoadFailed | Progress | SampleEnded | SampleUnknown
 
 _TYPES = {kind.__name__: kind for kind in get_args(Message)}
 _LENGTHS = struct.Struct("<II")
 
 
-class Pipe:
+def encode(message: Message) -> bytes:
     """A frame is two lengths, the message's fields as JSON, and its body. Nothing is pickled."""
+    body: bytes = getattr(message, "body", b"")
+    header = json.dumps(vars(message) | {"type": type(message).__name__}, default=lambda _: None).encode()
+    return _LENGTHS.pack(len(header), len(body)) + header + body
+
+
+def decode(frames: bytes) -> list[Message]:
+    found, start = [], 0
+    while start < len(frames):
+        header_length, body_length = _LENGTHS.unpack_from(frames, start)
+        body = start + _LENGTHS.size + header_length
+        found.append(_message(frames[start + _LENGTHS.size : body], frames[body : body + body_length]))
+        start = body + body_length
+    return found
+
+
+def _message(header: bytes, body: bytes) -> Message:
+    fields: dict[str, Any] = json.loads(header)
+    if "body" in fields:
+        fields["body"] = body
+    message: Message = _TYPES[fields.pop("type")](**fields)
+    return message
+
+
+class Pipe:
+    """Carries frames in embedded mode."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -92,22 +139,15 @@ class Pipe:
 
     def send(self, message: Message) -> None:
         if not self._writer.is_closing():
-            fields = vars(message) | {"type": type(message).__name__}
-            body: bytes = getattr(message, "body", b"")
-            header = json.dumps(fields, default=lambda _: None).encode()
-            self._writer.write(_LENGTHS.pack(len(header), len(body)) + header + body)
+            self._writer.write(encode(message))
 
     async def receive(self) -> Message | None:
         """None once the other end is gone."""
         try:
             header_length, body_length = _LENGTHS.unpack(await self._reader.readexactly(_LENGTHS.size))
-            fields = json.loads(await self._reader.readexactly(header_length))
-            if "body" in fields:
-                fields["body"] = await self._reader.readexactly(body_length)
+            return _message(await self._reader.readexactly(header_length), await self._reader.readexactly(body_length))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
-        message: Message = _TYPES[fields.pop("type")](**fields)
-        return message
 
     def close(self) -> None:
         self._writer.transport.abort()

@@ -4,9 +4,10 @@ Running a statement through SQLAlchemy takes ten times as long as SQLite does, a
 """
 
 from collections import namedtuple
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sqlalchemy import Dialect, Insert, Select, Update
+from sqlalchemy import Delete, Dialect, Insert, Select, Update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -26,26 +27,38 @@ class Direct(NamedTuple):
             raise DBAPIError.instance(sql, None, error, driver_error) from error
 
 
+class _Compiled(NamedTuple):
+    sql: str
+    constants: dict[str, Any]
+    order: list[str] | None
+    row: Any
+
+
 class Statement:
     """Only for values that a driver takes and gives as they are: text, bytes and numbers. No defaults are filled in."""
 
-    def __init__(self, statement: "Select[*tuple[Any, ...]] | Insert | Update") -> None:
+    def __init__(
+        self, statement: "Select[*tuple[Any, ...]] | Insert | Update | Delete | Callable[[Dialect], Any]"
+    ) -> None:
         self._statement = statement
-        self._row: Any = namedtuple("Row", map(str, statement.exported_columns.keys()))  # type: ignore[misc]
-        self._compiled: dict[str, tuple[str, dict[str, Any], list[str] | None]] = {}
+        self._compiled: dict[str, _Compiled] = {}
 
     def run(self, via: Direct | Session, **parameters: Any) -> list[Any]:
         """The rows as named tuples. With a session, it is part of that session's transaction."""
         if isinstance(via, Session):
             via = Direct(via.connection().connection.driver_connection, via.connection().dialect)
-        if via.dialect.name not in self._compiled:
-            compiled: Any = self._statement.compile(dialect=via.dialect)
-            constants = {name: value for name, value in compiled.params.items() if not compiled.binds[name].required}
-            self._compiled[via.dialect.name] = str(compiled), constants, compiled.positiontup
-        sql, constants, order = self._compiled[via.dialect.name]
+        sql, constants, order, row = self._compiled.get(via.dialect.name) or self._compile(via.dialect)
         values = constants | parameters
         rows = via.execute(sql, values if order is None else [values[name] for name in order])
-        return [self._row(*row) for row in rows]
+        return [row(*each) for each in rows]
 
     def first(self, via: Direct | Session, **parameters: Any) -> Any | None:
         return next(iter(self.run(via, **parameters)), None)
+
+    def _compile(self, dialect: Dialect) -> _Compiled:
+        statement: Any = self._statement(dialect) if callable(self._statement) else self._statement
+        compiled = statement.compile(dialect=dialect)
+        constants = {name: value for name, value in compiled.params.items() if not compiled.binds[name].required}
+        row = namedtuple("Row", map(str, statement.exported_columns.keys()))  # type: ignore[misc]
+        self._compiled[dialect.name] = _Compiled(str(compiled), constants, compiled.positiontup, row)
+        return self._compiled[dialect.name]

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .blobs import Blobs
+from .blobs.folder import FolderBlobs
 from .database import Database
+from .database.sqlite import Sqlite
 
 
 @dataclass(frozen=True)
@@ -14,4 +16,4 @@ class Store:
 
     @classmethod
     def in_folder(cls, home: Path) -> "Store":
-        return cls(Database(home / "tinsmith.db"), Blobs(home / "blobs"))
+        return cls(Sqlite(home / "tinsmith.db"), FolderBlobs(home / "blobs"))

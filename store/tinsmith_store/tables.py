@@ -4,11 +4,12 @@ import enum
 import time
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, MetaData, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0001"
+REVISION = "0002"
 """The migration that leads to these tables."""
+_NO_TEXT = text("''")
 
 
 class Base(DeclarativeBase):
@@ -24,12 +25,33 @@ class Base(DeclarativeBase):
     type_annotation_map: ClassVar = {int: BigInteger, float: Double, dict[str, Any]: JSON}
 
 
+class Installation(Base):
+    """One row. Its id is also kept beside the blobs, so that no other database's housekeeping deletes them."""
+
+    __tablename__ = "installation"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+
+
 class Tenant(Base):
     __tablename__ = "tenants"
 
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
     created_at: Mapped[float] = mapped_column(default=time.time)
+
+    # Its quotas, as in `tinsmith.v1.Quotas`.
+    tokens_per_day: Mapped[int | None]
+    open_runs: Mapped[int | None]
+    queued_tokens: Mapped[int | None]
+    storage_bytes: Mapped[int | None]
+    calls_per_second: Mapped[int | None]
+
+
+class Role(enum.StrEnum):
+    READ_ONLY = "read_only"
+    MEMBER = "member"
+    ADMIN = "admin"
 
 
 class ApiKey(Base):
@@ -39,7 +61,57 @@ class ApiKey(Base):
     tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"))
     sha256: Mapped[str] = mapped_column(unique=True)
     role: Mapped[str]
+    name: Mapped[str] = mapped_column(default="", server_default=_NO_TEXT)
     created_at: Mapped[float] = mapped_column(default=time.time)
+    expires_at: Mapped[float | None]
+    revoked_at: Mapped[float | None]
+
+
+class AuditEvent(Base):
+    __tablename__ = "audit_events"
+
+    # SQLite numbers rows by itself only under the name INTEGER.
+    id: Mapped[int] = mapped_column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+    at: Mapped[float] = mapped_column(default=time.time)
+    key_id: Mapped[str]
+    tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"), index=True)
+    action: Mapped[str]
+    target: Mapped[str]
+    details: Mapped[dict[str, Any]]
+
+
+class Usage(Base):
+    __tablename__ = "usage"
+
+    tenant_id: Mapped[str] = mapped_column(primary_key=True)
+    hour: Mapped[int] = mapped_column(primary_key=True)
+    """Its first second."""
+    key_id: Mapped[str] = mapped_column(primary_key=True)
+    base_model: Mapped[str] = mapped_column(primary_key=True)
+    prefill_tokens: Mapped[int]
+    sampled_tokens: Mapped[int]
+    trained_tokens: Mapped[int]
+
+
+class Reservation(Base):
+    """The most that an open sample can use. The API that has the sample renews it, so a dead one's lapse."""
+
+    __tablename__ = "reservations"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    tenant_id: Mapped[str] = mapped_column(index=True)
+    tokens: Mapped[int]
+    expires_at: Mapped[float]
+    """By the database's clock."""
+
+
+class CountedSample(Base):
+    """A sample that is in `usage`, so that a repeat of its request adds nothing."""
+
+    __tablename__ = "counted_samples"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    created_at: Mapped[float]
 
 
 class Model(Base):
@@ -51,6 +123,29 @@ class Model(Base):
     vocab_size: Mapped[int]
     context_length: Mapped[int]
     tokenizer_blob: Mapped[str | None]
+
+
+class WorkerState(enum.StrEnum):
+    LOADING = "loading"
+    READY = "ready"
+    DRAINING = "draining"
+    LEFT = "left"
+    DEAD = "dead"
+
+
+class Worker(Base):
+    """A worker's lease, which covers every run that is placed on it."""
+
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    base_model: Mapped[str]
+    state: Mapped[str]
+    started_at: Mapped[float] = mapped_column(default=time.time)
+    expires_at: Mapped[float]
+    """By the database's clock."""
+    alone: Mapped[str | None]
+    """What it runs with all else paused, and so what its death is blamed on: an operation, a replay or a sample."""
 
 
 class Run(Base):
@@ -69,6 +164,7 @@ class Run(Base):
     user_metadata: Mapped[dict[str, Any]]
     created_at: Mapped[float] = mapped_column(default=time.time)
     last_request_at: Mapped[float] = mapped_column(default=time.time)
+    released_at: Mapped[float | None]
     deleted_at: Mapped[float | None]
 
     epoch: Mapped[int] = mapped_column(default=1)
@@ -79,8 +175,14 @@ class Run(Base):
     batch_open: Mapped[bool] = mapped_column(default=False)
     """The last operation was a chunk that promised more."""
 
+    worker_id: Mapped[str | None] = mapped_column(index=True)
     fence: Mapped[int] = mapped_column(default=0)
     """Only the worker that holds this number may record."""
+    deaths: Mapped[int] = mapped_column(default=0, server_default="0")
+    """Of workers that had work of this run, since it was last cleared of suspicion."""
+    replay_attempts: Mapped[int] = mapped_column(default=0, server_default="0")
+    """How many workers died while they replayed it alone."""
+
     state_blob: Mapped[str | None]
     """The last snapshot, or the checkpoint that the run started from, or None for a new adapter."""
     state_position: Mapped[int] = mapped_column(default=0)
@@ -102,11 +204,11 @@ class Status(enum.StrEnum):
     DONE = "done"
     FAILED = "failed"
     REFUSED = "refused"
-    """Journalled but never run."""
+    """Journalled, but refused or cancelled: it has no effect."""
 
 
 class Operation(Base):
-    """A row outlives its request and its result, so that a late retry is still known."""
+    """A row outlives its request and its result by days, so that a late retry is still known."""
 
     __tablename__ = "operations"
     __table_args__ = (UniqueConstraint("run_id", "position"), Index(None, "status", "run_id"))
@@ -119,7 +221,9 @@ class Operation(Base):
     sha256: Mapped[str]
     status: Mapped[str]
     attempts: Mapped[int] = mapped_column(default=0)
-    """How often it was started alone, after a worker had died."""
+    """How many workers died while they ran it alone."""
+    key_id: Mapped[str] = mapped_column(server_default=_NO_TEXT)
+    tokens: Mapped[int] = mapped_column(server_default="0")
     request: Mapped[bytes | None]
     """A `tinsmith.v1.Operation` with its defaults filled in, unless that is in `request_blob`."""
     request_blob: Mapped[str | None]
@@ -128,8 +232,11 @@ class Operation(Base):
     result_blob: Mapped[str | None]
     error_code: Mapped[int | None]
     error_message: Mapped[str | None]
+    """While it is pending: what its worker waits for, if anything."""
+    quota_limit: Mapped[int | None]
+    retry_at: Mapped[float | None]
     created_at: Mapped[float] = mapped_column(default=time.time)
-    finished_at: Mapped[float | None]
+    finished_at: Mapped[float | None] = mapped_column(index=True)
 
 
 class Checkpoint(Base):
@@ -142,6 +249,7 @@ class Checkpoint(Base):
     """Of the operation that saved it."""
     blob: Mapped[str]
     size_bytes: Mapped[int]
+    key_id: Mapped[str] = mapped_column(server_default=_NO_TEXT)
     user_metadata: Mapped[dict[str, Any]]
     created_at: Mapped[float] = mapped_column(default=time.time)
     expires_at: Mapped[float | None]

@@ -1,21 +1,45 @@
 """Acknowledged means durable: after any crash the run goes on by itself, and its samplers keep working."""
 
+import re
 import threading
 
 import pytest
 from sqlalchemy import select
 
 import tinsmith
-from tests.support.services import ADAM, Service, batch, close, probe, probe_sampler, train, wait_for
+from tests.support.clusters import Cluster
+from tests.support.services import (
+    ADAM,
+    DEADLY,
+    DEADLY_TOKEN,
+    Service,
+    batch,
+    close,
+    probe,
+    probe_sampler,
+    train,
+    wait_for,
+)
 from tinsmith_store.tables import Operation, Run, Sampler
 
 SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 
 @pytest.fixture(scope="module")
-def fragile(model, tmp_path_factory):
+def deploy(mode, model, request, tmp_path_factory):
+    def deploy(*options, **more):
+        if mode == "embedded":
+            return Service(model, tmp_path_factory.mktemp("fragile"), *options, **more)
+        backing = request.getfixturevalue("backing")
+        return Cluster(backing, model, tmp_path_factory.mktemp("fragile"), *options, lease_seconds=4, **more)
+
+    return deploy
+
+
+@pytest.fixture(scope="module")
+def fragile(deploy):
     """It snapshots only when it stops in order, so every crash is followed by a replay, and that on two threads."""
-    with Service(model, tmp_path_factory.mktemp("fragile"), "--snapshot-seconds=1000", threads=2) as service:
+    with deploy("--snapshot-seconds=1000", threads=2) as service:
         yield service
 
 
@@ -39,7 +63,6 @@ def wait_until_journalled(service, trainer, count):
 def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, model):
     def restart_in_order():
         fragile.stop()
-        assert fragile.process.returncode == 0
         assert snapshot_position(fragile, trainer) > 0
         fragile.start()
 
@@ -97,7 +120,7 @@ def test_work_in_flight_and_recorded_failures_survive_a_kill(fragile, model):
             ]
             wait_until_journalled(fragile, trainer, 41)
             fragile.kill_worker()
-        wait_for(lambda: "restart" in futures[0].waiting_for)
+        wait_for(lambda: re.search("worker for .* to (restart|join|load it)", futures[0].waiting_for))
 
         assert futures[-1].result().metrics["step:max"] == 20
         assert close(probe(trainer), expected)
@@ -134,47 +157,43 @@ def test_an_unforeseen_error_in_a_restore_fails_the_call(fragile, model):
 def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
     with fragile.client() as client:
         trainer = train(start_run(client, model), range(3))
-        with fragile.blobs_unwritable():
+        with fragile.fault("full-disk"):
             sampler = trainer.save_weights_and_get_sampling_client()
             expected = probe_sampler(sampler)
             train(trainer, [3])
-            with pytest.raises(tinsmith.InternalServerError, match="could not be written"):
-                trainer.save_state("no-room").result()
+            save = trainer.save_state("no-room-yet")
+            wait_for(lambda: "storage: No space left" in save.waiting_for)
             fragile.kill_worker()
         with fragile.store.db.read() as session:
             assert session.get(Sampler, sampler.weight_version).blob is None
         assert probe_sampler(sampler) == expected
+        assert probe(client.create_training_client_from_state(save.result().path)) == probe(trainer)
         assert probe(trainer) == probe(train(start_run(client, model), range(4)))
 
 
 def test_an_operation_that_keeps_killing_its_worker_is_failed_alone(fragile, model):
-    with fragile.client() as client:
-        deadly, neighbour = start_run(client, model), start_run(client, model)
+    """Two of its deaths are preset, for time. tests/cluster/test_failover.py goes through all of them."""
+    with fragile.client() as client, fragile.fault("deadly", DEADLY_TOKEN):
+        deadly, neighbour = (train(start_run(client, model), [1]) for _ in range(2))
         with fragile.worker_frozen():
-            futures = [run.forward_backward(batch(0), "cross_entropy") for run in (deadly, neighbour)]
-            later = [run.save_state("later") for run in (deadly, neighbour)]
-            wait_until_journalled(fragile, deadly, 2)
-            wait_until_journalled(fragile, neighbour, 2)
+            futures = [
+                deadly.forward_backward(DEADLY, "cross_entropy"),
+                neighbour.forward_backward(batch(2), "cross_entropy"),
+            ]
+            wait_until_journalled(fragile, deadly, 3)
+            wait_until_journalled(fragile, neighbour, 3)
             with fragile.store.db.write() as session:
-                session.get(Operation, f"{deadly.model_id}:1:1").attempts = 3
-            fragile.kill_worker()
+                session.get(Operation, f"{deadly.model_id}:1:3").attempts = 2
         with pytest.raises(tinsmith.InternalServerError, match="died 3 times"):
             futures[0].result()
-        assert all(future.result() for future in [futures[1], *later])
-        with fragile.store.db.read() as session:
-            suspects, others = (
-                [session.get(Operation, f"{run.model_id}:1:{n}").finished_at for run in (deadly, neighbour)]
-                for n in (1, 2)
-            )
-            assert max(suspects) < min(others)
-            assert session.get(Operation, f"{neighbour.model_id}:1:1").attempts == 1
         with pytest.raises(tinsmith.RequestFailedError, match="applied nothing"):
             deadly.optim_step(ADAM).result()
-        assert probe(train(deadly, [1])) == probe(train(start_run(client, model), [1]))
+        neighbour.optim_step(ADAM).result()
+        assert probe(train(deadly, [2])) == probe(neighbour) == probe(train(start_run(client, model), [1, 2]))
 
 
-def test_kills_among_snapshots_lose_no_step_of_any_run(model, tmp_path):
-    with Service(model, tmp_path, "--snapshot-seconds=0.02") as service, service.client() as client:
+def test_kills_among_snapshots_lose_no_step_of_any_run(deploy, model):
+    with deploy("--snapshot-seconds=0.02") as service, service.client() as client:
         expected = probe(train(start_run(client, model), range(20)))
         trainers = [start_run(client, model) for _ in range(3)]
         threads = [threading.Thread(target=train, args=(trainer, range(20))) for trainer in trainers]

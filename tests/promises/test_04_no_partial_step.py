@@ -117,7 +117,7 @@ def test_a_batch_that_the_client_gave_up_sending_stops_the_step(service, model):
     with tinsmith.ServiceClient(base_url=service.url, api_key=service.key, retry_seconds=0.2) as client:
         trainer = client.create_lora_training_client(model, rank=4)
         trainer.forward_backward(batch(0), "cross_entropy").result()
-        with service.blobs_unwritable(), pytest.raises(tinsmith.APIConnectionError, match="storage"):
+        with service.fault("full-disk"), pytest.raises(tinsmith.APIConnectionError, match="storage"):
             trainer.forward_backward(batch(1, size=400), "cross_entropy").result()
         with pytest.raises(tinsmith.RequestFailedError, match=r"applied nothing.*gave up"):
             trainer.optim_step(ADAM).result()

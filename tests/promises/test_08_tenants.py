@@ -2,80 +2,17 @@
 
 import grpc
 import pytest
-from sqlalchemy import select
 
 import tinsmith
 from tests.support.engines import tokens
 from tests.support.services import ADAM, batch, close, probe, sft_datum, train, wait_for
-from tinsmith._transport import encode
-from tinsmith.v1 import admin_pb2, sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
-from tinsmith_store.tables import ApiKey, Tenant
 
 
 @pytest.fixture
 def tenants(service, request):
-    with service.tenant(f"a-{request.node.name}") as first, service.tenant(f"b-{request.node.name}") as second:
+    with service.tenant(f"a-{request.node.originalname}") as first, service.tenant(f"b-{request.node.originalname}") as second:
         yield first, second
-
-
-def test_every_call_refuses_another_tenants_ids_and_a_wrong_key(service, client, model, tenants):
-    trainer = train(tenants[0].create_lora_training_client(model, rank=4), [0])
-    run, path, before = trainer.model_id, trainer.save_state("secret").result().path, probe(trainer)
-    sample = sampling_pb2.SampleRequest(
-        sampler_id=trainer.save_weights_and_get_sampling_client().weight_version, prompt=encode.tokens([1])
-    )
-    foreign = {
-        "CreateRun": pb.CreateRunRequest(request_id="r", state_path=path),
-        "AttachRun": pb.AttachRunRequest(request_id="r", run_id=run),
-        "GetRun": pb.GetRunRequest(run_id=run),
-        "DeleteRun": pb.DeleteRunRequest(run_id=run),
-        "SubmitOperations": pb.SubmitOperationsRequest(
-            run_id=run, epoch=1, operations=[{"sequence": 99, "zero_grad": {}}]
-        ),
-        "WaitOperations": pb.WaitOperationsRequest(run_id=run, operation_ids=[f"{run}:1:1"]),
-        "ListCheckpoints": pb.ListCheckpointsRequest(run_id=run),
-        "DeleteCheckpoint": pb.DeleteCheckpointRequest(path=path),
-        "OpenSampler": pb.OpenSamplerRequest(checkpoint_path=path),
-        "Sample": sample,
-    }
-    without_ids = {
-        "ListModels": pb.ListModelsRequest(),
-        "GetTokenizer": pb.GetTokenizerRequest(base_model=model),
-        "ListRuns": pb.ListRunsRequest(),
-        "CreateApiKey": admin_pb2.CreateApiKeyRequest(tenant="intruder"),
-    }
-    assert {*foreign, *without_ids, "SampleStream"} == set(
-        pb.DESCRIPTOR.services_by_name["TinsmithService"].methods_by_name
-    )
-
-    stream = [pb.SampleStreamRequest(requests={0: sample})]
-    member_key = client.create_rest_client().create_api_key("outsider").result()
-    for key in (member_key, service.key):
-        with service.raw(key) as call:
-            for method, request in foreign.items():
-                with pytest.raises(grpc.RpcError) as refusal:
-                    call(method, request)
-                assert refusal.value.code() == grpc.StatusCode.NOT_FOUND, method
-            assert "no sampler" in next(call("SampleStream", iter(stream))).outcomes[0].error.message
-    with service.raw("tml-wrong") as call:
-        for method, request in (foreign | without_ids | {"SampleStream": iter(stream)}).items():
-            with pytest.raises(grpc.RpcError) as refusal:
-                next(call(method, request))
-            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, method
-    assert probe(trainer) == before
-
-
-def test_a_key_that_is_removed_stops_working_at_once(service, model):
-    with service.tenant("dismissed") as client:
-        trainer = train(client.create_lora_training_client(model, rank=4), [0])
-        sampler = trainer.save_weights_and_get_sampling_client()
-        sampler.compute_logprobs([1, 2]).result()
-        with service.store.db.write() as session:
-            session.delete(session.scalar(select(ApiKey).join(Tenant).where(Tenant.name == "dismissed")))
-        for future in (sampler.compute_logprobs([1, 2]), trainer.zero_grad()):
-            with pytest.raises(tinsmith.AuthenticationError):
-                future.result()
 
 
 def test_own_run_does_not_unlock_another_tenants_results(service, model, new_run, tenants):

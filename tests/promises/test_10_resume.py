@@ -48,8 +48,8 @@ def test_a_damaged_checkpoint_is_reported_and_never_loaded(service, client, new_
     original = train(new_run(), [0])
     path = original.save_state("rotten").result().path
     with service.store.db.read() as session:
-        file = service.home / "blobs" / session.get(Checkpoint, (original.model_id, "weights", "rotten")).blob
-    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+        key = session.get(Checkpoint, (original.model_id, "weights", "rotten")).blob
+    service.overwrite_blob(key, service.store.blobs.get(key)[:-4] + b"oops")
     with pytest.raises(tinsmith.InternalServerError, match="is damaged"):
         probe(client.create_training_client_from_state(path))
     with pytest.raises(tinsmith.InternalServerError, match="is damaged"):

@@ -1,11 +1,10 @@
-import asyncio
-
 import pytest
 
 import tinsmith
 from tests.support.services import Service, batch, probe, probe_sampler, train, wait_for
 from tinsmith.v1 import service_pb2 as pb
-from tinsmith_service.core.housekeeping import Housekeeping, Retention
+from tinsmith_service.core.housekeeping import Housekeeping
+from tinsmith_store.settings import Retention
 from tinsmith_store.tables import Sampler
 
 
@@ -33,7 +32,7 @@ def test_only_idle_unnamed_samplers_expire(service, new_run):
 
 def test_blobs_go_when_nothing_has_needed_them_for_a_while(service, client, new_run):
     def sweep(**retention):
-        asyncio.run(Housekeeping(service.store, Retention(**retention)).sweep())
+        Housekeeping(service.store, Retention(**retention)).sweep()
         return service.store.blobs.stored_keys()
 
     before = service.store.blobs.stored_keys()

@@ -5,8 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 
 import grpc
@@ -18,20 +16,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import tinsmith
 from tests.support.models import save_tiny_model
-from tests.support.services import Service, batch, probe, train, wait_for
+from tests.support.services import Service, batch, get, probe, train, wait_for
 from tinsmith._launch import LocalService
 from tinsmith.cli import main
 
 SERVE = [sys.executable, "-m", "tinsmith", "serve", "--http-port=0", "--grpc-port=0"]
 API = "tinsmith.v1.TinsmithService"
-
-
-def get(url):
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-            return response.status, json.load(response)
-    except urllib.error.HTTPError as error:
-        return error.code, json.load(error)
 
 
 def is_serving(url, name):

@@ -1,31 +1,32 @@
-"""A real service for tests, and ways to break it."""
+"""A real embedded service for tests, ways to break it, and work to give it."""
 
+import json
 import os
-import time
+import urllib.error
+import urllib.request
 from contextlib import contextmanager, suppress
 from unittest import mock
 
-import grpc
 import numpy as np
 import psutil
 
 import tinsmith
+from tests.support.deployment import Deployment, wait_for
 from tests.support.engines import tokens
 from tinsmith._launch import LocalService
-from tinsmith.v1.service_pb2_grpc import TinsmithServiceStub
 from tinsmith_store.store import Store
 
 ADAM = tinsmith.AdamParams(learning_rate=1e-2, eps=1e-8)
 PROBE = tokens(24, seed=99)
 
 
-class Service(LocalService):
+class Service(Deployment, LocalService):
     def __init__(self, model, home, *options, threads=None):
         super().__init__([model], home, ["--device=cpu", *options])
         self.model, self._environment = model, {"OMP_NUM_THREADS": str(threads)} if threads else {}
 
     def start(self):
-        with mock.patch.dict(os.environ, self._environment):
+        with mock.patch.dict(os.environ, self._environment | self.fault_environment()):
             return super().start()
 
     @property
@@ -62,35 +63,17 @@ class Service(LocalService):
             with suppress(psutil.NoSuchProcess):
                 worker.resume()
 
-    @contextmanager
-    def blobs_unwritable(self):
-        """Stands for a full disk."""
-        folder, aside = self.home / "blobs", self.home / "aside"
-        folder.rename(aside)
-        try:
-            yield
-        finally:
-            aside.rename(folder)
-
-    def tenant(self, name):
-        with self.client() as admin:
-            key = admin.create_rest_client().create_api_key(name).result()
-        return tinsmith.ServiceClient(base_url=self.url, api_key=key)
-
-    @contextmanager
-    def raw(self, key=None):
-        """`call(METHOD, request)` without the SDK."""
-        with grpc.insecure_channel(self.url.removeprefix("grpc://")) as channel:
-            stub, metadata = TinsmithServiceStub(channel), [("authorization", f"Bearer {key or self.key}")]
-            yield lambda method, request: getattr(stub, method)(request, metadata=metadata, timeout=60)
+    def overwrite_blob(self, key, data):
+        (self.home / "blobs" / key).write_bytes(data)
 
 
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+def get(url, tls=None):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
+    try:
+        with opener.open(url) as response:
+            return response.status, json.load(response)
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)
 
 
 def sft_datum(sequence, weight=1.0):
@@ -120,3 +103,8 @@ def probe_sampler(sampler):
 
 def close(first, second):
     return np.allclose(first, second, rtol=0, atol=1e-4)
+
+
+DEADLY_TOKEN = 258
+"""No other batch starts with it."""
+DEADLY = [sft_datum([DEADLY_TOKEN, 1, 2])]

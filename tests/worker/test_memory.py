@@ -71,7 +71,7 @@ def test_more_runs_than_places_recover_from_a_crash_with_their_samplers(service,
     reference = new_run()
     weights = [probe(train(reference, [step])) for step in range(4)]
     runs = [train(new_run(), [0]) for _ in range(7)]
-    with service.blobs_unwritable():
+    with service.fault("full-disk"):
         samplers = [run.save_weights_and_get_sampling_client().result() for run in runs[-2:]]
         with service.worker_frozen():
             for step in range(1, 4):

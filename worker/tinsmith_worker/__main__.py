@@ -1,63 +1,65 @@
 """The worker process of the embedded service: `python -m tinsmith_worker SETTINGS_JSON`."""
 
 import asyncio
-import gc
 import json
-import logging
-import os
+import math
 import socket
 import sys
 from pathlib import Path
 from typing import Any
 
+from tinsmith_store import messages
+from tinsmith_store.settings import EngineSettings, WorkerSettings
+from tinsmith_store.settings.command import start_logging
+
 from .allocator import restart_with_tunables
-from .settings import WorkerSettings
+from .process import importing_torch, run_and_exit
+
+DRAIN_SECONDS = 15
+
+
+class PipeLink:
+    unwanted_seconds = math.inf
+
+    def __init__(self, pipe: messages.Pipe) -> None:
+        self.send = pipe.send
+        self.inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
+        self.closed = asyncio.Event()
+        """The service has stopped or died."""
+        self._listener = asyncio.create_task(self._listen(pipe))
+
+    def ring(self, run_id: str, worker_id: str) -> None:
+        """There is no other worker to tell."""
+
+    async def _listen(self, pipe: messages.Pipe) -> None:
+        while message := await pipe.receive():
+            self.inbox.put_nowait(message)
+        self.unwanted_seconds = 0
+        self.closed.set()
 
 
 def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any]) -> None:
-    # Imports make a million objects that live for good. Collecting among them slows the start, and later stalls passes.
-    gc.disable()
-    # After a pass OpenMP's threads spin for milliseconds, on the cores that must now deliver its results.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
-    _skip_triton_on_a_cpu(engine["device"])
-    import transformers
+    with importing_torch(engine["device"]):
+        from tinsmith_store.store import Store
 
-    from tinsmith_store.messages import Pipe
-    from tinsmith_store.store import Store
+        from .base_model import LoadError
+        from .membership import Membership
+        from .worker import Worker
 
-    from .engine import EngineConfig
-    from .worker import Worker
+    async def serve() -> int:
+        link, store = PipeLink(await messages.Pipe.over(socket.socket(fileno=pipe))), Store.in_folder(Path(home))
+        try:
+            await Worker(store, link, Membership(store.db, model, None), WorkerSettings(**worker)).run(
+                EngineSettings(**engine), link.closed, DRAIN_SECONDS
+            )
+        except LoadError as error:
+            link.send(messages.LoadFailed(error.message))
+        return 0
 
-    gc.freeze()
-    gc.enable()
-    transformers.logging.disable_progress_bar()
-
-    async def serve() -> None:
-        connection = await Pipe.over(socket.socket(fileno=pipe))
-        await Worker(Store.in_folder(Path(home)), connection, model, WorkerSettings(**worker)).run(
-            EngineConfig(**engine)
-        )
-
-    asyncio.run(serve())
-
-
-def _skip_triton_on_a_cpu(device: str | None) -> None:
-    """transformers imports Triton wherever it is installed, and that takes tens of megabytes."""
-    import torch
-
-    if device.startswith("cpu") if device else not torch.cuda.is_available():
-        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    run_and_exit(serve)
 
 
 if __name__ == "__main__":
     restart_with_tunables()
-    logging.basicConfig(format="%(asctime)s %(levelname)s worker: %(message)s")
-    logging.getLogger("tinsmith_worker").setLevel(logging.INFO)
-    try:
-        main(**json.loads(sys.argv[1]))
-    except BaseException:
-        logging.exception("the worker failed")
-        os._exit(1)
-    # The engine thread may be deep in a pass, whose work the journal will repeat.
-    os._exit(0)
+    start_logging("worker: ")
+    main(**json.loads(sys.argv[1]))

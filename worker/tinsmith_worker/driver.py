@@ -6,33 +6,34 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 
-from sqlalchemy.exc import OperationalError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
-
-from tinsmith.errors import InternalServerError, TinsmithError
-from tinsmith_store.lease import Lease, LeaseLostError
+from tinsmith.errors import InternalServerError
+from tinsmith_store.lease import Lease, LeaseLostError, PlacedElsewhereError
+from tinsmith_store.outage import patiently
 from tinsmith_store.store import Store
-from tinsmith_store.tables import Operation, Status
+from tinsmith_store.tables import Operation
 
 from .engine import Adapter
 from .engine_thread import EngineThread
 from .executor import PASSES, Executor
 from .held_state import HeldState
+from .isolation import Isolation
 from .residency import Residency
+from .suspicion import Suspicion, verdict
 from .translate import public_error
 
 logger = logging.getLogger(__name__)
 
 WINDOW = 32
 """Operations read, and so at most in flight, at a time."""
-MAX_ATTEMPTS = 3
 RELEASE_SECONDS = 300
 TURN_SECONDS = 1
 """While others wait, a run with more work keeps its place this long, so that moves do not outweigh work."""
-STORAGE_ERRORS = (OSError, OperationalError, PoolTimeoutError)
+MIN_SNAPSHOT_SECONDS, MAX_SNAPSHOT_SECONDS = 2, 30
+SNAPSHOT_BYTES_PER_SECOND = 2 << 20
+"""A small state is cheap to store, so by default it is stored more often and its replay is shorter."""
 
 
 @dataclass(frozen=True)
@@ -42,22 +43,22 @@ class Host:
     store: Store
     thread: EngineThread
     residency: Residency
-    snapshot_seconds: float
+    isolation: Isolation
+    snapshot_seconds: float | None
     on_weights: Callable[[str, Adapter], None]
     on_progress: Callable[[str], None]
-    serving: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once every run has settled. Until then one operation runs at a time."""
+    on_placed: Callable[[str, str], None]
+    """Given a run and the other worker that has it."""
 
 
 class RunDriver:
-    def __init__(self, host: Host, run_id: str) -> None:
+    def __init__(self, host: Host, run_id: str, worker_id: str) -> None:
         self._host, self._run_id = host, run_id
         self._doorbell = asyncio.Event()
-        self.settled = asyncio.Event()
-        """Set once the operations that may have been in flight at a crash have ended."""
-        self.error: TinsmithError | None = None
+        self.lease: Lease | None = None
         self._held: HeldState | None = None
-        self.task = asyncio.create_task(self._run())
+        self.task = asyncio.create_task(self._run(worker_id))
+        """Its result says whether the run may have work for a new driver."""
 
     def wake(self) -> None:
         self._doorbell.set()
@@ -65,102 +66,110 @@ class RunDriver:
     def unstored_weights(self, version: str) -> Adapter | None:
         return self._held.writes.samplers.get(version) if self._held else None
 
-    async def stop(self) -> None:
+    async def hand_over(self) -> None:
+        """Work that has started is dropped, and the next worker does it again."""
         held = self._held
         self.task.cancel()
         await asyncio.wait([self.task])
-        if held:
-            await held.store()
+        if held and self.lease:
+            with suppress(LeaseLostError):
+                await held.store()
+                if heir := await self.lease.patiently(self.lease.hand_over):
+                    self._host.on_placed(self._run_id, heir)
 
-    async def _run(self) -> None:
+    async def _run(self, worker_id: str) -> bool:
+        host = self._host
         try:
-            lease = await asyncio.to_thread(Lease, self._host.store, self._run_id)
-            self._held = HeldState(self._host.store, lease, self._host.thread)
-            try:
-                await self._follow(lease, self._held)
-            except (LeaseLostError, *STORAGE_ERRORS):
-                raise
-            except Exception as error:
-                cause = public_error(error)
-                self.error = InternalServerError(f"run {self._run_id} could not be restored: {cause}")
-                logger.error("%s", self.error)
-                await asyncio.to_thread(lease.fail_pending, self.error)
-                self._report_progress()
+            self.lease = await patiently(lambda: host.store.db.call(Lease, host.store, self._run_id, worker_id))
         except LeaseLostError:
-            pass
-        except STORAGE_ERRORS:
-            # What is in memory may be ahead of the journal, so the sweep starts the run afresh.
-            logger.exception("run %s: cannot record its work, and will try again", self._run_id)
-        finally:
-            if self._held:
-                self._host.residency.remove(self._held)
-            self._held = None
-            self.settled.set()
+            return False
+        except PlacedElsewhereError as placed:
+            if placed.worker_id:
+                host.on_placed(self._run_id, placed.worker_id)
+            return False
+        try:
+            await self._hold(self.lease)
+        except LeaseLostError:
+            return True
+        return self._doorbell.is_set()
 
-    async def _follow(self, lease: Lease, held: HeldState) -> None:
+    async def _hold(self, lease: Lease) -> None:
+        host, suspicion = self._host, Suspicion(lease.run)
+        self._held = HeldState(host.store, lease, host.thread, lambda: host.isolation.training(suspicion.of_replay()))
+        try:
+            await self._follow(lease, self._held, suspicion)
+            await lease.patiently(lease.release)
+        except LeaseLostError:
+            raise
+        except Exception as error:
+            failure = InternalServerError(f"run {self._run_id} could not be restored: {public_error(error)}")
+            logger.error("%s", failure)
+            try:
+                await lease.patiently(lambda: lease.give_up(failure))
+            finally:
+                self._report_progress()
+        finally:
+            host.residency.remove(self._held)
+            self._held = None
+
+    async def _follow(self, lease: Lease, held: HeldState, suspicion: Suspicion) -> None:
         backlog: deque[Operation] = deque()
         while True:
             if not backlog:
                 await self._read(lease, held, backlog)
             if backlog:
                 async with self._host.residency.turn(held, lease.run.tenant_id):
-                    await self._take_turn(lease, held, backlog)
-            else:
-                self.settled.set()
-            if self.settled.is_set():
-                await self._host.serving.wait()  # Without a turn, which a run that has yet to settle may need.
-            if not backlog and not self._doorbell.is_set() and self.settled.is_set() and not await self._idle(held):
-                return
+                    await self._take_turn(lease, held, backlog, suspicion)
+            if not backlog and not self._doorbell.is_set():
+                await self._acquit(lease, suspicion)
+                if not await self._idle(held):
+                    return
 
     async def _read(self, lease: Lease, held: HeldState, backlog: deque[Operation]) -> None:
         self._doorbell.clear()
-        backlog.extend(await self._host.store.db.brief(lease.read_after, held.position, WINDOW))
+        backlog.extend(await patiently(lambda: self._host.store.db.brief(lease.read_after, held.position, WINDOW)))
         if len(backlog) == WINDOW:
             self._doorbell.set()
 
-    async def _take_turn(self, lease: Lease, held: HeldState, backlog: deque[Operation]) -> None:
+    async def _take_turn(self, lease: Lease, held: HeldState, backlog: deque[Operation], suspicion: Suspicion) -> None:
         host, deadline = self._host, time.monotonic() + TURN_SECONDS
         executor = Executor(held.state, lease, host.thread, held.writes, host.on_weights, self._report_progress)
         while backlog:
-            started, step = time.monotonic(), _next_step(backlog)
-            suspect = not host.serving.is_set() and any(operation.status == Status.PENDING for operation in step)
-            count = await (self._execute_suspects(lease, executor, step) if suspect else executor.execute(step))
-            held.advance(step[count - 1].position, executor.state, time.monotonic() - started)
+            step, suspect = _next_step(backlog), None
+            if suspicion.active:
+                step, suspect = step[:1], await self._judge(lease, step, suspicion)
+            async with host.isolation.training(suspect):
+                started = time.monotonic()
+                count = await executor.execute(step)
+                held.advance(step[count - 1].position, executor.state, time.monotonic() - started)
             for _ in range(count):
                 backlog.popleft()
-            if held.unsaved_seconds >= host.snapshot_seconds:
+            if suspicion.is_over(held.position):
+                await self._acquit(lease, suspicion)
+            if held.unsaved_seconds >= (host.snapshot_seconds or _snapshot_seconds(held.size_bytes)):
                 held.snapshot()
-            if suspect:
-                self.settled.set()
-            if suspect or (host.residency.contested and time.monotonic() >= deadline):
+            if host.residency.contested and time.monotonic() >= deadline:
                 return
             if not backlog and self._doorbell.is_set():
                 await self._read(lease, held, backlog)
             if backlog:
                 await asyncio.sleep(0)  # A row of small operations may never wait for anything.
 
-    async def _execute_suspects(self, lease: Lease, executor: Executor, step: Sequence[Operation]) -> int:
-        """One at a time and counted, so that an operation which kills its worker cannot do so for ever."""
-        for operation in step:
-            pending = operation.status == Status.PENDING
-            if pending and operation.attempts >= MAX_ATTEMPTS:
-                error = InternalServerError(f"the worker died {MAX_ATTEMPTS} times while running this operation alone")
-                await asyncio.to_thread(lease.fail, operation, error)
-                self._report_progress()
-            elif pending:
-                await asyncio.to_thread(lease.set_attempts, operation, operation.attempts + 1)
-            try:
-                await executor.execute([operation])
-            except BaseException:
-                if pending:  # A shutdown or a full disk is not the operation's doing.
-                    with suppress(Exception):
-                        lease.set_attempts(operation, operation.attempts)
-                raise
-        return len(step)
+    async def _judge(self, lease: Lease, step: Sequence[Operation], suspicion: Suspicion) -> str | None:
+        suspect = suspicion.of_first(step)
+        if error := verdict(step[0]):
+            await lease.patiently(lambda: lease.fail(step[0], error))
+            self._report_progress()
+        return suspect
+
+    async def _acquit(self, lease: Lease, suspicion: Suspicion) -> None:
+        if suspicion.active:
+            await lease.patiently(lease.clear_suspicion)
+            suspicion.active = False
 
     async def _idle(self, held: HeldState) -> bool:
         """Wait for work. False if none came, and the run can be let go."""
-        if await self._rung_within(self._host.snapshot_seconds):
+        if await self._rung_within(self._host.snapshot_seconds or MAX_SNAPSHOT_SECONDS):
             return True
         held.snapshot()
         if await self._rung_within(RELEASE_SECONDS):
@@ -181,3 +190,7 @@ class RunDriver:
 def _next_step(backlog: deque[Operation]) -> list[Operation]:
     """Neighbouring forward and backward operations go together; every other one stands alone."""
     return list(takewhile(lambda operation: operation.kind in PASSES, backlog)) or [backlog[0]]
+
+
+def _snapshot_seconds(state_bytes: int) -> float:
+    return min(max(state_bytes / SNAPSHOT_BYTES_PER_SECOND, MIN_SNAPSHOT_SECONDS), MAX_SNAPSHOT_SECONDS)

@@ -6,7 +6,7 @@ A replay follows recorded outcomes: what failed stays failed, and nothing is rec
 import asyncio
 from collections.abc import Callable, Sequence
 
-from tinsmith.errors import ConflictError, InternalServerError, RequestFailedError, TinsmithError
+from tinsmith.errors import ConflictError, InternalServerError, QuotaExceededError, RequestFailedError, TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1 import runs_pb2
 from tinsmith_store.blobs import DamagedBlobError
@@ -116,9 +116,9 @@ class Executor:
         version, adapter = weight_version(operation.run_id, operation.position), self._learner.state.adapter
         if operation.status == Status.PENDING:
             self._on_weights(version, adapter)
-            await asyncio.to_thread(self._lease.finish_freeze, operation)
+            await self._lease.patiently(lambda: self._lease.finish_freeze(operation))
             self._on_progress()
-        elif not await asyncio.to_thread(self._lease.sampler_needs_weights, version):
+        elif not await self._lease.patiently(lambda: self._lease.sampler_needs_weights(version)):
             return
         await self._writes.add_sampler(version, adapter)
 
@@ -130,11 +130,9 @@ class Executor:
             state = RunState.of_weights(state.train.adapter)
             self._on_weights(weight_version(operation.run_id, operation.position), state.train.adapter)
         try:
-            await asyncio.to_thread(self._lease.finish_save, operation, save, state.stream())
-        except ConflictError as error:
+            await self._lease.patiently(lambda: self._lease.finish_save(operation, save, state.stream()))
+        except (ConflictError, QuotaExceededError) as error:
             await self._fail(operation, error)
-        except OSError as error:
-            await self._fail(operation, InternalServerError(f"the checkpoint could not be written: {error.strerror}"))
         else:
             self._on_progress()
 
@@ -145,7 +143,7 @@ class Executor:
         if operation.request_blob is None:
             return self._lease.request(operation)
         try:
-            return await asyncio.to_thread(self._lease.request, operation)
+            return await self._lease.patiently(lambda: self._lease.request(operation))
         except DamagedBlobError as error:
             await self._fail(operation, error)
             return None
@@ -158,5 +156,5 @@ class Executor:
     async def _fail(self, operation: Operation, error: TinsmithError) -> None:
         if operation.status != Status.PENDING:
             raise InternalServerError(f"operation {operation.id} could not be repeated: {error}")
-        await asyncio.to_thread(self._lease.fail, operation, error)
+        await self._lease.patiently(lambda: self._lease.fail(operation, error))
         self._on_progress()

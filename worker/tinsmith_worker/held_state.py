@@ -1,6 +1,8 @@
 """A run's state in a worker's hands, and its moves between device, host memory and storage."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import torch
 
@@ -14,10 +16,13 @@ from .engine_thread import EngineThread
 from .run_state import RunState
 from .write_behind import WriteBehind
 
+Guard = Callable[[], AbstractAsyncContextManager[None]]
+
 
 class HeldState:
-    def __init__(self, store: Store, lease: Lease, thread: EngineThread) -> None:
-        self._store, self._lease, self._thread = store, lease, thread
+    def __init__(self, store: Store, lease: Lease, thread: EngineThread, guard: Guard) -> None:
+        """Each restore from storage happens inside `guard()`."""
+        self._store, self._lease, self._thread, self._guard = store, lease, thread, guard
         self.writes = WriteBehind(lease)
         self.position = lease.run.state_position
         """Of the last operation that the state includes."""
@@ -58,13 +63,15 @@ class HeldState:
         if self._state is not None:
             self._state = await thread.call(self._state.copy_to, thread.engine.model.device)
             return
-        run = await self._store.db.brief(self._lease.current_run)
-        if run.state_blob is None:
-            self._state = RunState(await thread.call(thread.engine.new_state, LoraSpec(**run.lora), run.seed % 2**64))
-        else:
-            self._state = await asyncio.to_thread(
-                RunState.read, self._store, run.state_blob, thread.engine, run.state_weights_only
-            )
+        run = await self._lease.patiently(self._lease.current_run)
+        async with self._guard():
+            if (blob := run.state_blob) is None:
+                spec = LoraSpec(**run.lora)
+                self._state = RunState(await thread.call(thread.engine.new_state, spec, run.seed % 2**64))
+            else:
+                self._state = await self._lease.patiently(
+                    lambda: RunState.read(self._store, blob, thread.engine, run.state_weights_only)
+                )
 
     async def offload(self) -> None:
         await self.writes.flush()  # What waits to be written is on the device too.

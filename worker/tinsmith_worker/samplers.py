@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from tinsmith.errors import NotFoundError
+from tinsmith_store.outage import patiently
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Sampler
 
-from .driver import RunDriver
 from .engine import Adapter
 from .engine_thread import EngineThread
 from .run_state import RunState
@@ -21,8 +21,10 @@ MIN_ROOM = 4
 
 
 class Samplers:
-    def __init__(self, store: Store, thread: EngineThread, wake: Callable[[str], RunDriver], runs: int) -> None:
-        self._store, self._thread, self._wake = store, thread, wake
+    def __init__(
+        self, store: Store, thread: EngineThread, unstored: Callable[[str, str], Adapter | None], runs: int
+    ) -> None:
+        self._store, self._thread, self._unstored = store, thread, unstored
         room = max(runs, MIN_ROOM)
         self.cache: SamplerCache[Adapter] = SamplerCache(room, self._forget)
         # Weights in use cannot leave memory, so their number is bounded. By tenant, so that none waits for another.
@@ -40,19 +42,16 @@ class Samplers:
 
     def _start_loading(self, version: str) -> asyncio.Task[Adapter]:
         if version not in self._loading:
-            self._loading[version] = task = asyncio.create_task(self._load(version))
+            self._loading[version] = task = asyncio.create_task(patiently(lambda: self._load(version)))
             task.add_done_callback(lambda _: self._loading.pop(version))
         return self._loading[version]
 
     async def _load(self, version: str) -> Adapter:
         while (row := await self._store.db.brief(self._row, version)).blob is None:
-            # The last worker died before it stored them, or this one is storing them now.
-            driver = self._wake(row.run_id)
-            if adapter := driver.unstored_weights(version):
+            # The last worker died before it stored them, or a worker is storing them now.
+            if adapter := self._unstored(row.run_id, version):
                 break
-            await asyncio.wait([driver.task], timeout=REPLAY_POLL_SECONDS)
-            if driver.error:
-                raise driver.error
+            await asyncio.sleep(REPLAY_POLL_SECONDS)
         else:
             state = await asyncio.to_thread(RunState.read, self._store, row.blob, self._thread.engine, True)
             adapter = state.train.adapter
@@ -62,5 +61,5 @@ class Samplers:
     def _row(self, version: str) -> Sampler:
         with self._store.db.read() as session:
             if (row := session.get(Sampler, version)) is None:
-                raise NotFoundError(f"sampler {version} was closed while this request waited")
+                raise NotFoundError(f"sampler {version} was closed, or its run could not be restored to rebuild it")
             return row

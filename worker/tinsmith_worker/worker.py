@@ -1,145 +1,155 @@
-"""Serves one base model: answers the service's messages and sweeps the journal."""
+"""Serves one base model, in either mode: answers the service's messages, sweeps the journal, and drains."""
 
 import asyncio
 import logging
-import tempfile
-from contextlib import nullcontext
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Protocol
 
 import torch
 
-from tinsmith.v1 import sampling_pb2, service_pb2
 from tinsmith_store import messages
-from tinsmith_store.lease import runs_with_work
+from tinsmith_store.outage import STORAGE_ERRORS, cause_of
+from tinsmith_store.settings import EngineSettings, WorkerSettings
 from tinsmith_store.store import Store
-from tinsmith_store.tables import Model
+from tinsmith_store.tables import WorkerState
 
-from . import translate
-from .driver import Host, RunDriver
-from .engine import EngineConfig
+from .base_model import load_and_publish
+from .driver import Host
 from .engine.config import total_memory
 from .engine_thread import EngineThread
+from .isolation import Isolation
+from .membership import Membership
+from .open_samples import OpenSamples
 from .residency import Residency
+from .runs import Runs
 from .samplers import Samplers
-from .settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
-SWEEP_SECONDS = 3
-STOP_SECONDS = 15
+SWEEP_SECONDS = 1
+STORAGE_THREADS = 16
+LEAVE_SECONDS = 3
+
+
+class Link(Protocol):
+    """A worker's way to the service and to other workers."""
+
+    inbox: asyncio.Queue[messages.Message]
+    unwanted_seconds: float
+    """A sample that its asker has not mentioned for this long is dropped."""
+
+    def send(self, message: messages.Message) -> None: ...
+
+    def ring(self, run_id: str, worker_id: str) -> None: ...
 
 
 class Worker:
-    _host: Host
-    """Made once the engine has chosen its device."""
+    # Made once the engine has chosen its device.
+    _runs: Runs
+    _samplers: Samplers
+    _samples: OpenSamples
 
-    def __init__(self, store: Store, pipe: messages.Pipe, model: str, settings: WorkerSettings) -> None:
-        self._store, self._pipe, self._model, self._settings = store, pipe, model, settings
+    def __init__(self, store: Store, link: Link, membership: Membership, settings: WorkerSettings) -> None:
+        self._store, self._link, self._membership, self._settings = store, link, membership, settings
         self._thread = EngineThread()
-        self._samplers = Samplers(store, self._thread, self._wake, settings.resident_runs)
-        self._drivers: dict[str, RunDriver] = {}
-        self._samples: dict[int, asyncio.Task[None]] = {}
-        self._inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
+        self._serving = False
 
-    async def run(self, config: EngineConfig) -> None:
-        """Work until the service closes the pipe or dies, then snapshot what has changed."""
-        tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._serve(config))]
+    async def run(self, engine: EngineSettings, stop: asyncio.Event, drain_seconds: float) -> None:
+        """Work until `stop` is set, then hand the runs over. Raises `LoadError` if the model does not load."""
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORAGE_THREADS, "storage"))
+        await self._membership.join()
+        keep = asyncio.create_task(self._membership.keep(self._drop_all))
+        tasks = [keep, asyncio.create_task(self._serve(engine)), asyncio.create_task(self._drain(stop, drain_seconds))]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
-        if stops := [asyncio.create_task(driver.stop()) for driver in self._drivers.values()]:
-            await asyncio.wait(stops, timeout=STOP_SECONDS)
+        # A worker that fails in service must not leave in order, or what it was running would escape suspicion.
+        if not (self._serving and any(task.exception() for task in done)):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._membership.leave(), LEAVE_SECONDS)
         for task in done:
             task.result()
 
-    async def _listen(self) -> None:
-        while message := await self._pipe.receive():
-            self._inbox.put_nowait(message)
-
-    async def _serve(self, config: EngineConfig) -> None:
-        try:
-            await self._thread.load(self._model, config)
-            await asyncio.to_thread(self._publish_model)
-        except Exception as error:
-            self._pipe.send(messages.LoadFailed(f"{type(error).__name__}: {error}"))
-            return
-        self._host = self._make_host()
-        self._pipe.send(messages.Loaded())
-        # Nothing else runs yet, so a crash here can be laid at one operation's door.
-        for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
-            await self._wake(run_id).settled.wait()
-        self._host.serving.set()
-        self._pipe.send(messages.Ready())
+    async def _serve(self, engine: EngineSettings) -> None:
+        await load_and_publish(self._thread, self._store, self._membership.model, engine)
+        self._assemble()
+        await self._membership.become(WorkerState.READY)
+        await self._sweep()
+        self._link.send(messages.Ready(self._membership.id))
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._sweep())
+            group.create_task(self._keep_sweeping())
             while True:
-                self._handle(await self._inbox.get())
+                self._handle(await self._link.inbox.get())
 
-    def _make_host(self) -> Host:
-        settings = self._settings
+    def _assemble(self) -> None:
+        settings, thread, link = self._settings, self._thread, self._link
         if settings.offload_mib is not None:
             host_bytes = int(settings.offload_mib * 2**20)
-        elif self._thread.engine.model.device.type == "cpu":
+        elif thread.engine.model.device.type == "cpu":
             host_bytes = 0  # It is the device's own memory, so a move would free nothing.
         else:
             host_bytes = total_memory(torch.device("cpu")) // 4
-        residency, on_weights = Residency(settings.resident_runs, host_bytes), self._samplers.cache.add
-        return Host(self._store, self._thread, residency, settings.snapshot_seconds, on_weights, self._report_progress)
+        isolation = Isolation(thread, self._membership)
+        host = Host(
+            self._store,
+            thread,
+            Residency(settings.resident_runs, host_bytes),
+            isolation,
+            settings.snapshot_seconds,
+            on_weights=lambda version, adapter: self._samplers.cache.add(version, adapter),
+            on_progress=lambda run_id: link.send(messages.Progress(run_id)),
+            on_placed=link.ring,
+        )
+        self._runs = Runs(host, self._membership)
+        self._samplers = Samplers(self._store, thread, self._runs.unstored_weights, settings.resident_runs)
+        self._samples = OpenSamples(thread, self._samplers, isolation, link.send)
+        self._serving = True
 
     def _handle(self, message: messages.Message) -> None:
         match message:
             case messages.Wake(run_id):
-                self._wake(run_id)
-            case messages.Release(run_id):
+                self._runs.wake(run_id)
+            case messages.Fenced(run_id, fence):
+                self._runs.restart_below(run_id, fence)
+            case messages.Deleted(run_id):
                 self._samplers.cache.release(run_id)
-                if run_id in self._drivers:
-                    self._drivers[run_id].task.cancel()
-            case messages.StartSample(ticket):
-                self._samples[ticket] = task = asyncio.create_task(self._sample(message))
-                task.add_done_callback(lambda _: self._samples.pop(ticket))
-            case messages.CancelSample(ticket) if ticket in self._samples:
-                self._samples[ticket].cancel()
+                self._runs.drop(run_id)
+            case messages.StartSample():
+                self._samples.start(message)
+            case messages.CancelSample(ticket):
+                self._samples.cancel(ticket)
+            case messages.KeepSamples(tickets):
+                self._samples.keep(tickets)
 
-    async def _sweep(self) -> None:
-        """Finds the work whose doorbell was lost, or whose first try met a storage error."""
+    async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             self._samplers.cache.trim()
-            self._drivers = {run_id: driver for run_id, driver in self._drivers.items() if not driver.task.done()}
-            for run_id in await asyncio.to_thread(runs_with_work, self._store, self._model):
-                self._wake(run_id)
+            self._samples.cancel_unwanted_for(self._link.unwanted_seconds)
+            await self._sweep()
 
-    def _wake(self, run_id: str) -> RunDriver:
-        driver = self._drivers.get(run_id)
-        if driver is None or driver.task.done():
-            driver = self._drivers[run_id] = RunDriver(self._host, run_id)
-        driver.wake()
-        return driver
-
-    def _report_progress(self, run_id: str) -> None:
-        self._pipe.send(messages.Progress(run_id))
-
-    async def _sample(self, message: messages.StartSample) -> None:
-        request = sampling_pb2.SampleRequest.FromString(message.body)
-        tenant = message.tenant_id
-        weights = self._samplers.weights(request.sampler_id, tenant) if message.has_adapter else nullcontext()
+    async def _sweep(self) -> None:
         try:
-            async with weights as adapter:
-                result = await self._thread.submit(translate.sample_job(request, adapter, tenant))
-            outcome = sampling_pb2.SampleOutcome(response=translate.sample_response(request, result))
-        except Exception as error:
-            outcome = sampling_pb2.SampleOutcome(error=translate.public_error(error).to_proto())
-        self._pipe.send(messages.SampleEnded(message.ticket, outcome.SerializeToString()))
+            await self._membership.reap(self._store.db)
+            await self._runs.sweep()
+        except STORAGE_ERRORS as error:
+            logger.debug("cannot sweep the journal: %s", cause_of(error))
 
-    def _publish_model(self) -> None:
-        engine, blob = self._thread.engine, None
-        if engine.tokenizer is not None:
-            with tempfile.TemporaryDirectory() as folder:
-                engine.tokenizer.save_pretrained(folder)
-                paths = (path for path in Path(folder).rglob("*") if path.is_file())
-                files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-            blob = self._store.blobs.put("tokenizer", service_pb2.GetTokenizerResponse(files=files).SerializeToString())
-        limits = {"vocab_size": engine.model.vocab_size, "context_length": engine.context_length}
-        with self._store.db.write() as session:
-            session.merge(Model(name=self._model, tokenizer_blob=blob, **limits))
-        logger.info("%s is loaded on %s in %s", self._model, engine.model.device, engine.model.dtype)
+    def _drop_all(self) -> None:
+        if self._serving:
+            self._runs.drop_all()
+            self._samples.cancel_unwanted_for(0)
+
+    async def _drain(self, stop: asyncio.Event, seconds: float) -> None:
+        await stop.wait()
+        if not self._serving:
+            return
+        logger.info("draining")
+        try:
+            async with asyncio.timeout(seconds):
+                await self._membership.become(WorkerState.DRAINING)
+                await self._runs.hand_over()
+                await self._samples.finish()
+        except TimeoutError:
+            logger.warning("the drain was cut short after %g s; other workers will repeat what is left", seconds)

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from tinsmith_store.lease import Lease, LeaseLostError
+from tinsmith_store.outage import cause_of
 
 from .engine import Adapter
 from .run_state import RunState
@@ -12,7 +14,7 @@ from .run_state import RunState
 logger = logging.getLogger(__name__)
 
 MAX_UNSTORED_SAMPLERS = 4
-RETRY_SECONDS = 2
+RETRY_SECONDS = 1
 
 # Threads of their own, so that many snapshots at once do not hold up the recording of results.
 _WRITERS = ThreadPoolExecutor(2, "write-behind")
@@ -26,6 +28,7 @@ class WriteBehind:
         self.samplers: dict[str, Adapter] = {}
         self._snapshot: tuple[int, RunState] | None = None
         self._task: asyncio.Task[None] | None = None
+        self._outage: str | None = None
 
     async def add_sampler(self, version: str, adapter: Adapter) -> None:
         self.samplers[version] = adapter
@@ -39,8 +42,11 @@ class WriteBehind:
         self._start()
 
     async def flush(self) -> None:
-        if self._task is not None:
-            await asyncio.shield(self._task)
+        while self._task is not None and not self._task.done():
+            await asyncio.wait([self._task], timeout=RETRY_SECONDS)
+            if self._outage:
+                with suppress(LeaseLostError):  # The writer finds that out for itself.
+                    await self._lease.note_outage(self._outage)
 
     def _start(self) -> None:
         if self._task is None or self._task.done():
@@ -53,8 +59,12 @@ class WriteBehind:
             except LeaseLostError:
                 self.samplers, self._snapshot = {}, None
             except Exception as error:
-                logger.warning("run %s: cannot store its state, and will try again: %s", self._lease.run.id, error)
+                if self._outage != (cause := cause_of(error)):
+                    logger.warning("run %s: cannot store its state, and will try again: %s", self._lease.run.id, cause)
+                self._outage = cause
                 await asyncio.sleep(RETRY_SECONDS)
+                continue
+            self._outage = None
 
     async def _write_one(self) -> None:
         lease, run = self._lease, asyncio.get_running_loop().run_in_executor

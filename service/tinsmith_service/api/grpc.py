@@ -1,76 +1,134 @@
 """The gRPC front end."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tinsmith._wire import MAX_MESSAGE_BYTES
-from tinsmith.errors import TinsmithError
+from tinsmith._wire import ERROR_TRAILER, MAX_MESSAGE_BYTES
+from tinsmith.errors import BadRequestError, TinsmithError
 from tinsmith.v1 import service_pb2 as pb
-from tinsmith.v1 import service_pb2_grpc
 
 from ..core import Caller, Core
 from ..core.errors import public_error
-from ..core.validation.checks import refuse_unknown_fields
+from ..core.validation.checks import check_request
 from .sample_stream import SampleStream
+from .tls import Tls
 
-SERVICE = pb.DESCRIPTOR.services_by_name["TinsmithService"].full_name
+_SERVICE = pb.DESCRIPTOR.services_by_name["TinsmithService"]
+SERVICE = _SERVICE.full_name
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Otherwise a second service would bind the same port without complaint and take half the calls.
     ("grpc.so_reuseport", 0),
     # Clients ping to notice a dead connection. By default a server hangs up on pings under five minutes apart.
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # Without pings of our own, the samples of a client that vanished would never be freed.
+    ("grpc.keepalive_time_ms", 60_000),
+    # By default, calls are dropped once a thousand have arrived faster than Python takes them.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
 ]
 
+BULKY = ("SubmitOperations", "Sample")
+PLAIN_BYTES = 256 << 10
+"""The limit for every other call."""
+BODIES_PER_TENANT = 6
+"""Bulky requests that are read or checked at a time. Flow control leaves the others with their senders."""
+
 Context = grpc.aio.ServicerContext[Any, Any]
+Method = Callable[[Caller, Any], Awaitable[Message]]
+
+
+def _methods(core: Core) -> dict[str, Method]:
+    return {
+        "ListModels": core.models.list,
+        "GetTokenizer": core.models.tokenizer,
+        "CreateRun": core.runs.create,
+        "AttachRun": core.runs.attach,
+        "GetRun": core.runs.get,
+        "ListRuns": core.runs.list,
+        "ReleaseRun": core.runs.release,
+        "DeleteRun": core.runs.delete,
+        "SubmitOperations": core.operations.submit,
+        "WaitOperations": core.operations.wait,
+        "CancelOperations": core.operations.cancel,
+        "ListCheckpoints": core.checkpoints.list,
+        "DeleteCheckpoint": core.checkpoints.delete,
+        "OpenSampler": core.sampling.open,
+        "Sample": core.sampling.sample,
+        "CreateTenant": core.tenants.create,
+        "ListTenants": core.tenants.list,
+        "SetQuotas": core.tenants.set_quotas,
+        "GetUsage": core.usage.get,
+        "ListAuditEvents": core.audit.list,
+        "ListWorkers": core.models.workers,
+        "CreateApiKey": core.keys.create,
+        "ListApiKeys": core.keys.list,
+        "ExpireApiKey": core.keys.expire,
+        "RevokeApiKey": core.keys.revoke,
+    }
 
 
 class Servicer:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self.ListModels = self._unary(core.models.list)
-        self.GetTokenizer = self._unary(core.models.tokenizer)
-        self.CreateRun = self._unary(core.runs.create)
-        self.AttachRun = self._unary(core.runs.attach)
-        self.GetRun = self._unary(core.runs.get)
-        self.ListRuns = self._unary(core.runs.list)
-        self.DeleteRun = self._unary(core.runs.delete)
-        # The core looks inside each operation itself, so that it can journal the refusal.
-        self.SubmitOperations = self._unary(core.operations.submit, deep=False)
-        self.WaitOperations = self._unary(core.operations.wait)
-        self.ListCheckpoints = self._unary(core.checkpoints.list)
-        self.DeleteCheckpoint = self._unary(core.checkpoints.delete)
-        self.OpenSampler = self._unary(core.sampling.open)
-        self.Sample = self._unary(core.sampling.sample)
-        self.CreateApiKey = self._unary(core.tenants.create_key)
+        self._bodies: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(BODIES_PER_TENANT))
 
-    async def SampleStream(self, bundles: AsyncIterator[pb.SampleStreamRequest], context: Context) -> None:
+    def handlers(self) -> dict[str, Any]:
+        """Unary calls are served as streams, which look the same on the wire, so that no body is read without a key."""
+        unary: Any = grpc.stream_unary_rpc_method_handler
+        stream: Any = grpc.stream_stream_rpc_method_handler
+        handlers = {name: unary(self._unary(name, method)) for name, method in _methods(self._core).items()}
+        codec = pb.SampleStreamRequest.FromString, pb.SampleStreamResponse.SerializeToString
+        return handlers | {"SampleStream": stream(self._sample_stream, *codec)}
+
+    async def _sample_stream(self, bundles: AsyncIterator[pb.SampleStreamRequest], context: Context) -> None:
         async with _reported(context):
-            await self._authenticate(context)
+            (await self._authenticate(context)).require_member("sample")
             await SampleStream(self._core, lambda: self._authenticate(context)).run(bundles, context.write)
 
-    def _unary(
-        self, method: Callable[[Caller, Any], Awaitable[Message]], deep: bool = True
-    ) -> Callable[[Message, Context], Awaitable[Message]]:
-        async def handle(request: Message, context: Context) -> Message:
-            async with _reported(context):
+    def _unary(self, name: str, method: Method) -> Callable[[object, Context], Awaitable[bytes]]:
+        kind = GetMessageClass(_SERVICE.methods_by_name[name].input_type)
+
+        async def handle(_: object, context: Context) -> bytes:
+            async with _reported(context), AsyncExitStack() as place:
                 caller = await self._authenticate(context)
-                refuse_unknown_fields(request, deep)
-                return await method(caller, request)
+                if name != "WaitOperations":
+                    await self._core.access.count_call(caller)
+                if name in BULKY:
+                    await place.enter_async_context(self._bodies[caller.tenant_id])
+                request, size = await _read(context, kind, MAX_MESSAGE_BYTES if name in BULKY else PLAIN_BYTES)
+                if size <= PLAIN_BYTES or name == "Sample":  # A sample may take minutes.
+                    await place.aclose()
+                # The core looks inside each operation itself, so that it can journal the refusal.
+                check_request(request, deep=name != "SubmitOperations")
+                return (await method(caller, request)).SerializeToString()
 
         return handle
 
     async def _authenticate(self, context: Context) -> Caller:
         header = next((str(value) for key, value in context.invocation_metadata() or () if key == "authorization"), "")
         scheme, _, key = header.partition(" ")
-        return await self._core.tenants.authenticate(key if scheme.lower() == "bearer" else None)
+        return await self._core.access.authenticate(key if scheme.lower() == "bearer" else None)
+
+
+async def _read(context: Context, kind: type[Message], limit: int) -> tuple[Message, int]:
+    if not isinstance(data := await context.read(), bytes):
+        raise BadRequestError("the call has no request")
+    if len(data) > limit:
+        raise BadRequestError(f"the {kind.DESCRIPTOR.name} takes {len(data)} bytes; the limit is {limit}")
+    try:
+        return kind.FromString(data), len(data)
+    except DecodeError:
+        raise BadRequestError(f"the request is no {kind.DESCRIPTOR.full_name}") from None
 
 
 @asynccontextmanager
@@ -79,21 +137,27 @@ async def _reported(context: Context) -> AsyncIterator[None]:
         yield
     except Exception as error:
         public = public_error(error)
-        await context.abort(public.status, public.message)
+        detail = public.to_proto()
+        detail.message = detail.message[:1000]  # It is sent twice, and clients take only 8 KiB of trailers.
+        await context.abort(public.status, public.message, ((ERROR_TRAILER, detail.SerializeToString()),))
 
 
 class GrpcServer:
     """The job API, with gRPC's standard health and reflection services."""
 
-    def __init__(self, core: Core, address: str) -> None:
+    def __init__(self, core: Core, address: str, tls: Tls | None) -> None:
         self._core = core
-        self._server = grpc.aio.server(options=OPTIONS)
+        api = grpc.method_handlers_generic_handler(SERVICE, Servicer(core).handlers())
+        self._server = grpc.aio.server(handlers=[api], options=OPTIONS)
         self._health = health.aio.HealthServicer()
-        service_pb2_grpc.add_TinsmithServiceServicer_to_server(Servicer(core), self._server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         try:
-            self.port = self._server.add_insecure_port(address)
+            if tls is None:
+                self.port = self._server.add_insecure_port(address)
+            else:
+                credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())])
+                self.port = self._server.add_secure_port(address, credentials)
         except RuntimeError:
             raise TinsmithError(f"cannot listen on {address}; if it is in use, choose another --grpc-port") from None
 

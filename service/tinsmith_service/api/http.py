@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from tinsmith.errors import TinsmithError
 
 from ..core import Core
+from .tls import Tls
 
 
 def create_app(core: Core) -> FastAPI:
@@ -33,10 +34,16 @@ def create_app(core: Core) -> FastAPI:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, core: Core, host: str, port: int) -> None:
-        super().__init__(
-            uvicorn.Config(create_app(core), log_config=None, access_log=False, timeout_graceful_shutdown=2)
+    def __init__(self, core: Core, host: str, port: int, tls: Tls | None) -> None:
+        config = uvicorn.Config(
+            create_app(core),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=2,
+            ssl_certfile=tls.cert if tls else None,
+            ssl_keyfile=tls.key if tls else None,
         )
+        super().__init__(config)
         try:
             self.socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:

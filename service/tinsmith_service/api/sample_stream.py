@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from tinsmith.errors import BadRequestError
+from tinsmith.errors import BadRequestError, RateLimitError
 from tinsmith.v1 import service_pb2 as pb
 
 from ..core import Caller, Core
@@ -13,6 +13,8 @@ from ..core.validation.checks import refuse_unknown_fields
 
 NOTICE_SECONDS = 0.5
 REPLY_BYTES = 1 << 20
+MAX_OPEN = 50_000
+"""With this many requests open, the next bundle is left with its sender."""
 
 
 class SampleStream:
@@ -44,7 +46,7 @@ class SampleStream:
 
     async def _read(self, bundles: AsyncIterator[pb.SampleStreamRequest]) -> None:
         async for bundle in bundles:
-            caller = await self._authenticate()
+            caller = await self._admit()
             refuse_unknown_fields(bundle, deep=False)
             ids = sorted(bundle.requests)
             if reused := self._open.keys() & ids:
@@ -53,6 +55,19 @@ class SampleStream:
             for id_, sample in zip(ids, started, strict=True):
                 self._open[id_] = sample
                 sample.outcome.add_done_callback(partial(self._note, id_))
+
+    async def _admit(self) -> Caller:
+        """A bundle that comes too soon waits, since a refusal would end the requests that are open too."""
+        while len(self._open) >= MAX_OPEN:
+            await asyncio.sleep(NOTICE_SECONDS)
+        while True:
+            caller = await self._authenticate()
+            try:
+                await self._core.access.count_call(caller)
+            except RateLimitError as error:
+                await asyncio.sleep(error.retry_after or NOTICE_SECONDS)
+            else:
+                return caller
 
     def _note(self, id_: int | None, _: object) -> None:
         self._ended.put_nowait(id_)

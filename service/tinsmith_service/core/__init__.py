@@ -1,25 +1,35 @@
 """Every rule of the service, once. Front ends pass in a caller and a proto message, and get one back."""
 
+from tinsmith_store.settings import Retention
 from tinsmith_store.store import Store
 
+from .access import Access, Caller
+from .audit import Audit
 from .checkpoints import Checkpoints
-from .housekeeping import Housekeeping, Retention
+from .deployment import CallCounter, Wakeups, Workers
+from .keys import Keys
 from .models import Models
 from .operations import Operations
 from .runs import Runs
 from .sampling import Sampling
-from .tenants import Caller, Tenants
-from .workers import Wakeups, Workers
+from .tenants import Tenants
+from .usage import UsageReports
 
-__all__ = ["Caller", "Core", "Retention", "Wakeups", "Workers"]
+__all__ = ["Caller", "Core", "Wakeups", "Workers"]
 
 
 class Core:
-    def __init__(self, store: Store, workers: Workers, wakeups: Wakeups, retention: Retention) -> None:
-        self.tenants = Tenants(store)
+    def __init__(
+        self, store: Store, workers: Workers, wakeups: Wakeups, calls: CallCounter, retention: Retention
+    ) -> None:
+        db = store.db
+        self.access = Access(db, calls)
+        self.tenants = Tenants(db)
+        self.keys = Keys(db)
+        self.usage = UsageReports(db)
+        self.audit = Audit(db)
         self.models = Models(store, workers)
-        self.checkpoints = Checkpoints(store)
-        self.runs = Runs(store, self.models, workers, wakeups)
-        self.operations = Operations(store, self.models, workers, wakeups)
-        self.sampling = Sampling(store, self.models, workers, retention.sampler_idle_seconds)
-        self.housekeeping = Housekeeping(store, retention)
+        self.checkpoints = Checkpoints(db)
+        self.runs = Runs(db, self.models, workers, retention)
+        self.operations = Operations(store, self.models, workers, wakeups, retention)
+        self.sampling = Sampling(db, self.models, workers, retention)

@@ -1,27 +1,27 @@
 """Finding, listing and deleting checkpoints. Saving one is an operation of its run."""
 
-import time
-
-from sqlalchemy import Select, or_, select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath, show
 from tinsmith.errors import BadRequestError, NotFoundError
 from tinsmith.v1 import runs_pb2
 from tinsmith.v1 import service_pb2 as pb
-from tinsmith_store.store import Store
+from tinsmith_store.database import Database
 from tinsmith_store.tables import Checkpoint, Run
+from tinsmith_store.usage import unexpired
 
+from . import audit
+from .access import Caller
 from .common import paged, threaded, timestamp
 from .ownership import find_run
-from .tenants import Caller
 
 _KINDS = {name: kind for kind, name in CHECKPOINT_KINDS.items()}
 
 
 class Checkpoints:
-    def __init__(self, store: Store) -> None:
-        self._db = store.db
+    def __init__(self, db: Database) -> None:
+        self._db = db
 
     @threaded
     def list(self, caller: Caller, request: pb.ListCheckpointsRequest) -> pb.ListCheckpointsResponse:
@@ -37,15 +37,16 @@ class Checkpoints:
 
     @threaded
     def delete(self, caller: Caller, request: pb.DeleteCheckpointRequest) -> pb.DeleteCheckpointResponse:
+        caller.require_member("delete checkpoints")
         with self._db.write() as session:
             session.delete(find_checkpoint(session, caller, request.path)[0])
+            audit.record_own(session, caller, "checkpoint.delete", str(CheckpointPath.parse(request.path)))
         return pb.DeleteCheckpointResponse()
 
 
 def owned_checkpoints(caller: Caller) -> Select[Checkpoint]:
     """Newest first."""
-    live = or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > time.time())
-    query = select(Checkpoint).join(Run).where(Run.tenant_id == caller.tenant_id, live)
+    query = select(Checkpoint).join(Run).where(Run.tenant_id == caller.tenant_id, unexpired())
     return query.order_by(Checkpoint.created_at.desc(), Checkpoint.run_id, Checkpoint.position)
 
 

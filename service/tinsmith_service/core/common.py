@@ -4,7 +4,8 @@ import asyncio
 import functools
 import hashlib
 from collections.abc import Awaitable, Callable
-from typing import Any, ParamSpec, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -12,6 +13,7 @@ from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
 
 from tinsmith.v1 import common_pb2
+from tinsmith_store.database import Database
 
 from .validation.checks import in_range
 
@@ -21,19 +23,29 @@ T = TypeVar("T")
 SMALL_BYTES = 4 << 10
 
 
-def threaded(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
-    """Make a function that blocks on the store awaitable, so that the event loop never blocks."""
+class _HasDatabase(Protocol):
+    _db: Database
 
-    @functools.wraps(function)
-    async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(function, *args, **kwargs)
+
+S = TypeVar("S", bound=_HasDatabase)
+
+# Checking is Python, so more threads would do no more of it, and would only keep the GIL from the event loop.
+_CHECKERS = ThreadPoolExecutor(2, "checking")
+
+
+def threaded(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], Awaitable[T]]:
+    """Make a method that blocks on the database awaitable, so that the event loop never blocks."""
+
+    @functools.wraps(method)
+    async def wrapper(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._db.call(method, self, *args, **kwargs)
 
     return wrapper
 
 
-async def sized(size_bytes: int, work: Callable[[], T]) -> T:
-    """Work on a small message takes less than the hop to a thread, and involves no blob."""
-    return work() if size_bytes <= SMALL_BYTES else await asyncio.to_thread(work)
+async def sized(size_bytes: int, check: Callable[[], T]) -> T:
+    """Checking a small message takes less than the hop to a thread."""
+    return check() if size_bytes <= SMALL_BYTES else await asyncio.get_running_loop().run_in_executor(_CHECKERS, check)
 
 
 def fingerprint(message: Message) -> str:

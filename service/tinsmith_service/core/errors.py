@@ -1,20 +1,32 @@
 """What a caller is told when something unplanned goes wrong."""
 
+import functools
 import logging
-
-from sqlalchemy.exc import OperationalError
+import time
 
 from tinsmith.errors import APIConnectionError, InternalServerError, TinsmithError
+from tinsmith_store.outage import STORAGE_ERRORS, cause_of
 
 logger = logging.getLogger(__name__)
+
+QUIET_SECONDS = 10
 
 
 def public_error(error: Exception) -> TinsmithError:
     if isinstance(error, TinsmithError):
         return error
+    if isinstance(error, STORAGE_ERRORS):
+        # An outage or a full disk may pass, and nothing was acknowledged, so clients retry.
+        cause = cause_of(error)
+        _log_outage(cause, int(time.time()) // QUIET_SECONDS)
+        # The database's own words may name hosts and users, and this caller may not even have a key.
+        what = f"storage: {cause}" if isinstance(error, OSError) else "database"
+        return APIConnectionError(f"waiting for the service's {what}")
     logger.error("a request failed", exc_info=error)
-    if isinstance(error, OperationalError | OSError):
-        # A full disk or a locked database may pass, and nothing was acknowledged, so clients retry.
-        cause = error.orig if isinstance(error, OperationalError) else error.strerror
-        return APIConnectionError(f"waiting for the service's storage: {cause}")
     return InternalServerError(f"the service failed with {type(error).__name__}; its log has the details")
+
+
+@functools.lru_cache(16)
+def _log_outage(cause: str, period: int) -> None:
+    """Cached, so that thousands of retrying clients make one line in a period."""
+    logger.warning("requests wait for storage: %s", cause)

@@ -1,23 +1,32 @@
-"""Expiry, and the only place where blobs are deleted."""
+"""Expiry and clean-up, and the only place where blobs are deleted. Several may run at once."""
 
 import time
-from dataclasses import dataclass
 
-from sqlalchemy import delete, exists, or_, select, update
+from sqlalchemy import Executable, delete, exists, or_, select, update
 
+from tinsmith_store import roster
+from tinsmith_store.dialects import Now
+from tinsmith_store.settings import Retention
 from tinsmith_store.store import Store
-from tinsmith_store.tables import BLOB_COLUMNS, Checkpoint, Operation, Sampler
+from tinsmith_store.tables import (
+    BLOB_COLUMNS,
+    Checkpoint,
+    CountedSample,
+    Operation,
+    Reservation,
+    Run,
+    Sampler,
+    Status,
+    Worker,
+)
 
-from .common import threaded
 from .sampling import USE_LAG
 
-
-@dataclass(frozen=True)
-class Retention:
-    sampler_idle_seconds: float = 3600
-    result_seconds: float = 24 * 3600
-    blob_grace_seconds: float = 600
-    """Covers a blob that is written but not yet named, and one that is being read as its row goes."""
+SILENCE_SECONDS = 30
+"""Past a lease. Workers end each other's leases sooner; this is for a model's last worker."""
+WORKER_ROW_SECONDS = 3600
+COUNTED_SECONDS = 3600
+UPLOAD_SECONDS = 24 * 3600
 
 
 class Housekeeping:
@@ -25,23 +34,47 @@ class Housekeeping:
         self._store, self._retention = store, retention
         self._unnamed_since: dict[str, float] = {}
 
-    @threaded
     def sweep(self) -> None:
-        self._expire()
+        # First, so that a frozen worker is shut out before a blob that it has yet to name is deleted.
+        roster.reap(self._store.db, roster.silent_for(SILENCE_SECONDS))
+        for statement in (*self._expiries(), *self._journal_cleaning()):
+            with self._store.db.write() as session:
+                session.execute(statement, execution_options={"synchronize_session": False})
         self._delete_unnamed_blobs()
+        self._store.blobs.drop_unfinished(UPLOAD_SECONDS)
 
-    def _expire(self) -> None:
-        now = time.time()
-        idle = Sampler.last_used_at < now - self._retention.sampler_idle_seconds * (1 + USE_LAG)
+    def _expiries(self) -> list[Executable]:
+        now, retention = time.time(), self._retention
+        idle = Sampler.last_used_at < now - retention.sampler_idle_seconds * (1 + USE_LAG)
         named = exists().where(Checkpoint.run_id == Sampler.run_id, Checkpoint.position == Sampler.position)
-        old = Operation.finished_at < now - self._retention.result_seconds
+        quiet_since = now - retention.run_idle_seconds
+        lately = or_(Operation.status == Status.PENDING, Operation.finished_at > quiet_since)
+        forsaken = Run.last_request_at < quiet_since, ~exists().where(Operation.run_id == Run.id, lately)
+        return [
+            delete(Checkpoint).where(Checkpoint.expires_at <= now),
+            delete(Sampler).where(idle, ~named),
+            update(Run).where(Run.released_at.is_(None), Run.deleted_at.is_(None), *forsaken).values(released_at=now),
+            delete(Reservation).where(Reservation.expires_at < Now() - COUNTED_SECONDS),
+            delete(CountedSample).where(CountedSample.created_at < now - COUNTED_SECONDS),
+            delete(Worker).where(~roster.PRESENT, roster.silent_for(WORKER_ROW_SECONDS)),
+        ]
+
+    def _journal_cleaning(self) -> list[Executable]:
+        now, retention = time.time(), self._retention
+        old = Operation.finished_at < now - retention.result_seconds
         kept = or_(Operation.result.is_not(None), Operation.result_blob.is_not(None))
-        with self._store.db.write() as session:
-            session.execute(delete(Checkpoint).where(Checkpoint.expires_at <= now))
-            session.execute(delete(Sampler).where(idle, ~named))
-            session.execute(update(Operation).where(old, kept).values(result=None, result_blob=None))
+        # A retry of a forgotten operation is still never applied: its sequence number is behind the run's.
+        forgettable = now - max(retention.journal_seconds, retention.result_seconds)
+        covered = exists().where(Run.id == Operation.run_id, Run.state_position >= Operation.position)
+        unneeded = (~exists().where(table.run_id == Run.id) for table in (Checkpoint, Sampler))
+        return [
+            update(Operation).where(old, kept).values(result=None, result_blob=None),
+            delete(Operation).where(Operation.finished_at < forgettable, covered),
+            delete(Run).where(Run.deleted_at < forgettable, *unneeded),
+        ]
 
     def _delete_unnamed_blobs(self) -> None:
+        """The grace covers a blob that is written but not yet named, and one that is being read as its row goes."""
         unnamed = self._store.blobs.stored_keys()
         with self._store.db.read() as session:
             for column in BLOB_COLUMNS:

@@ -1,20 +1,43 @@
-"""Which runs a caller may see."""
+"""Which tenants and runs a caller may see."""
 
-from sqlalchemy import Select, bindparam, select
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Select, bindparam, select, true
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import show
 from tinsmith.errors import NotFoundError
 from tinsmith_store.statement import Direct, Statement
-from tinsmith_store.tables import Run
+from tinsmith_store.tables import Run, Tenant
 
-from .tenants import Caller
+from .access import Caller
 
-_BASE_MODEL = Statement(
-    select(Run.base_model).where(
+
+class Whereabouts(NamedTuple):
+    base_model: str
+    worker_id: str | None
+
+
+_WHEREABOUTS = Statement(
+    select(Run.base_model, Run.worker_id).where(
         Run.id == bindparam("run"), Run.tenant_id == bindparam("tenant"), Run.deleted_at.is_(None)
     )
 )
+
+
+def find_tenant(session: Session, caller: Caller, name: str) -> Tenant:
+    """To all but operators, another tenant gives the same error as none at all."""
+    tenant = session.scalar(select(Tenant).where(Tenant.name == name))
+    if tenant is None or not (caller.is_operator or tenant.id == caller.tenant_id):
+        raise NotFoundError(f"there is no tenant {show(name)}")
+    return tenant
+
+
+def tenants_in_view(session: Session, caller: Caller, name: str) -> ColumnElement[bool]:
+    """The tenant of that name, or with no name all that the caller may see."""
+    if name:
+        return Tenant.id == find_tenant(session, caller, name).id
+    return true() if caller.is_operator else Tenant.id == caller.tenant_id
 
 
 def find_run(
@@ -22,16 +45,16 @@ def find_run(
 ) -> Run:
     """Another tenant's run gives the same error as none at all."""
     query = owned_runs(caller, even_deleted).where(Run.id == run_id)
-    if (run := session.scalar(query.with_for_update() if for_update else query)) is None:
+    if (run := session.scalar(query.with_for_update(key_share=True) if for_update else query)) is None:
         raise no_such_run(run_id)
     return run
 
 
-def find_base_model(direct: Direct, caller: Caller, run_id: str) -> str:
+def find_whereabouts(direct: Direct, caller: Caller, run_id: str) -> Whereabouts:
     """The check of `find_run`, for the hot path."""
-    if (row := _BASE_MODEL.first(direct, run=run_id, tenant=caller.tenant_id)) is None:
+    if (row := _WHEREABOUTS.first(direct, run=run_id, tenant=caller.tenant_id)) is None:
         raise no_such_run(run_id)
-    return str(row.base_model)
+    return Whereabouts(*row)
 
 
 def no_such_run(run_id: str) -> NotFoundError:

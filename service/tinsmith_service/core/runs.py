@@ -1,6 +1,7 @@
-"""Creating, attaching to, listing and deleting runs."""
+"""Creating, attaching to, listing, releasing and deleting runs."""
 
 import secrets
+import time
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -9,37 +10,44 @@ from tinsmith._wire import show
 from tinsmith.errors import BadRequestError, ConflictError
 from tinsmith.v1 import runs_pb2
 from tinsmith.v1 import service_pb2 as pb
-from tinsmith_store import journal
-from tinsmith_store.store import Store
+from tinsmith_store import journal, messages, usage
+from tinsmith_store.database import Database
+from tinsmith_store.settings import Retention
 from tinsmith_store.tables import Checkpoint, Run
 
+from . import audit
+from .access import Caller
 from .checkpoints import describe_checkpoint, find_checkpoint, owned_checkpoints
 from .common import fingerprint, paged, threaded, timestamp
+from .deployment import Workers
 from .models import Models
-from .ownership import find_run, owned_runs
-from .tenants import Caller
+from .ownership import Whereabouts, find_run, owned_runs
+from .quotas import Allowance
 from .validation.checks import check_metadata, check_request_id
 from .validation.training import complete_lora
-from .workers import Wakeups, Workers
 
 
 class Runs:
-    def __init__(self, store: Store, models: Models, workers: Workers, wakeups: Wakeups) -> None:
-        self._db, self._models, self._workers, self._wakeups = store.db, models, workers, wakeups
+    def __init__(self, db: Database, models: Models, workers: Workers, retention: Retention) -> None:
+        self._db, self._models, self._workers, self._retention = db, models, workers, retention
 
     @threaded
     def create(self, caller: Caller, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
+        caller.require_member("create runs")
         check_request_id(request.request_id)
         check_metadata(request.user_metadata)
         earlier = select(Run).where(Run.tenant_id == caller.tenant_id, Run.request_id == request.request_id)
         with self._db.write() as session:
+            usage.lock_tenant(session, caller.tenant_id)  # A repeat may be racing on another replica.
             if (run := session.scalar(earlier)) is None:
                 run = _continued(session, caller, request) if request.state_path else _fresh(request)
                 self._models.require(session, run.base_model)
                 run.id, run.tenant_id = f"run-{secrets.token_hex(8)}", caller.tenant_id
                 run.request_id = run.writer_id = request.request_id
                 run.request_sha256, run.user_metadata = fingerprint(request), dict(request.user_metadata)
+                Allowance(session, caller, self._retention).open_run(run.id)
                 session.add(run)
+                audit.record_own(session, caller, "run.create", run.id, base_model=run.base_model)
                 session.flush()
             elif run.request_sha256 != fingerprint(request):
                 raise ConflictError(f"request_id {show(request.request_id)} was used before with other content")
@@ -47,10 +55,15 @@ class Runs:
 
     @threaded
     def attach(self, caller: Caller, request: pb.AttachRunRequest) -> pb.AttachRunResponse:
+        caller.require_member("attach to runs")
         check_request_id(request.request_id)
         with self._db.write() as session:
             run = find_run(session, caller, request.run_id, for_update=True)
             self._models.require(session, run.base_model)
+            if run.writer_id != request.request_id:
+                if run.released_at is not None:
+                    Allowance(session, caller, self._retention).open_run(run.id)
+                audit.record_own(session, caller, "run.attach", run.id)
             journal.attach(session, run, request.request_id)
             return pb.AttachRunResponse(run=_describe(session, caller, run), epoch=run.epoch)
 
@@ -65,21 +78,33 @@ class Runs:
             runs, cursor = paged(session, owned_runs(caller).order_by(Run.created_at.desc(), Run.id), request.page)
             return pb.ListRunsResponse(runs=[_describe(session, caller, run) for run in runs], cursor=cursor)
 
+    @threaded
+    def release(self, caller: Caller, request: pb.ReleaseRunRequest) -> pb.ReleaseRunResponse:
+        caller.require_member("release runs")
+        with self._db.write() as session:
+            run = find_run(session, caller, request.run_id, for_update=True)
+            if run.released_at is None and request.epoch in (0, run.epoch):
+                run.released_at = time.time()
+        return pb.ReleaseRunResponse()
+
     async def delete(self, caller: Caller, request: pb.DeleteRunRequest) -> pb.DeleteRunResponse:
-        run = await self._close(caller, request)
-        self._workers.release(run.base_model, run.id)
-        self._wakeups.notify(run.id)
+        caller.require_member("delete runs")
+        model, worker_id = await self._close(caller, request)
+        self._workers.tell(model, worker_id, messages.Deleted(request.run_id))
+        self._workers.announce(request.run_id)
         return pb.DeleteRunResponse()
 
     @threaded
-    def _close(self, caller: Caller, request: pb.DeleteRunRequest) -> Run:
+    def _close(self, caller: Caller, request: pb.DeleteRunRequest) -> Whereabouts:
         with self._db.write() as session:
             # Checkpoints that were kept when their run was deleted can still go in one call.
             run = find_run(session, caller, request.run_id, for_update=True, even_deleted=request.delete_checkpoints)
+            whereabouts = Whereabouts(run.base_model, run.worker_id)
             if request.delete_checkpoints:
                 session.execute(delete(Checkpoint).where(Checkpoint.run_id == run.id))
             journal.close(session, run)
-        return run
+            audit.record_own(session, caller, "run.delete", run.id, delete_checkpoints=request.delete_checkpoints)
+        return whereabouts
 
 
 def _fresh(request: pb.CreateRunRequest) -> Run:
@@ -122,6 +147,7 @@ def _describe(session: Session, caller: Caller, run: Run) -> runs_pb2.Run:
         user_metadata=run.user_metadata,
         create_time=timestamp(run.created_at),
         last_request_time=timestamp(run.last_request_at),
+        release_time=timestamp(run.released_at),
         last_checkpoint=newest("weights"),
         last_sampler_checkpoint=newest("sampler_weights"),
     )

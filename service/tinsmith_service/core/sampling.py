@@ -1,27 +1,35 @@
-"""Opening samplers and passing requests to workers. Samples are not journalled: a lost one is run again."""
+"""Opening samplers and admitting requests. Samples are not journalled: a lost one is run again."""
 
 import asyncio
+import hashlib
+import secrets
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, select, update
 
-from tinsmith._wire import show
+from tinsmith._wire import show, unpack_tensor
 from tinsmith.errors import BadRequestError, NotFoundError, TinsmithError, from_proto
 from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.database import Database
+from tinsmith_store.dialects import upsert
+from tinsmith_store.settings import Retention
 from tinsmith_store.statement import Direct, Statement
-from tinsmith_store.store import Store
 from tinsmith_store.tables import Model, Run, Sampler, weight_version
+from tinsmith_store.usage import Account
 
+from .access import Caller
 from .checkpoints import find_checkpoint
-from .common import sized, threaded
+from .common import fingerprint, sized, threaded
+from .deployment import SampleOrder, Workers
+from .dispatch import dispatch
+from .ledger import Charge, Ledger
 from .models import Models
-from .tenants import Caller
-from .validation.sampling import complete_sample
-from .workers import Workers
+from .validation.checks import check_text, in_range
+from .validation.sampling import MAX_BUNDLE, complete_sample
 
 BASE_PREFIX = "base:"
 """A bare base model's sampler needs no row: its id is this and the model's name."""
@@ -30,7 +38,7 @@ USE_LAG = 0.1
 """How far `last_used_at` may lag, as a share of the idle time."""
 
 _SAMPLER = Statement(
-    select(Run.base_model, Sampler.last_used_at)
+    select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at)
     .join(Sampler)
     .where(Sampler.id == bindparam("sampler"), Run.tenant_id == bindparam("tenant"))
 )
@@ -44,12 +52,25 @@ class StartedSample:
     base_model: str
 
 
+class _Source(NamedTuple):
+    model: Model
+    run_id: str | None = None
+    worker_id: str | None = None
+
+
+class _Admitted(NamedTuple):
+    order: SampleOrder
+    charge: Charge
+
+
 class Sampling:
-    def __init__(self, store: Store, models: Models, workers: Workers, idle_seconds: float) -> None:
-        self._db, self._models, self._workers, self._idle_seconds = store.db, models, workers, idle_seconds
+    def __init__(self, db: Database, models: Models, workers: Workers, retention: Retention) -> None:
+        self._db, self._models, self._workers = db, models, workers
+        self._idle_seconds, self._ledger = retention.sampler_idle_seconds, Ledger(db, retention)
 
     @threaded
     def open(self, caller: Caller, request: pb.OpenSamplerRequest) -> pb.OpenSamplerResponse:
+        caller.require_member("sample")
         if not request.checkpoint_path and not request.base_model:
             raise BadRequestError("a sampler needs a checkpoint path or a base model")
         with self._db.write() as session:
@@ -59,12 +80,9 @@ class Sampling:
             checkpoint, run = find_checkpoint(session, caller, request.checkpoint_path, request.base_model)
             self._models.require(session, run.base_model)
             # The sampler names the blob itself, so it keeps its weights if the checkpoint is replaced.
-            id_ = weight_version(run.id, checkpoint.position)
-            session.merge(
-                Sampler(
-                    id=id_, run_id=run.id, position=checkpoint.position, blob=checkpoint.blob, last_used_at=time.time()
-                )
-            )
+            id_, use = weight_version(run.id, checkpoint.position), {"last_used_at": time.time()}
+            insert = upsert(self._db.engine.dialect, Sampler).on_conflict_do_update(index_elements=["id"], set_=use)
+            session.execute(insert.values(id=id_, run_id=run.id, position=checkpoint.position, blob=checkpoint.blob))
         return pb.OpenSamplerResponse(sampler_id=id_, base_model=run.base_model)
 
     async def sample(self, caller: Caller, request: sampling_pb2.SampleRequest) -> sampling_pb2.SampleResponse:
@@ -76,67 +94,90 @@ class Sampling:
 
     async def start(self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]) -> list[StartedSample]:
         """Start a bundle. A bad request gets an error as its outcome, and the others go on."""
-        started = []
-        for request, verdict in zip(requests, await self._admit(caller, requests), strict=True):
-            work: Coroutine[Any, Any, sampling_pb2.SampleOutcome]
-            if isinstance(verdict, TinsmithError):
-                work, model = _refusal(verdict), ""
-            else:
-                has_adapter = not request.sampler_id.startswith(BASE_PREFIX)
-                work, model = self._workers.sample(verdict, caller.tenant_id, has_adapter, request), verdict
-            started.append(StartedSample(asyncio.create_task(work), request.sampler_id, model))
-        return started
+        caller.require_member("sample")
+        in_range("the number of requests in a bundle", len(requests), 0, MAX_BUNDLE)
+        verdicts = await self._admit(caller, requests)
+        charges = [verdict.charge for verdict in verdicts if isinstance(verdict, _Admitted)]
+        refusals = iter(await self._ledger.reserve(caller, charges))
+        return [
+            self._start(request, next(refusals) or verdict if isinstance(verdict, _Admitted) else verdict)
+            for request, verdict in zip(requests, verdicts, strict=True)
+        ]
 
     def waiting_for(self, sample: StartedSample) -> str:
         return self._workers.obstacle(sample.base_model) or f"the worker for {sample.base_model} to generate it"
 
-    async def _admit(self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]) -> list[str | TinsmithError]:
-        """For each request, its base model or why it is refused."""
+    def _start(self, request: sampling_pb2.SampleRequest, verdict: _Admitted | TinsmithError) -> StartedSample:
+        if isinstance(verdict, TinsmithError):
+            return StartedSample(asyncio.create_task(_refusal(verdict)), request.sampler_id, "")
+        task = asyncio.create_task(self._run(verdict))
+        task.add_done_callback(lambda _: self._ledger.close(verdict.charge))
+        return StartedSample(task, request.sampler_id, verdict.order.model)
+
+    async def _run(self, admitted: _Admitted) -> sampling_pb2.SampleOutcome:
+        outcome = await dispatch(self._db, self._workers, admitted.order)
+        if outcome.HasField("response"):
+            sampled = sum(sequence.tokens.shape[0] for sequence in outcome.response.sequences)
+            await self._ledger.count(admitted.charge, sampled)
+        return outcome
+
+    async def _admit(
+        self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]
+    ) -> list[_Admitted | TinsmithError]:
         stale: set[str] = set()
-        models: dict[str, Model | TinsmithError] = {}
+        sources: dict[str, _Source | TinsmithError] = {}
         for sampler_id in {request.sampler_id for request in requests}:
-            find = self._db.brief if len(models) < BRIEF_SAMPLERS else asyncio.to_thread
-            models[sampler_id] = await find(self._model, caller, sampler_id, stale)
+            find = self._db.brief if len(sources) < BRIEF_SAMPLERS else self._db.call
+            sources[sampler_id] = await find(self._source, caller, sampler_id, stale)
         if stale:
             await self._note_use(stale)
         size = sum(request.ByteSize() for request in requests)
-        return await sized(size, lambda: [_verdict(request, models[request.sampler_id]) for request in requests])
+        return await sized(size, lambda: [_verdict(caller, each, sources[each.sampler_id]) for each in requests])
 
     @threaded
     def _note_use(self, sampler_ids: set[str]) -> None:
         with self._db.write() as session:
             session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids)).values(last_used_at=time.time()))
 
-    def _model(self, caller: Caller, sampler_id: str, stale: set[str]) -> Model | TinsmithError:
+    def _source(self, caller: Caller, sampler_id: str, stale: set[str]) -> _Source | TinsmithError:
         with self._db.direct() as direct:
             try:
-                return self._models.require(direct, self._base_model(direct, caller, sampler_id, stale))
+                check_text("sampler_id", sampler_id)
+                if sampler_id.startswith(BASE_PREFIX):
+                    return _Source(self._models.require(direct, sampler_id.removeprefix(BASE_PREFIX)))
+                return self._adapter_source(direct, caller, sampler_id, stale)
             except TinsmithError as error:
                 return error
 
-    def _base_model(self, direct: Direct, caller: Caller, sampler_id: str, stale: set[str]) -> str:
-        if sampler_id.startswith(BASE_PREFIX):
-            return sampler_id.removeprefix(BASE_PREFIX)
-        row = _SAMPLER.first(direct, sampler=sampler_id, tenant=caller.tenant_id)
-        if row is None:
+    def _adapter_source(self, direct: Direct, caller: Caller, sampler_id: str, stale: set[str]) -> _Source:
+        if (row := _SAMPLER.first(direct, sampler=sampler_id, tenant=caller.tenant_id)) is None:
             raise NotFoundError(
                 f"there is no sampler {show(sampler_id)}; one without a checkpoint closes with its run, "
                 f"or after {self._idle_seconds:g} idle seconds"
             )
-        # Noting every use would put a disk write on the hot path. Housekeeping allows for the lag.
+        # Noting every use would put another disk write on the hot path. Housekeeping allows for the lag.
         if time.time() - row.last_used_at > self._idle_seconds * USE_LAG:
             stale.add(sampler_id)
-        return str(row.base_model)
+        return _Source(self._models.require(direct, row.base_model), row.run_id, row.worker_id)
 
 
-def _verdict(request: sampling_pb2.SampleRequest, model: Model | TinsmithError) -> str | TinsmithError:
-    if isinstance(model, TinsmithError):
-        return model
+def _verdict(
+    caller: Caller, request: sampling_pb2.SampleRequest, source: _Source | TinsmithError
+) -> _Admitted | TinsmithError:
+    if isinstance(source, TinsmithError):
+        return source
+    identity = caller.tenant_id + fingerprint(request) if request.request_id else secrets.token_hex()
+    digest = hashlib.sha256(identity.encode()).digest()
     try:
-        complete_sample(request, model)
+        # The seed follows from the identity, so a repeat, which is not counted, gets nothing new.
+        complete_sample(request, source.model, seed=int.from_bytes(digest[:8]) >> 1)
     except TinsmithError as error:
         return error
-    return model.name
+    model, length = source.model.name, len(unpack_tensor(request.prompt))
+    affinity = source.run_id.encode() if source.run_id else request.prompt.data
+    order = SampleOrder(model, caller.tenant_id, source.run_id, source.worker_id, affinity, request.SerializeToString())
+    most = length + request.num_samples * request.params.max_tokens
+    return _Admitted(order, Charge(digest[16:].hex(), Account(caller.tenant_id, caller.key_id, model), length, most))
 
 
 async def _refusal(error: TinsmithError) -> sampling_pb2.SampleOutcome:

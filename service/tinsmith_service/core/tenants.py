@@ -1,87 +1,75 @@
-"""Tenants and their API keys."""
+"""Making tenants and setting their quotas."""
 
-import hashlib
-import secrets
 import uuid
-from dataclasses import dataclass
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from tinsmith._wire import KEY_PATTERN
-from tinsmith.errors import AuthenticationError, BadRequestError, PermissionDeniedError
+from tinsmith._wire import show
+from tinsmith.errors import BadRequestError
 from tinsmith.v1 import admin_pb2 as pb
-from tinsmith_store.statement import Statement
-from tinsmith_store.store import Store
-from tinsmith_store.tables import ApiKey, Tenant
+from tinsmith_store.database import Database
+from tinsmith_store.dialects import upsert
+from tinsmith_store.tables import Tenant
 
-from .common import threaded
-from .validation.checks import check_name
-
-FIRST_KEY_ID = "first-admin"
-ADMIN_TENANT = "admin"
-
-_CALLER = Statement(select(Tenant.id, Tenant.name, ApiKey.role).join(ApiKey).where(ApiKey.sha256 == bindparam("hash")))
-
-
-@dataclass(frozen=True)
-class Caller:
-    tenant_id: str
-    tenant_name: str
-    is_admin: bool
-
-
-def new_key() -> str:
-    return f"tml-{secrets.token_urlsafe(32)}"
+from . import audit
+from .access import Caller, Quotas
+from .common import paged, threaded, timestamp
+from .ownership import find_tenant, tenants_in_view
+from .validation.checks import check_name, in_range
 
 
 class Tenants:
-    def __init__(self, store: Store) -> None:
-        self._db = store.db
-
-    async def authenticate(self, key: str | None) -> Caller:
-        """Asks the database every time, so that a key which is gone stops working at once on every replica."""
-        return await self._db.brief(self._find_caller, key)
-
-    def _find_caller(self, key: str | None) -> Caller:
-        if not key:
-            raise AuthenticationError("no API key was sent; the service expects `authorization: Bearer KEY`")
-        with self._db.direct() as direct:
-            if (row := _CALLER.first(direct, hash=_hash(key))) is None:
-                raise AuthenticationError("this service does not know the API key; check TINSMITH_API_KEY")
-        return Caller(row.id, row.name, row.role == "admin")
+    def __init__(self, db: Database) -> None:
+        self._db = db
 
     @threaded
-    def create_key(self, caller: Caller, request: pb.CreateApiKeyRequest) -> pb.CreateApiKeyResponse:
-        if not caller.is_admin:
-            raise PermissionDeniedError("only an admin key can create keys")
-        check_name("tenant", request.tenant)
-        key = new_key()
+    def create(self, caller: Caller, request: pb.CreateTenantRequest) -> pb.CreateTenantResponse:
+        caller.require_operator("create tenants")
         with self._db.write() as session:
-            tenant_id = _ensure_tenant(session, request.tenant)
-            session.add(ApiKey(id=uuid.uuid4().hex, tenant_id=tenant_id, sha256=_hash(key), role="member"))
-        return pb.CreateApiKeyResponse(key=key)
+            return pb.CreateTenantResponse(tenant=_describe(ensure_tenant(session, caller.key_id, request.name)))
 
-    def has_first_admin_key(self) -> bool:
+    @threaded
+    def list(self, caller: Caller, request: pb.ListTenantsRequest) -> pb.ListTenantsResponse:
         with self._db.read() as session:
-            return session.get(ApiKey, FIRST_KEY_ID) is not None
+            query = select(Tenant).where(tenants_in_view(session, caller, "")).order_by(Tenant.name)
+            tenants, cursor = paged(session, query, request.page)
+        return pb.ListTenantsResponse(tenants=map(_describe, tenants), cursor=cursor)
 
-    def set_first_admin_key(self, key: str) -> None:
-        """It takes the place of the one before."""
-        if not KEY_PATTERN.fullmatch(key):
-            raise BadRequestError("the admin key must be `tml-` and then 1 to 250 ASCII characters without spaces")
+    @threaded
+    def set_quotas(self, caller: Caller, request: pb.SetQuotasRequest) -> pb.SetQuotasResponse:
+        caller.require_operator("set quotas")
+        changes: dict[str, int | None] = {}
+        for field, value in request.quotas.ListFields():
+            # With no calls at all, an operator could not undo the setting.
+            in_range(field.name, value, 1 if field.name == "calls_per_second" else 0)
+            changes[field.name] = value
+        for name in request.lift:
+            if name not in Quotas._fields:
+                raise BadRequestError(f"unknown quota {show(name)}; the quotas are {', '.join(Quotas._fields)}")
+            if request.quotas.HasField(name):  # type: ignore[arg-type]
+                raise BadRequestError(f"{name} is both set and lifted")
+            changes[name] = None
         with self._db.write() as session:
-            tenant_id = _ensure_tenant(session, ADMIN_TENANT)
-            session.merge(ApiKey(id=FIRST_KEY_ID, tenant_id=tenant_id, sha256=_hash(key), role="admin"))
+            tenant = find_tenant(session, caller, request.tenant)
+            session.refresh(tenant, with_for_update={"key_share": True})
+            if changes := {name: value for name, value in changes.items() if getattr(tenant, name) != value}:
+                for name, value in changes.items():
+                    setattr(tenant, name, value)
+                details = {name: "lifted" if value is None else value for name, value in changes.items()}
+                audit.record(session, caller.key_id, tenant.id, "quotas.set", tenant.name, **details)
+        return pb.SetQuotasResponse(tenant=_describe(tenant))
 
 
-def _hash(key: str) -> str:
-    # Keys are random and long, so a slow password hash would add nothing but latency.
-    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+def ensure_tenant(session: Session, by_key_id: str, name: str) -> Tenant:
+    """Its row comes back locked."""
+    check_name("tenant", name)
+    insert = upsert(session.connection().dialect, Tenant).values(id=uuid.uuid4().hex, name=name)
+    if id_ := session.scalar(insert.on_conflict_do_nothing().returning(Tenant.id)):
+        audit.record(session, by_key_id, id_, "tenant.create", name)
+    return session.scalars(select(Tenant).where(Tenant.name == name).with_for_update(key_share=True)).one()
 
 
-def _ensure_tenant(session: Session, name: str) -> str:
-    if (tenant := session.scalar(select(Tenant).where(Tenant.name == name))) is None:
-        session.add(tenant := Tenant(id=uuid.uuid4().hex, name=name))
-        session.flush()
-    return tenant.id
+def _describe(tenant: Tenant) -> pb.Tenant:
+    quotas = pb.Quotas(**{name: getattr(tenant, name) for name in Quotas._fields})
+    return pb.Tenant(name=tenant.name, quotas=quotas, create_time=timestamp(tenant.created_at))

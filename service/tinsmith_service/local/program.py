@@ -77,10 +77,13 @@ class Program:
             )
         return self
 
+    def is_ready(self) -> bool:
+        return self.running and (self._ready is None or self._ready())
+
     def wait_until_ready(self) -> Self:
         deadline = time.monotonic() + self._start_seconds
         while self.running:
-            if self._ready is None or self._ready():
+            if self.is_ready():
                 return self
             if time.monotonic() > deadline:
                 raise self.failure(f"was not ready after {self._start_seconds:g} s")

@@ -50,6 +50,7 @@ class Engine:
         self._trainer = Trainer(checked, self.budgets)
         self._sampler = Sampler(checked, self.budgets, eos, self._decode)
         self._training_lead = 0.0
+        self._sampling_paused = False
 
     @classmethod
     def load(cls, name: str, config: EngineConfig | None = None) -> "Engine":
@@ -81,11 +82,19 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self._trainer.busy or self._sampler.busy
+        return self._trainer.busy or self._sampling
+
+    @property
+    def _sampling(self) -> bool:
+        return self._sampler.busy and not self._sampling_paused
+
+    def pause_sampling(self, paused: bool) -> None:
+        """Paused samples keep their place and their cache, and take no passes."""
+        self._sampling_paused = paused
 
     def step(self) -> None:
         """Run one pass. When both have work, training and sampling get equal time."""
-        contested = self._trainer.busy and self._sampler.busy
+        contested = self._trainer.busy and self._sampling
         train = self._training_lead < 0 if contested else self._trainer.busy
         started = time.perf_counter()
         with _current(self.model.device):

@@ -14,7 +14,9 @@ from tinsmith.v1.common_pb2 import Tensor
 from tinsmith_store.tables import Model
 
 MAX_NAME = 128
+MAX_TEXT = 4096
 MAX_METADATA_BYTES = 16 << 10
+MAX_TTL_SECONDS = 10 * 365 * 24 * 3600
 
 
 def in_range(field: str, value: float, low: float, high: float = math.inf, *, above: bool = False) -> None:
@@ -36,6 +38,23 @@ def check_name(field: str, name: str) -> None:
             f"{field} is {show(name)}; it must be 1 to {MAX_NAME} ASCII letters, digits or _ . + = @ -, "
             "and start with a letter, a digit or _"
         )
+
+
+def check_text(field: str, text: str) -> None:
+    """For any text that reaches SQL."""
+    if len(text) > MAX_TEXT:
+        raise BadRequestError(f"{field} has {len(text)} characters; the limit is {MAX_TEXT}")
+    if "\0" in text:
+        raise BadRequestError(f"{field} is {show(text)}; it must not hold a NUL character")
+
+
+def check_request(request: Message, deep: bool = True) -> None:
+    """What every request must pass."""
+    refuse_unknown_fields(request, deep)
+    for field, value in request.ListFields():
+        if field.type == field.TYPE_STRING:
+            for text in value if field.is_repeated else [value]:
+                check_text(field.name, text)
 
 
 def check_request_id(request_id: str) -> None:

@@ -1,15 +1,14 @@
 """A sample request."""
 
-import secrets
-
 import numpy as np
 
 from tinsmith.errors import BadRequestError
 from tinsmith.v1 import sampling_pb2 as pb
 from tinsmith_store.tables import Model
 
-from .checks import check_token_ids, in_range, refuse_unknown_fields, sequence_length, set_defaults
+from .checks import MAX_NAME, check_token_ids, in_range, refuse_unknown_fields, sequence_length, set_defaults
 
+MAX_BUNDLE = 65_536
 MAX_SAMPLES = 10_000
 MAX_TOP_LOGPROBS = 256
 MAX_STOP_STRINGS = 64
@@ -18,9 +17,10 @@ MAX_LOGPROBS = 1 << 25
 """In one response, if every sample runs to its limit."""
 
 
-def complete_sample(request: pb.SampleRequest, model: Model) -> None:
+def complete_sample(request: pb.SampleRequest, model: Model, seed: int) -> None:
     """Afterwards `prompt_logprobs_last_n` is the number of prompt tokens to score, which may be 0."""
     refuse_unknown_fields(request)
+    in_range("the length of request_id", len(request.request_id), 0, MAX_NAME)
     length = sequence_length("prompt", request.prompt, model)
     set_defaults(request, num_samples=1)
     in_range("num_samples", request.num_samples, 1, MAX_SAMPLES)
@@ -34,6 +34,8 @@ def complete_sample(request: pb.SampleRequest, model: Model) -> None:
         in_range("prompt_logprobs_last_n", request.prompt_logprobs_last_n, 1)
     request.prompt_logprobs_last_n = min(request.prompt_logprobs_last_n or length, length - 1) if scores_prompt else 0
 
+    # It is set here so that a request which is run again after a crash draws the same tokens.
+    set_defaults(request.params, seed=seed)
     _complete_params(request.params, length, scores_prompt, model)
     logprobs = request.num_samples * request.params.max_tokens * (1 + request.topk_sample_logprobs)
     logprobs += request.prompt_logprobs_last_n * (1 + request.topk_prompt_logprobs)
@@ -45,9 +47,8 @@ def complete_sample(request: pb.SampleRequest, model: Model) -> None:
 
 
 def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool, model: Model) -> None:
-    # The seed is set here so that a request which is run again after a crash draws the same tokens.
     room = model.context_length - length
-    set_defaults(params, max_tokens=max(room, 1), seed=secrets.randbits(63), temperature=1, top_k=-1, top_p=1)
+    set_defaults(params, max_tokens=max(room, 1), temperature=1, top_k=-1, top_p=1)
     in_range("max_tokens", params.max_tokens, 0 if scores_prompt else 1)
     if params.max_tokens > room:
         raise BadRequestError(

@@ -12,6 +12,7 @@ from tinsmith.v1 import runs_pb2
 from tinsmith_store.tables import Model
 
 from .checks import (
+    MAX_TTL_SECONDS,
     check_metadata,
     check_name,
     check_token_ids,
@@ -23,7 +24,8 @@ from .checks import (
 )
 
 MAX_RANK = 256
-MAX_TTL_SECONDS = 10 * 365 * 24 * 3600
+MAX_DATUMS = 16_384
+"""In one operation. The SDK cuts a batch of any size into smaller chunks."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ def complete_lora(lora: runs_pb2.LoraConfig) -> dict[str, Any]:
 
 
 def complete_operation(operation: pb.Operation, model: Model) -> None:
+    in_range("the number of datums in one operation", len(operation.forward_backward.data), 0, MAX_DATUMS)
     refuse_unknown_fields(operation)
     match operation.WhichOneof("kind"):
         case "forward_backward":

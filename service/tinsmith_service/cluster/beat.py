@@ -1,0 +1,58 @@
+"""Celery beat, and the consumer of the one task that it schedules."""
+
+import logging
+import os
+import signal
+from typing import Any
+
+import redis
+from celery import beat
+
+from tinsmith_store import roster
+from tinsmith_store.cluster import queues, replies
+from tinsmith_store.cluster.connect import check_redis, open_store
+from tinsmith_store.database import Database
+from tinsmith_store.outage import STORAGE_ERRORS, cause_of
+from tinsmith_store.settings import RedisSettings, Retention, StoreSettings
+
+from ..core.housekeeping import Housekeeping
+
+logger = logging.getLogger(__name__)
+
+TASK = QUEUE = "tinsmith.housekeeping"
+
+
+def run(store_settings: StoreSettings, redis_settings: RedisSettings, retention: Retention) -> None:
+    # Each step of a sweep is a transaction or a single delete, so there is nothing to finish.
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda *_: os._exit(0))
+    check_redis(redis_settings)
+    store, app = open_store(store_settings), queues.make_app(redis_settings.redis_url)
+    housekeeping = Housekeeping(store, retention)
+    client = redis.Redis.from_url(redis_settings.redis_url, **replies.OPTIONS)
+
+    @app.task(name=TASK, shared=False)
+    def sweep() -> None:
+        try:
+            _drop_dead_queues(client, store.db)
+            housekeeping.sweep()
+        except (*STORAGE_ERRORS, redis.RedisError) as error:
+            logger.warning("housekeeping failed, and will try again: %s", cause_of(error))
+
+    # Tasks that pile up behind a long sweep expire.
+    options = {"queue": QUEUE, "expires": retention.sweep_seconds}
+    app.conf.beat_schedule = {TASK: {"task": TASK, "schedule": retention.sweep_seconds, "options": options}}
+    queues.consume(app, roster.new_address(), QUEUE)
+    logger.info("keeping house every %g s", retention.sweep_seconds)
+    # The default scheduler keeps a file, of no use for a task this frequent.
+    service: Any = beat.Service
+    service(app, scheduler_cls=beat.Scheduler).start()
+
+
+def _drop_dead_queues(client: redis.Redis, db: Database) -> None:
+    keys = list(client.scan_iter(f"*{queues.queue_of('*')}", count=1000))
+    with db.read() as session:  # After the scan, so that a worker which has just joined keeps its queue.
+        present = {roster.address_of(member.id) for member in roster.members(session)}
+    for key in keys:
+        if key.decode().rpartition(".")[2] not in present:
+            client.delete(key)

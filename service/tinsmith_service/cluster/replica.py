@@ -1,0 +1,69 @@
+"""Puts one API replica together. It keeps nothing that another would need."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import redis.asyncio
+
+from tinsmith.errors import TinsmithError
+from tinsmith_store.cluster import replies
+from tinsmith_store.cluster.connect import check_redis, open_store
+from tinsmith_store.settings import ListenSettings, RedisSettings, Retention, StoreSettings
+
+from ..core import Core, Wakeups
+from ..core.keys import Keys
+from ..home import ensure_admin_key
+from ..serving import Job, serve
+from .workers import ClusterWorkers
+
+COUNT_SECONDS = 0.25
+
+
+class SharedCalls:
+    """While Redis is away calls are not counted, so that its loss stops no work."""
+
+    def __init__(self, redis_url: str) -> None:
+        pool: Any = redis.asyncio.BlockingConnectionPool.from_url(redis_url, max_connections=8, **replies.OPTIONS)
+        self._client = redis.asyncio.Redis(connection_pool=pool)
+
+    async def count(self, tenant_id: str, second: int) -> int:
+        key = f"tinsmith.calls.{tenant_id}.{second}"
+        try:
+            async with asyncio.timeout(COUNT_SECONDS), self._client.pipeline() as pipeline:
+                pipeline.incr(key)
+                pipeline.expire(key, 10)
+                count, _ = await pipeline.execute()
+        except (redis.RedisError, OSError):
+            return 0
+        return int(count)
+
+
+def run(
+    models: Sequence[str],
+    store_settings: StoreSettings,
+    redis_settings: RedisSettings,
+    listen: ListenSettings,
+    retention: Retention,
+    jobs: Sequence[Job] = (),
+    home: Path | None = None,
+) -> None:
+    """A local cluster adds jobs of its own, and a home in which clients find its address and key."""
+    check_redis(redis_settings)
+    store, wakeups = open_store(store_settings), Wakeups()
+    workers = ClusterWorkers(store.db, redis_settings.redis_url, models, wakeups)
+    core = Core(store, workers, wakeups, SharedCalls(redis_settings.redis_url), retention)
+    if home:
+        ensure_admin_key(home, core.keys)
+    else:
+        _require_admin_key(core.keys)
+    asyncio.run(serve(core, listen, [workers.run, *jobs], home))
+
+
+def _require_admin_key(keys: Keys) -> None:
+    if key := os.environ.get("TINSMITH_ADMIN_KEY"):
+        keys.set_first_admin_key(key)
+    elif not keys.has_first_admin_key():
+        raise TinsmithError("this cluster has no admin key yet: set TINSMITH_ADMIN_KEY to tml-$(openssl rand -hex 32)")

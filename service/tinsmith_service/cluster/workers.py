@@ -1,0 +1,141 @@
+"""A replica's view of the cluster's workers, and the samples that it has with them."""
+
+import asyncio
+import itertools
+import random
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from sqlalchemy import select
+
+from tinsmith_store import messages, roster
+from tinsmith_store.cluster import queues, replies
+from tinsmith_store.database import Database
+from tinsmith_store.outage import STORAGE_ERRORS
+from tinsmith_store.roster import Member
+from tinsmith_store.tables import Model, WorkerState
+
+from ..core.deployment import SampleOrder, Wakeups, WorkerLostError
+from ..serving import OnChange
+
+REFRESH_SECONDS = 1
+REMIND_SECONDS = 2
+
+
+@dataclass
+class _OpenSample:
+    worker_id: str
+    message: messages.StartSample
+    outcome: asyncio.Future[bytes]
+
+
+class ClusterWorkers:
+    def __init__(self, db: Database, redis_url: str, listed: Sequence[str], wakeups: Wakeups) -> None:
+        """With no models `listed`, it offers every one that a worker has or has had."""
+        self._db, self._redis_url, self._listed, self._wakeups = db, redis_url, listed, wakeups
+        self._address, self._tickets = roster.new_address(), itertools.count()
+        self._to_workers, self._to_apis = queues.to_workers(queues.make_app(redis_url)), replies.to_apis(redis_url)
+        self._open: dict[str, _OpenSample] = {}
+        self._stale, self._changed = asyncio.Event(), asyncio.Event()
+        self.models, self._members = self._read()
+
+    def obstacle(self, model: str, worker_id: str | None = None) -> str | None:
+        if self._ready(model):
+            holder = self._members.get(worker_id or "")
+            return "another worker to take over from one that is silent" if holder and holder.silent else None
+        coming = (member for member in self._members.values() if member.base_model == model and not member.silent)
+        if any(member.state == WorkerState.LOADING for member in coming):
+            return f"a worker for {model} to load it"
+        return f"a worker for {model} to join; there is none now"
+
+    def tell(self, model: str, worker_id: str | None, message: messages.ToWorker) -> None:
+        if worker_id is None and (ready := self._ready(model)):
+            worker_id = random.choice(ready)  # It places the run, and passes the message on.
+        if worker_id is not None:
+            self._send(worker_id, message)
+
+    def announce(self, run_id: str) -> None:
+        self._wakeups.notify(run_id)
+        self._to_apis.send(replies.EVERYONE, messages.Progress(run_id))
+
+    async def sample(self, order: SampleOrder) -> bytes:
+        while not (ready := self._ready(order.model)):
+            await self._changed.wait()
+        worker_id = order.worker_id if order.worker_id in ready else _nearest(ready, order.affinity)
+        ticket = f"{self._address}/{next(self._tickets)}"
+        self._open[ticket] = sample = _OpenSample(worker_id, order.message(ticket), asyncio.Future())
+        self._send(worker_id, sample.message)
+        try:
+            return await sample.outcome
+        except asyncio.CancelledError:
+            self._send(worker_id, messages.CancelSample(ticket))
+            raise
+        finally:
+            del self._open[ticket]
+
+    async def run(self, on_change: OnChange) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(replies.listen(self._redis_url, self._address, self._handle, self._wakeups.notify_all))
+            group.create_task(self._keep_reminding())
+            while True:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._stale.wait(), REFRESH_SECONDS)
+                self._stale.clear()
+                with suppress(*STORAGE_ERRORS):  # The last view stands.
+                    await self._refresh()
+                    await on_change()
+
+    def _handle(self, message: messages.Message) -> None:
+        match message:
+            case messages.Progress(run_id):
+                self._wakeups.notify(run_id)
+            case messages.Ready():
+                self._stale.set()
+            case messages.SampleEnded(ticket, body) if ticket in self._open and not self._open[ticket].outcome.done():
+                self._open[ticket].outcome.set_result(body)
+            case messages.SampleUnknown(ticket) if ticket in self._open and not self._open[ticket].outcome.done():
+                self._send(self._open[ticket].worker_id, self._open[ticket].message)
+
+    async def _refresh(self) -> None:
+        self.models, members = await self._db.call(self._read)
+        if members == self._members:
+            return
+        self._members = members
+        for ticket, sample in self._open.items():
+            if sample.worker_id not in members and not sample.outcome.done():
+                sample.outcome.set_exception(WorkerLostError(sample.worker_id, ticket))
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _read(self) -> tuple[Sequence[str], dict[str, Member]]:
+        with self._db.read() as session:
+            members = {member.id: member for member in roster.members(session)}
+            known = {*session.scalars(select(Model.name)), *(member.base_model for member in members.values())}
+        return self._listed or sorted(known), members
+
+    async def _keep_reminding(self) -> None:
+        """This finds samples that Redis has lost, and its absence tells workers that this replica has died."""
+        while True:
+            await asyncio.sleep(REMIND_SECONDS)
+            tickets: dict[str, list[str]] = defaultdict(list)
+            for ticket, sample in self._open.items():
+                tickets[sample.worker_id].append(ticket)
+            for worker_id, waiting in tickets.items():
+                self._send(worker_id, messages.KeepSamples(waiting))
+
+    def _ready(self, model: str) -> list[str]:
+        fit = (member for member in self._members.values() if member.state == WorkerState.READY and not member.silent)
+        return [member.id for member in fit if member.base_model == model]
+
+    def _send(self, worker_id: str, message: messages.ToWorker) -> None:
+        self._to_workers.send(roster.address_of(worker_id), message)
+
+
+def _nearest(worker_ids: Sequence[str], affinity: bytes) -> str:
+    """Rendezvous hashing: every replica chooses alike, and a worker that comes or goes moves only its own share."""
+    key = zlib.crc32(affinity).to_bytes(4)
+    return max(worker_ids, key=lambda id_: blake2b(id_.encode(), key=key).digest())

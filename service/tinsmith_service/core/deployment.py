@@ -1,0 +1,82 @@
+"""What the core needs from the way it is deployed."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from tinsmith_store import messages
+
+
+@dataclass(frozen=True)
+class SampleOrder:
+    model: str
+    tenant_id: str
+    run_id: str | None
+    """Whose adapter it uses."""
+    worker_id: str | None
+    """Where that run is placed, and so where its weights are at hand."""
+    affinity: bytes
+    """Otherwise, orders with equal affinity should meet on one worker, to share its caches."""
+    body: bytes
+    alone: bool = False
+
+    def message(self, ticket: str) -> messages.StartSample:
+        return messages.StartSample(ticket, self.tenant_id, self.run_id is not None, self.alone, self.body)
+
+
+class WorkerLostError(Exception):
+    def __init__(self, worker_id: str, ticket: str) -> None:
+        self.worker_id, self.ticket = worker_id, ticket
+
+
+class Workers(Protocol):
+    """The workers of every base model on offer."""
+
+    @property
+    def models(self) -> Sequence[str]: ...
+
+    def obstacle(self, model: str, worker_id: str | None = None) -> str | None:
+        """What the model's work waits for, if it is placed on that worker. None if it can go on now."""
+
+    def tell(self, model: str, worker_id: str | None, message: messages.ToWorker) -> None:
+        """To the worker that a run is placed on, or if there is none to any. The message may be lost."""
+
+    def announce(self, run_id: str) -> None:
+        """Wake the calls that wait on a run, on every replica."""
+
+    async def sample(self, order: SampleOrder) -> bytes:
+        """Wait for a worker, and return its `SampleOutcome` or raise `WorkerLostError`. Cancel to free the work."""
+
+
+class CallCounter(Protocol):
+    async def count(self, tenant_id: str, second: int) -> int:
+        """Add a call, and return how many the tenant has made in that second."""
+
+
+class Wakeups:
+    """Wakes the calls that wait on a run, so that none of them polls or holds a database connection."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[str, set[asyncio.Event]] = defaultdict(set)
+
+    def notify(self, run_id: str) -> None:
+        for event in self._listeners.get(run_id, ()):
+            event.set()
+
+    def notify_all(self) -> None:
+        for run_id in self._listeners:
+            self.notify(run_id)
+
+    @contextmanager
+    def listen(self, run_id: str) -> Iterator[asyncio.Event]:
+        event = asyncio.Event()
+        self._listeners[run_id].add(event)
+        try:
+            yield event
+        finally:
+            self._listeners[run_id].remove(event)
+            if not self._listeners[run_id]:
+                del self._listeners[run_id]

@@ -1,0 +1,111 @@
+"""A whole cluster on one machine: this process is its API, and starts and restarts all else."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from tinsmith._launch import is_ready
+from tinsmith_store.cluster.connect import upgrade_store
+from tinsmith_store.settings import (
+    EngineSettings,
+    LeaseSettings,
+    ListenSettings,
+    LocalClusterSettings,
+    RedisSettings,
+    Retention,
+    StoreSettings,
+    WorkerSettings,
+)
+from tinsmith_store.settings.command import as_flags
+
+from ..cluster import replica
+from ..home import locked
+from .backing import Backing, require_programs
+from .program import LOOPBACK, Program, free_port
+
+logger = logging.getLogger(__name__)
+
+WATCH_SECONDS = 1
+
+
+def run(
+    models: Sequence[str],
+    size: LocalClusterSettings,
+    home: Path,
+    listen: ListenSettings,
+    retention: Retention,
+    lease: LeaseSettings,
+    worker: WorkerSettings,
+    engine: EngineSettings,
+) -> None:
+    require_programs()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the API takes over, so that children are stopped.
+    with locked(home), ExitStack() as stack:
+        if os.geteuid() == 0:
+            home.chmod(home.stat().st_mode | 0o011)  # PostgreSQL runs as another user, who must pass through.
+        logger.info("starting PostgreSQL, Redis and SeaweedFS in %s", home / "cluster")
+        backing = stack.enter_context(Backing(home / "cluster"))
+        os.environ.update(given := backing.environment)
+        store = StoreSettings(
+            database_pool=size.database_pool,
+            database_url=given["TINSMITH_DATABASE_URL"],
+            s3_url=given["TINSMITH_S3_URL"],
+            s3_endpoint_url=given["TINSMITH_S3_ENDPOINT_URL"],
+        )
+        upgrade_store(store)
+        flags, logs = [f"--database-pool={size.database_pool}", *as_flags(lease, worker, engine)], backing.folder
+        workers = [
+            _worker(f"worker-{number}", model, flags, logs, lease.drain_seconds)
+            for number, model in enumerate([model for model in models for _ in range(size.workers)], 1)
+        ]
+        children = [*workers, _tinsmith("beat", ["beat", *as_flags(retention)], logs)]
+        stack.callback(_stop_all, children)
+        for child in children:
+            child.start()
+        watch = partial(_watch, workers, [backing.postgres, backing.redis, backing.s3.master, backing.s3, *children])
+        replica.run(models, store, RedisSettings(given["TINSMITH_REDIS_URL"]), listen, retention, [watch], home)
+
+
+def _worker(name: str, model: str, flags: Sequence[str], logs: Path, drain_seconds: float) -> Program:
+    port = free_port()
+    arguments = ["worker", f"--model={model}", f"--host={LOOPBACK}", f"--health-port={port}", *flags]
+    return _tinsmith(name, arguments, logs, f"http://{LOOPBACK}:{port}", drain_seconds)
+
+
+def _tinsmith(name: str, arguments: Sequence[str], logs: Path, url: str = "", drain_seconds: float = 0) -> Program:
+    return Program(
+        name,
+        [sys.executable, "-P", "-m", "tinsmith", *arguments],
+        logs / f"{name}.log",
+        {"TINSMITH_ADMIN_KEY": ""},
+        partial(is_ready, url) if url else None,
+        stop_seconds=drain_seconds + 10,
+    )
+
+
+async def _watch(workers: Sequence[Program], programs: Sequence[Program], _: object) -> None:
+    """A worker that ends before it was ever ready has met something that a restart would not mend."""
+    unproven = set(workers)
+    while True:
+        await asyncio.sleep(WATCH_SECONDS)
+        for program in programs:
+            if program in unproven and await asyncio.to_thread(program.is_ready):
+                logger.info("%s is ready", program.name)
+                unproven.remove(program)
+            if not program.running:
+                if program in unproven:
+                    raise program.failure("did not start")
+                logger.warning("%s has ended (see %s); starting it again", program.name, program.log)
+                await asyncio.to_thread(program.start)
+
+
+def _stop_all(programs: Sequence[Program]) -> None:
+    with ThreadPoolExecutor(len(programs)) as pool:
+        list(pool.map(Program.stop, programs))

@@ -1,0 +1,62 @@
+"""Runs both ports and the work behind them until a signal, in either mode."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from tinsmith_store.settings import ListenSettings
+
+from .api.grpc import GrpcServer
+from .api.http import HttpServer
+from .api.tls import Tls
+from .core import Core
+from .home import advertised
+
+logger = logging.getLogger(__name__)
+
+BLOB_THREADS = 24
+
+OnChange = Callable[[], Awaitable[None]]
+Job = Callable[[OnChange], Coroutine[Any, Any, None]]
+"""Runs until cancelled, and calls its argument when the models that can take work may have changed."""
+
+
+async def serve(core: Core, listen: ListenSettings, jobs: Sequence[Job], home: Path | None = None) -> None:
+    gc.freeze()  # Or each full collection would stall calls to look through all that was imported.
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(BLOB_THREADS, "blobs"))
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(signum, stop.set)
+    tls = Tls(listen.tls_cert, listen.tls_key) if listen.tls_cert and listen.tls_key else None
+    host, secure = f"[{listen.host}]" if ":" in listen.host else listen.host, "s" if tls else ""
+    http = HttpServer(core, listen.host, listen.http_port, tls)
+    grpc = GrpcServer(core, f"{host}:{listen.grpc_port}", tls)
+    await grpc.start()
+    serving = asyncio.create_task(http.serve([http.socket]))
+    tasks = [asyncio.create_task(job(grpc.report_readiness)) for job in jobs]
+    tasks.append(asyncio.create_task(_until(stop)))
+
+    grpc_url, http_url = f"grpc{secure}://{host}:{grpc.port}", f"http{secure}://{host}:{http.port}"
+    logger.info("listening on %s and %s%s", grpc_url, http_url, f", with data in {home}" if home else "")
+    try:
+        with advertised(home, grpc_url, http_url, grpc.port) if home else nullcontext():
+            done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        http.should_exit = True
+        await grpc.stop()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(serving, *tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def _until(event: asyncio.Event) -> None:
+    await event.wait()
+    logger.info("stopping")

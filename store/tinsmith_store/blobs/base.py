@@ -1,0 +1,97 @@
+"""Keys and checksums, which are the same wherever blobs are kept."""
+
+import hashlib
+import io
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tinsmith.errors import InternalServerError
+
+INLINE_BYTES = 64 << 10
+CHECKSUM_DIGITS = 32
+
+Content = bytes | Iterable[bytes | memoryview]
+"""A value whole, or in pieces that need never be in memory together."""
+
+_KEY = re.compile(r"[a-z]+-[0-9a-f]{32}(-[0-9a-f]{32})?")
+"""Without its checksum, it is a write that has not ended."""
+
+
+class DamagedBlobError(InternalServerError):
+    """A blob is missing, or is not what was written."""
+
+
+class Payload(NamedTuple):
+    """A value that is small enough for its row, or else the key of its blob."""
+
+    inline: bytes | None
+    blob: str | None
+
+
+class Blobs(ABC):
+    """Every write gets a fresh key, which ends in the content's checksum. No part of a key comes from a user.
+
+    Nothing reads a blob before a row names it, so a write that is cut short leaves only garbage.
+    A store that is full or out of reach raises `OSError`.
+    """
+
+    def put(self, label: str, data: Content) -> str:
+        draft = f"{label}-{uuid.uuid4().hex}"
+
+        def write(file: io.BufferedIOBase) -> str:
+            digest = hashlib.sha256()
+            for piece in [data] if isinstance(data, bytes) else data:
+                digest.update(piece)
+                file.write(piece)
+            return f"{draft}-{digest.hexdigest()[:CHECKSUM_DIGITS]}"
+
+        return self._store(draft, write)
+
+    @contextmanager
+    def open(self, key: str) -> Iterator[io.BufferedIOBase]:
+        """The blob as a file, once its checksum has been found right."""
+        if (file := self._fetch(key)) is None:
+            raise DamagedBlobError(f"the stored file {key} is missing")
+        with file:
+            if not key.endswith(hashlib.file_digest(file, "sha256").hexdigest()[:CHECKSUM_DIGITS]):
+                raise DamagedBlobError(f"the stored file {key} is damaged: its checksum does not match")
+            file.seek(0)
+            yield file
+
+    def get(self, key: str) -> bytes:
+        with self.open(key) as file:
+            return file.read()
+
+    def stow(self, label: str, data: bytes) -> Payload:
+        return Payload(data, None) if len(data) <= INLINE_BYTES else Payload(None, self.put(label, data))
+
+    def fetch(self, payload: Payload) -> bytes | None:
+        return payload.inline if payload.blob is None else self.get(payload.blob)
+
+    def stored_keys(self) -> set[str]:
+        """What others have put beside the blobs is left out, and so never deleted."""
+        return set(filter(_KEY.fullmatch, self._names()))
+
+    @abstractmethod
+    def size(self, key: str) -> int: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def drop_unfinished(self, older_than_seconds: float) -> None:
+        """Remove what writers that died have left, where `stored_keys` does not show it."""
+
+    @abstractmethod
+    def _store(self, draft: str, write: Callable[[io.BufferedIOBase], str]) -> str:
+        """Keep what `write` writes, whole or not at all, under the key that it returns."""
+
+    @abstractmethod
+    def _fetch(self, key: str) -> io.BufferedIOBase | None: ...
+
+    @abstractmethod
+    def _names(self) -> Iterable[str]: ...

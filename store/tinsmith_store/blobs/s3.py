@@ -1,0 +1,149 @@
+"""Blobs under a prefix of an S3 bucket."""
+
+import errno
+import io
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+import boto3
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
+
+from .base import Blobs
+
+PART_BYTES = 16 << 20
+OWNER = "installation"
+
+_TRANSFER = TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES, max_concurrency=4)
+_CLIENT = Config(
+    # Callers wait out an outage themselves, and say so. boto3's own retries would only hide it.
+    retries={"mode": "standard", "total_max_attempts": 2},
+    connect_timeout=5,
+    read_timeout=30,
+    max_pool_connections=32,
+    # Keys hold our own checksum, and some S3 servers refuse or garble the ones that boto3 adds by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+
+
+class S3Blobs(Blobs):
+    """S3 wants a key before the content, and a key ends in the checksum. So transfers go through a temporary file."""
+
+    def __init__(self, url: str, endpoint_url: str | None) -> None:
+        parts = urlsplit(url)
+        self.url, self._bucket, self._prefix = url, parts.netloc, f"{parts.path.strip('/')}/".lstrip("/")
+        self._client = boto3.Session().client("s3", endpoint_url=endpoint_url, config=_CLIENT)
+
+    def size(self, key: str) -> int:
+        with _as_os_error():
+            return self._client.head_object(**self._at(key))["ContentLength"]
+
+    def delete(self, key: str) -> None:
+        with _as_os_error():
+            self._client.delete_object(**self._at(key))
+
+    def drop_unfinished(self, older_than_seconds: float) -> None:
+        """The parts of a multipart upload are in no listing of objects, but take room until it is aborted."""
+        with _as_os_error():
+            pages = self._client.get_paginator("list_multipart_uploads")
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix):
+                for upload in page.get("Uploads", ()):
+                    name = upload["Key"].removeprefix(self._prefix)
+                    if "/" not in name and self._age(upload) >= older_than_seconds:
+                        self._client.abort_multipart_upload(**self._at(name), UploadId=upload["UploadId"])
+
+    def owner(self) -> str | None:
+        """The id of the database whose blobs these are."""
+        if (file := self._fetch(OWNER)) is None:
+            return None
+        with file:
+            return file.read().decode(errors="replace")
+
+    def set_owner(self, installation_id: str) -> None:
+        with _as_os_error():
+            self._client.put_object(**self._at(OWNER), Body=installation_id.encode())
+
+    def ensure_bucket(self) -> None:
+        with _as_os_error():
+            try:
+                self._client.head_bucket(Bucket=self._bucket)
+            except ClientError as error:
+                if _code(error) != "404":
+                    raise
+                region = self._client.meta.region_name  # S3 refuses to be told its default one.
+                where: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+                self._client.create_bucket(
+                    Bucket=self._bucket, **{} if region in ("us-east-1", "aws-global") else where
+                )
+
+    def _store(self, draft: str, write: Callable[[io.BufferedIOBase], str]) -> str:
+        with _spool() as file, _as_os_error():
+            key, size = write(file), file.tell()
+            file.seek(0)
+            body: Any = file
+            if size < PART_BYTES:  # The managed transfer starts threads for each call.
+                self._client.put_object(**self._at(key), Body=body)
+            else:
+                self._client.upload_fileobj(body, **self._at(key), Config=_TRANSFER)
+        return key
+
+    def _fetch(self, key: str) -> io.BufferedIOBase | None:
+        with _as_os_error():
+            try:
+                body = self._client.get_object(**self._at(key))["Body"]
+            except ClientError as error:
+                if _code(error) == "NoSuchKey":
+                    return None
+                raise
+            file = _spool()
+            try:
+                with body:
+                    shutil.copyfileobj(body, file, 1 << 20)
+            except BaseException:
+                file.close()
+                raise
+        file.seek(0)
+        return file
+
+    def _names(self) -> Iterable[str]:
+        with _as_os_error():
+            pages = self._client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"):
+                yield from (entry["Key"].removeprefix(self._prefix) for entry in page.get("Contents", ()))
+
+    def _age(self, upload: Any) -> float:
+        if "Initiated" in upload:
+            return float(time.time() - upload["Initiated"].timestamp())
+        # SeaweedFS does not say when an upload began, but does for its parts.
+        listing = self._client.list_parts(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+        return min((time.time() - part["LastModified"].timestamp() for part in listing.get("Parts", ())), default=0)
+
+    def _at(self, key: str) -> Any:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+
+def _spool() -> io.BufferedIOBase:
+    return cast(io.BufferedIOBase, tempfile.SpooledTemporaryFile(PART_BYTES))
+
+
+def _code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Even a refusal counts as an outage: an operator can mend it, and until then work should wait."""
+    try:
+        yield
+    except ClientError as error:
+        raise OSError(errno.EIO, f"S3 answered {_code(error)} to {error.operation_name}") from error
+    except (BotoCoreError, HTTPError) as error:
+        raise OSError(errno.EIO, f"S3 failed with {type(error).__name__}") from error

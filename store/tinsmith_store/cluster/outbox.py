@@ -1,0 +1,71 @@
+"""Sends messages from a thread, so that no caller waits for Redis."""
+
+import logging
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from .. import messages
+
+logger = logging.getLogger(__name__)
+
+BATCH_BYTES = 1 << 20
+RETRY_SECONDS = 0.25
+PATIENCE_SECONDS = 5
+"""After this a message is dropped, which bounds memory in an outage. Sweeps and reminders make up for it."""
+
+
+class Outbox:
+    """What has gathered for one address goes in one piece, in order."""
+
+    def __init__(self, deliver: Callable[[str, bytes], None]) -> None:
+        self._deliver = deliver
+        self._waiting: queue.Queue[tuple[float, str, messages.Message]] = queue.Queue()
+        self._failing = False
+        threading.Thread(target=self._run, name="outbox", daemon=True).start()
+
+    def send(self, address: str, message: messages.Message) -> None:
+        self._waiting.put((time.monotonic() + PATIENCE_SECONDS, address, message))
+
+    def flush(self) -> None:
+        self._waiting.join()
+
+    def _run(self) -> None:
+        while True:
+            taken = [self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))]
+            by_address: dict[str, list[messages.Message]] = defaultdict(list)
+            for _, address, message in taken:
+                by_address[address].append(message)
+            deadline, count = taken[-1][0], len(taken)
+            for address, batch in by_address.items():
+                for frames in _pieces(batch):
+                    self._try_until(deadline, address, frames)
+            del taken, by_address, batch, frames, message  # They may be large, and the next wait long.
+            for _ in range(count):
+                self._waiting.task_done()
+
+    def _try_until(self, deadline: float, address: str, frames: bytes) -> None:
+        while not self._failing or time.monotonic() < deadline:
+            try:
+                self._deliver(address, frames)
+            except Exception as error:  # kombu and redis-py each have several families.
+                if not self._failing:
+                    logger.warning("cannot send through Redis, so work will be found more slowly: %s", error)
+                self._failing = True
+                time.sleep(RETRY_SECONDS)
+            else:
+                self._failing = False
+                return
+
+
+def _pieces(batch: list[messages.Message]) -> Iterator[bytes]:
+    frames = bytearray()
+    for message in batch:
+        frames += messages.encode(message)
+        if len(frames) >= BATCH_BYTES:
+            yield bytes(frames)
+            frames.clear()
+    if frames:
+        yield bytes(frames)

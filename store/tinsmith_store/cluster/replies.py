@@ -1,0 +1,89 @@
+"""The way back to the APIs, in Redis: progress is published to all, and a sample's outcome goes to its asker's list.
+
+Outcomes are not published, since Redis drops a subscriber to whom it owes more than some megabytes.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import redis
+import redis.asyncio
+
+from .. import messages
+from .outbox import Outbox
+
+logger = logging.getLogger(__name__)
+
+EVERYONE = ""
+CHANNEL = "tinsmith.progress"
+KEEP_SECONDS = 60
+"""The list of an API that has died goes by itself."""
+WAIT_SECONDS = 2
+RETRY_SECONDS = 0.25
+
+OPTIONS: Any = {"socket_timeout": 10, "socket_connect_timeout": 2, "socket_keepalive": True}
+
+
+def to_apis(redis_url: str) -> Outbox:
+    client = redis.Redis.from_url(redis_url, **OPTIONS)
+
+    def deliver(address: str, frames: bytes) -> None:
+        if address == EVERYONE:
+            client.publish(CHANNEL, frames)
+        else:
+            pipeline = client.pipeline()
+            pipeline.rpush(_list_of(address), frames)
+            pipeline.expire(_list_of(address), KEEP_SECONDS)
+            pipeline.execute()
+
+    return Outbox(deliver)
+
+
+async def listen(
+    redis_url: str, address: str, on_message: Callable[[messages.Message], None], on_gap: Callable[[], None]
+) -> None:
+    """Runs until cancelled. `on_gap` is called whenever progress may have been missed."""
+    client: Any = redis.asyncio.Redis.from_url(redis_url, **OPTIONS)
+
+    def hand_over(frames: bytes) -> None:
+        for message in messages.decode(frames):
+            on_message(message)
+
+    async def subscribe() -> None:
+        async with client.pubsub() as subscription:
+            await subscription.subscribe(CHANNEL)
+            while True:
+                if (event := await subscription.get_message(timeout=WAIT_SECONDS)) is None:
+                    await subscription.ping()  # A connection that only listens would never find out that it is dead.
+                elif event["type"] == "subscribe":
+                    on_gap()
+                elif event["type"] == "message":
+                    hand_over(event["data"])
+
+    async def collect() -> None:
+        while True:
+            if popped := await client.blpop([_list_of(address)], WAIT_SECONDS):
+                hand_over(popped[1])
+
+    async with client, asyncio.TaskGroup() as group:
+        group.create_task(_reconnecting(subscribe))
+        group.create_task(_reconnecting(collect))
+
+
+async def _reconnecting(read: Callable[[], Awaitable[None]]) -> None:
+    told = None
+    while True:
+        try:
+            await read()
+        except (redis.RedisError, OSError) as error:
+            if str(error) != told:
+                logger.warning("cannot read from Redis, and will try again: %s", told := str(error))
+        except Exception:
+            logger.exception("dropped a message that could not be read")
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+def _list_of(address: str) -> str:
+    return f"tinsmith.api.{address}"

@@ -1,0 +1,103 @@
+"""What both databases offer, and their migrations."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+from sqlalchemy import Column, Engine, MetaData, String, Table, inspect
+from sqlalchemy.orm import Session, sessionmaker
+
+from tinsmith.errors import TinsmithError
+
+from ..statement import Direct
+from ..tables import REVISION, Base
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LOCK_SECONDS = 30
+
+_VERSION = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))
+
+
+class Database(ABC):
+    """The driver is in autocommit mode, and transactions are begun by hand. Rows stay readable after their session.
+
+    SQLite lets one writer in at a time, but PostgreSQL does not. So a writer locks what it decides by, always in
+    this order: worker, run, model or tenant, usage.
+    """
+
+    _BEGIN_READ: str
+
+    def __init__(self, engine: Engine, name: str, threads: int) -> None:
+        self.engine, self.name = engine, name
+        self._sessions = sessionmaker(engine, expire_on_commit=False)
+        # Threads of its own, so that a blob store that hangs cannot hold up a query.
+        self._threads = ThreadPoolExecutor(threads, "database")
+
+    @abstractmethod
+    def direct(self) -> AbstractContextManager[Direct]:
+        """For the hot path's statements. Each sees the latest commit."""
+
+    @abstractmethod
+    def write(self) -> AbstractContextManager[Session]:
+        """A transaction that is on disk when the block ends."""
+
+    @abstractmethod
+    async def commit(self, change: Callable[[Direct], T], small: bool = True) -> T:
+        """From an event loop, run a transaction of the hot path. It is on disk when this returns."""
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        """All its queries see one moment."""
+        with self._sessions() as session:
+            session.connection().exec_driver_sql(self._BEGIN_READ)
+            yield session
+
+    async def call(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """From an event loop, call a function that uses one connection at a time, and no blob."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, partial(work, *args, **kwargs))
+
+    async def brief(self, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `call`, for a function that only reads a few small rows by their keys."""
+        return await self.call(read, *args, **kwargs)
+
+    def revision(self) -> str | None:
+        with self.read() as session:
+            return _revision(session)
+
+    def upgrade(self) -> None:
+        """Alembic costs a process 10 MB for good, so it is loaded only for a database of another release."""
+        with self._changing_schema() as session:
+            connection = session.connection()
+            if not inspect(connection).get_table_names():
+                Base.metadata.create_all(connection)
+                _VERSION.create(connection)
+                connection.execute(_VERSION.insert().values(version_num=REVISION))
+            if _revision(session) == REVISION:
+                return
+        self.migrate()
+
+    def migrate(self, revision: str = "head") -> None:
+        from alembic import command, util
+        from alembic.config import Config
+
+        config = Config()
+        config.set_main_option("script_location", "tinsmith_migrations:")
+        with self._changing_schema() as session:
+            config.attributes["connection"] = session.connection()
+            try:
+                command.upgrade(config, revision)
+            except util.CommandError as error:
+                raise TinsmithError(f"{self.name} is from a later release: {error}") from error
+
+    def _changing_schema(self) -> AbstractContextManager[Session]:
+        return self.write()
+
+
+def _revision(session: Session) -> str | None:
+    return session.scalar(_VERSION.select()) if inspect(session.connection()).has_table(_VERSION.name) else None

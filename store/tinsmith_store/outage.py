@@ -1,0 +1,41 @@
+"""Errors of the database or the blob store that may pass, and waiting them out."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from sqlalchemy import exc
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# PostgreSQL gives an InternalError when it ends an idle transaction, and on a standby that is not yet promoted.
+STORAGE_ERRORS = (OSError, exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+FIRST_PAUSE_SECONDS = 0.05
+MAX_PAUSE_SECONDS = 2
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line, without SQL or paths."""
+    cause = error.orig if isinstance(error, exc.DBAPIError) else getattr(error, "strerror", None) or error
+    return str(cause).partition("\n")[0]
+
+
+async def patiently(
+    attempt: Callable[[], Awaitable[T]], on_outage: Callable[[str], Awaitable[None]] | None = None
+) -> T:
+    """Try until storage answers. A commit that failed may have gone through, so `attempt` must bear a repeat."""
+    pause, told = FIRST_PAUSE_SECONDS, None
+    while True:
+        try:
+            return await attempt()
+        except STORAGE_ERRORS as error:
+            cause = cause_of(error)
+        if cause != told:
+            logger.warning("waiting for storage: %s", told := cause)
+        if on_outage:
+            await on_outage(cause)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, MAX_PAUSE_SECONDS)

@@ -1,0 +1,138 @@
+"""The workers' rows: joining, renewing and losing a lease, and which worker a run is placed on."""
+
+import os
+import re
+import secrets
+import socket
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, exists, func, or_, select, true, union, update
+from sqlalchemy.orm import Session
+
+from .database import Database
+from .dialects import Now
+from .tables import Model, Operation, Run, Sampler, Status, Worker, WorkerState
+
+MAX_ATTEMPTS = 3
+"""Work that has killed this many workers while it ran alone is failed."""
+
+PRESENT = Worker.state.in_([WorkerState.LOADING, WorkerState.READY, WorkerState.DRAINING])
+"""Even past its lease. A worker keeps its runs until someone declares it dead."""
+
+_WITH_WORK = union(
+    select(Operation.run_id).where(Operation.status == Status.PENDING),
+    select(Sampler.run_id).where(Sampler.blob.is_(None)),
+)
+
+
+class Member(NamedTuple):
+    id: str
+    base_model: str
+    state: str
+    silent: bool
+    """Its lease has run out."""
+    started_at: float
+
+
+def new_address() -> str:
+    """A name for this process's queue."""
+    return f"{re.sub(r'[^A-Za-z0-9-]', '-', socket.gethostname())}-{os.getpid()}-{secrets.token_hex(4)}"
+
+
+def address_of(worker_id: str) -> str:
+    """A worker that was taken for dead joins again under a new id, with the same queue."""
+    return worker_id.rpartition(".")[0]
+
+
+def join(db: Database, address: str, base_model: str, state: WorkerState, lease_seconds: float) -> str:
+    id_ = f"{address}.{secrets.token_hex(2)}"
+    with db.write() as session:
+        session.add(Worker(id=id_, base_model=base_model, state=state, expires_at=Now() + lease_seconds))
+    return id_
+
+
+def renew(db: Database, worker_id: str, state: WorkerState, lease_seconds: float) -> bool:
+    """False if the worker has been declared dead."""
+    renewal = (
+        update(Worker).where(Worker.id == worker_id, PRESENT).values(state=state, expires_at=Now() + lease_seconds)
+    )
+    with db.write() as session:
+        return session.scalar(renewal.returning(Worker.id)) is not None
+
+
+def set_alone(db: Database, worker_id: str, work: str | None) -> None:
+    with db.write() as session:
+        session.execute(update(Worker).where(Worker.id == worker_id, PRESENT).values(alone=work))
+
+
+def leave(db: Database, worker_id: str) -> None:
+    with db.write() as session:
+        if worker := session.scalar(select(Worker).where(Worker.id == worker_id, PRESENT).with_for_update()):
+            _remove(session, worker, WorkerState.LEFT)
+
+
+def reap(db: Database, which: ColumnElement[bool]) -> list[str]:
+    """Declare workers dead, which frees their runs and shuts them out. Returns their ids."""
+    with db.read() as session:
+        candidates = list(session.scalars(select(Worker.id).where(PRESENT, which)))
+    reaped = []
+    for id_ in candidates:
+        with db.write() as session:
+            still = select(Worker).where(Worker.id == id_, PRESENT, which).with_for_update(skip_locked=True)
+            if worker := session.scalar(still):
+                _blame(session, worker, _remove(session, worker, WorkerState.DEAD))
+                reaped.append(id_)
+    return reaped
+
+
+def silent_for(seconds: float) -> ColumnElement[bool]:
+    return Worker.expires_at < Now() - seconds
+
+
+def members(session: Session) -> list[Member]:
+    columns = Worker.id, Worker.base_model, Worker.state, silent_for(0), Worker.started_at
+    return [Member(*row) for row in session.execute(select(*columns).where(PRESENT).order_by(Worker.id))]
+
+
+def run_counts(session: Session) -> dict[str | None, int]:
+    counts = select(Run.worker_id, func.count()).where(Run.worker_id.is_not(None)).group_by(Run.worker_id)
+    return dict(session.execute(counts).all())
+
+
+def place(session: Session, run: Run, asker: str) -> str | None:
+    """A run stays where it is. One without a worker goes to the one with the fewest runs, in a tie to the asker."""
+    if run.worker_id and session.scalar(select(exists().where(Worker.id == run.worker_id, PRESENT))):
+        return run.worker_id
+    session.get(Model, run.base_model, with_for_update=True)  # So that racing placements count each other.
+    ready = Worker.base_model == run.base_model, Worker.state == WorkerState.READY, ~silent_for(0)
+    load = select(func.count()).where(Run.worker_id == Worker.id).scalar_subquery()
+    run.worker_id = session.scalar(select(Worker.id).where(*ready).order_by(load, Worker.id != asker).limit(1))
+    return run.worker_id
+
+
+def runs_to_follow(db: Database, worker_id: str, base_model: str) -> dict[str, tuple[int, bool]]:
+    """The worker's own runs, and those that have work and no worker: the fencing number, and whether it has work."""
+    unplaced = or_(Run.worker_id.is_(None), Run.worker_id.not_in(select(Worker.id).where(PRESENT)))
+    has_work = Run.id.in_(_WITH_WORK)
+    own = select(Run.id, Run.fence, has_work).where(Run.worker_id == worker_id)
+    orphans = select(Run.id, Run.fence, true()).where(Run.base_model == base_model, unplaced, has_work)
+    with db.read() as session:
+        return {run_id: (fence, bool(work)) for run_id, fence, work in session.execute(union(own, orphans))}
+
+
+def _remove(session: Session, worker: Worker, state: WorkerState) -> list[Run]:
+    worker.state, worker.expires_at = state, Now()
+    held = select(Run).where(Run.worker_id == worker.id).order_by(Run.id).with_for_update(key_share=True)
+    runs = list(session.scalars(held))
+    for run in runs:
+        run.worker_id, run.fence = None, run.fence + 1
+    return runs
+
+
+def _blame(session: Session, worker: Worker, runs: list[Run]) -> None:
+    """If the worker ran one thing alone, that has used up an attempt. Otherwise all its work is suspect."""
+    with_work = set(session.scalars(_WITH_WORK))
+    for run in runs:
+        run.deaths += worker.alone is None and run.id in with_work
+        run.replay_attempts += worker.alone == run.id
+    session.execute(update(Operation).where(Operation.id == worker.alone).values(attempts=Operation.attempts + 1))

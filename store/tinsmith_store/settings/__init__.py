@@ -1,0 +1,31 @@
+"""The settings of every server command. It imports nothing heavy, so that `--help` works without the extras."""
+
+from .command import server_command
+from .groups import (
+    EngineSettings,
+    HomeSettings,
+    LeaseSettings,
+    ListenSettings,
+    LocalClusterSettings,
+    ModelSettings,
+    ProbeSettings,
+    RedisSettings,
+    Retention,
+    StoreSettings,
+    WorkerSettings,
+)
+
+__all__ = [
+    "EngineSettings",
+    "HomeSettings",
+    "LeaseSettings",
+    "ListenSettings",
+    "LocalClusterSettings",
+    "ModelSettings",
+    "ProbeSettings",
+    "RedisSettings",
+    "Retention",
+    "StoreSettings",
+    "WorkerSettings",
+    "server_command",
+]

@@ -1,0 +1,87 @@
+"""Makes a command from a function that takes groups of settings. A flag beats the environment, which beats the file."""
+
+import difflib
+import logging
+import tomllib
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import click
+
+from . import groups
+from .kinds import FILE
+
+_FIELDS = {field.name: field for group in vars(groups).values() if is_dataclass(group) for field in fields(group)}
+
+
+def server_command(function: Callable[..., None]) -> click.Command:
+    takes = {name: group for name, group in get_type_hints(function).items() if name != "return"}
+
+    def run(**values: Any) -> None:
+        start_logging()
+        function(**{name: group(**{f.name: values[f.name] for f in fields(group)}) for name, group in takes.items()})
+
+    config = click.Option(
+        ["--config"],
+        type=FILE,
+        envvar="TINSMITH_CONFIG",
+        show_envvar=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_load,
+        help="A TOML file of settings, such as `http_port = 8700`. All commands can share one.",
+    )
+    options: list[click.Parameter] = [_option(field) for group in takes.values() for field in fields(group)]
+    return click.Command(function.__name__, params=[*options, config], callback=run, help=function.__doc__)
+
+
+def start_logging(prefix: str = "") -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {prefix}%(message)s")
+    for package in ("tinsmith_service", "tinsmith_worker", "tinsmith_store"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def as_flags(*given: Any) -> list[str]:
+    """For a child process."""
+    flags = []
+    for group in given:
+        for name, value in vars(group).items():
+            values = value if isinstance(value, tuple) else () if value is None else [value]
+            flags += [f"{_flag(name)}={each}" for each in values]
+    return flags
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _option(field: Field[Any]) -> click.Option:
+    options: dict[str, Any] = {"envvar": f"TINSMITH_{field.name.upper()}", "show_envvar": True, "show_default": True}
+    if not field.metadata.get("required"):
+        options["default"] = field.default_factory if field.default is MISSING else field.default
+    return click.Option([_flag(field.name)], **options | dict(field.metadata))
+
+
+def _load(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is None:
+        return
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise click.BadParameter(f"{path} is not TOML in UTF-8: {error}") from None
+    context.default_map = {name: _as_text(path, name, value) for name, value in values.items()}
+
+
+def _as_text(path: Path, name: str, value: object) -> str | list[str]:
+    """So that it is checked as a flag would be: click itself would make 2 of 2.5, and 1 of true."""
+    if name not in _FIELDS:
+        close = difflib.get_close_matches(name, _FIELDS, 1)
+        hint = f"did you mean {close[0]!r}?" if close else "keys are the names of flags, with _ for -, in no table"
+        raise click.BadParameter(f"{path} has the unknown setting {name!r}; {hint}")
+    multiple = _FIELDS[name].metadata.get("multiple")
+    values = value if multiple and isinstance(value, list) else [value]
+    if not all(type(each) in (str, int, float) and "\0" not in str(each) for each in values):
+        raise click.BadParameter(f"in {path}, {name} must be a number or a line of text")
+    return list(map(str, values)) if multiple else str(value)

@@ -1,0 +1,140 @@
+"""Settings, in the groups that commands take. A field `some_name` is the flag `--some-name`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from tinsmith._local import DEFAULT_GRPC_PORT, default_home
+
+from .kinds import COUNT, FILE, FOLDER, PORT, SECONDS, Number, Url, setting
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model: tuple[str, ...] = setting(
+        click.STRING,
+        (),
+        "A base model, from the Hugging Face hub or a folder.",
+        multiple=True,
+        metavar="NAME_OR_FOLDER",
+    )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.model))
+
+    def require_some(self) -> tuple[str, ...]:
+        if not self.model:
+            raise click.UsageError("name a base model with --model, TINSMITH_MODEL, or `model` in the --config file")
+        return self.names
+
+
+@dataclass(frozen=True)
+class HomeSettings:
+    home: Path = setting(FOLDER, default_home, "Where all data and the admin key are kept.", show_default="~/.tinsmith")
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    host: str = setting(click.STRING, "127.0.0.1", "The address to listen on.")
+
+
+@dataclass(frozen=True)
+class ListenSettings(HostSettings):
+    http_port: int = setting(PORT, 8700, "0 picks a free port.")
+    grpc_port: int = setting(PORT, DEFAULT_GRPC_PORT, "0 picks a free port.")
+    tls_cert: Path | None = setting(FILE, None, "A PEM certificate chain. With it, both ports speak only TLS.")
+    tls_key: Path | None = setting(FILE, None, "Its PEM private key, without a passphrase.")
+
+    def __post_init__(self) -> None:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise click.UsageError("TLS needs both --tls-cert and --tls-key")
+
+
+@dataclass(frozen=True)
+class Retention:
+    sampler_idle_seconds: float = setting(SECONDS, 3600.0, "When an unused, unnamed sampler closes.")
+    run_idle_seconds: float = setting(SECONDS, 600.0, "When a run whose client is silent stops counting as open.")
+    result_seconds: float = setting(SECONDS, 24 * 3600.0, "How long an operation's result can be fetched.")
+    journal_seconds: float = setting(SECONDS, 7 * 24 * 3600.0, "How long a finished operation stays known.")
+    # The bound keeps it above the longest lease: a frozen worker is shut out before what it wrote is deleted.
+    blob_grace_seconds: float = setting(Number(300), 600.0, "How long a stored file outlives its last use.")
+
+    @property
+    def sweep_seconds(self) -> float:
+        return min(60, self.sampler_idle_seconds / 2, self.run_idle_seconds / 2)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    snapshot_seconds: float | None = setting(
+        SECONDS, None, "A run's compute time between snapshots.", show_default="2 to 30, by the state's size"
+    )
+    resident_runs: int = setting(COUNT, 16, "Runs whose state is on the device.")
+    offload_mib: float | None = setting(
+        Number(0, 2**40),
+        None,
+        "Host memory for the state of further runs. The rest is in storage.",
+        show_default="0 on a CPU, else a quarter of host memory",
+    )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """None lets the engine choose."""
+
+    device: str | None = setting(
+        click.STRING, None, "A torch device, such as cuda:1.", show_default="cuda if present, else cpu"
+    )
+    dtype: str | None = setting(
+        click.Choice(["float32", "bfloat16"]), None, "Of the base model.", show_default="by device"
+    )
+    pass_tokens: int | None = setting(COUNT, None, "New tokens in one pass.", show_default="by device")
+    kv_cache_tokens: int | None = setting(click.IntRange(2), None, "The KV cache's size.", show_default="by memory")
+    activation_mib: int | None = setting(
+        click.IntRange(1, 2**40),
+        None,
+        "What a training pass may keep. One that needs more recomputes layers.",
+        show_default="by memory",
+    )
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    database_pool: int = setting(COUNT, 10, "The most connections that a process opens. A worker's lease adds one.")
+
+
+@dataclass(frozen=True)
+class StoreSettings(PoolSettings):
+    database_url: str = setting(
+        Url("postgresql://USER:PASSWORD@HOST/DATABASE", "postgresql", "postgres", needs_host=False),
+        "",
+        "PostgreSQL, as postgresql://USER:PASSWORD@HOST/DATABASE.",
+        required=True,
+    )
+    s3_url: str = setting(Url("s3://BUCKET/PREFIX", "s3"), "", "For files, as s3://BUCKET/PREFIX.", required=True)
+    s3_endpoint_url: str | None = setting(Url("https://HOST:PORT", "http", "https"), None, "Unless it is AWS.")
+
+
+@dataclass(frozen=True)
+class RedisSettings:
+    redis_url: str = setting(
+        Url("redis://:PASSWORD@HOST:6379/0", "redis", "rediss"), "", "As redis://:PASSWORD@HOST:6379/0.", required=True
+    )
+
+
+@dataclass(frozen=True)
+class LeaseSettings:
+    lease_seconds: float = setting(Number(1, 120), 8.0, "A worker that is silent this long loses its runs.")
+    drain_seconds: float = setting(SECONDS, 60.0, "After SIGTERM, the most time to hand runs over and end samples.")
+
+
+@dataclass(frozen=True)
+class ProbeSettings(HostSettings):
+    health_port: int | None = setting(PORT, None, "Serve /healthz and /readyz here.", show_default="off")
+
+
+@dataclass(frozen=True)
+class LocalClusterSettings(PoolSettings):
+    workers: int = setting(COUNT, 1, "Workers for each model.")

@@ -1,0 +1,51 @@
+"""The kinds of value that settings take."""
+
+import math
+from contextlib import suppress
+from dataclasses import field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+
+def setting(kind: "click.ParamType[Any]", default: Any, help: str, **option: Any) -> Any:
+    """A dataclass field that is also a flag. `option` goes to `click.Option`."""
+    metadata = {"type": kind, "help": help} | option
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+class Number(click.FloatRange):
+    """`FloatRange` lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+class Url(click.types.StringParamType):
+    """Its errors never quote the value, which may hold a password."""
+
+    name = "url"
+
+    def __init__(self, example: str, *schemes: str, needs_host: bool = True) -> None:
+        self._example, self._schemes, self._needs_host = example, schemes, needs_host
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        with suppress(ValueError):
+            parts = urlsplit(url := str(value).strip())
+            if parts.scheme in self._schemes and parts.port != 0 and (parts.hostname or not self._needs_host):
+                return url
+        message = f"expected a URL such as {self._example}, with special characters percent-encoded."
+        raise click.BadParameter(message, ctx, param)
+
+
+PORT = click.IntRange(0, 65535)
+SECONDS = Number(0, min_open=True)
+COUNT = click.IntRange(1)
+FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)

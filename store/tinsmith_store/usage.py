@@ -1,0 +1,72 @@
+"""Counting what tenants use. A count is added in the transaction that ends its work, and so only once."""
+
+import time
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Dialect, bindparam, func, or_, select
+from sqlalchemy.orm import Session
+
+from tinsmith.errors import QuotaExceededError
+
+from .dialects import upsert
+from .statement import Direct, Statement
+from .tables import Checkpoint, Run, Tenant, Usage
+
+HOUR = 3600
+
+
+class Account(NamedTuple):
+    tenant_id: str
+    key_id: str
+    base_model: str
+
+
+class Tokens(NamedTuple):
+    prefill_tokens: int = 0
+    sampled_tokens: int = 0
+    trained_tokens: int = 0
+
+
+def _add(dialect: Dialect) -> Any:
+    insert = upsert(dialect, Usage).values({column.name: bindparam(column.name) for column in Usage.__table__.c})
+    sums = {name: getattr(Usage, name) + insert.excluded[name] for name in Tokens._fields}
+    return insert.on_conflict_do_update(index_elements=Usage.__table__.primary_key, set_=sums)
+
+
+_ADD = Statement(_add)
+_LOCK = Statement(select(Tenant.storage_bytes).where(Tenant.id == bindparam("tenant")).with_for_update(key_share=True))
+
+
+def add(via: Direct | Session, account: Account, tokens: Tokens) -> None:
+    _ADD.run(via, hour=int(time.time()) // HOUR * HOUR, **account._asdict(), **tokens._asdict())
+
+
+def lock_tenant(via: Direct | Session, tenant_id: str) -> None:
+    """Whoever checks a quota holds this until the commit, so that racing requests see each other."""
+    _LOCK.run(via, tenant=tenant_id)
+
+
+def unexpired() -> ColumnElement[bool]:
+    return or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > time.time())
+
+
+def require_storage(session: Session, tenant_id: str, more_bytes: int) -> None:
+    [(limit,)] = _LOCK.run(session, tenant=tenant_id)
+    if limit is None or more_bytes <= 0:
+        return
+    owned = Checkpoint.run_id == Run.id, Run.tenant_id == tenant_id, unexpired()
+    stored = int(session.scalar(select(func.sum(Checkpoint.size_bytes)).where(*owned)) or 0)
+    if (excess := stored + more_bytes - limit) <= 0:
+        return
+    expiring = select(Checkpoint.expires_at, Checkpoint.size_bytes).where(*owned, Checkpoint.expires_at.is_not(None))
+    retry_after, advice = None, "delete checkpoints, then retry"
+    for expires_at, size in session.execute(expiring.order_by(Checkpoint.expires_at)).all():
+        if (excess := excess - size) <= 0 and expires_at:
+            retry_after = max(expires_at - time.time(), 0)
+            advice = f"delete checkpoints, or retry in {retry_after:.0f} s, when enough have expired"
+            break
+    raise QuotaExceededError(
+        f"the quota storage_bytes is {limit}; checkpoints hold {stored} and this one adds {more_bytes}: {advice}",
+        limit=limit,
+        retry_after=retry_after,
+    )

@@ -1,0 +1,72 @@
+import asyncio
+
+import pytest
+from sqlalchemy import select
+
+from tests.support.rows import append, join
+from tinsmith.errors import ConflictError, TinsmithError
+from tinsmith.v1 import operations_pb2 as ops
+from tinsmith_store import journal, roster
+from tinsmith_store.blobs import Payload
+from tinsmith_store.lease import Lease, LeaseLostError
+from tinsmith_store.tables import Kind, Usage
+
+SAVE = ops.SaveCheckpoint(kind="CHECKPOINT_KIND_SAMPLER", name="a")
+
+
+@pytest.fixture
+def worker(store):
+    return join(store)
+
+
+def test_a_bundle_is_appended_whole_or_not_at_all(store, worker):
+    entries = [journal.Entry(n, Kind.ZERO_GRAD, "", Payload(b"", None)) for n in (5, 4)]
+    with pytest.raises(ConflictError, match="out of order"):
+        append(store, entries)
+    assert len(Lease(store, "r", worker).read_after(0, 9)) == 2
+
+
+def test_an_earlier_holder_of_a_run_can_record_nothing(store, worker):
+    stale, current = Lease(store, "r", worker), Lease(store, "r", worker)
+    operation = stale.read_after(0, 1)[0]
+    for write in [
+        lambda: asyncio.run(stale.finish(operation, ops.OperationResult())),
+        lambda: stale.fail(operation, TinsmithError("no")),
+        lambda: stale.give_up(TinsmithError("no")),
+        lambda: stale.finish_freeze(operation),
+        lambda: stale.finish_save(operation, SAVE, b""),
+        lambda: stale.store_sampler("r:v1", b""),
+        lambda: stale.store_snapshot(1, b""),
+        stale.release,
+        stale.hand_over,
+        stale.clear_suspicion,
+    ]:
+        with pytest.raises(LeaseLostError):
+            write()
+    assert [operation.status for operation in current.read_after(0, 9)] == ["pending"] * 2
+
+
+def test_a_record_that_is_repeated_after_a_lost_reply_counts_once(store, worker):
+    lease = Lease(store, "r", worker)
+    append(store, [journal.Entry(3, Kind.SAVE_CHECKPOINT, "", Payload(b"", None))])
+    batch, freeze, save = lease.read_after(0, 9)
+    for _ in range(2):
+        asyncio.run(lease.finish(batch, ops.OperationResult()))
+        lease.finish_freeze(freeze)
+        lease.finish_save(save, SAVE, b"")
+    with store.db.read() as session:
+        assert session.scalars(select(Usage.trained_tokens)).all() == [7]
+
+
+def test_a_snapshot_cannot_pass_a_sampler_that_is_not_stored(store, worker):
+    lease = Lease(store, "r", worker)
+    first, second = lease.read_after(0, 9)
+    lease.finish_freeze(first)
+    asyncio.run(lease.finish(second, ops.OperationResult()))
+    assert roster.runs_to_follow(store.db, worker, "m") == {"r": (1, True)}
+    with pytest.raises(RuntimeError, match="must not pass a sampler"):
+        lease.store_snapshot(1, b"state")
+    lease.store_sampler("r:v1", b"weights")
+    lease.store_snapshot(1, b"state")
+    assert roster.runs_to_follow(store.db, worker, "m") == {"r": (1, False)}
+    assert [operation.request for operation in lease.read_after(0, 9)] == [None, b""]

@@ -1,0 +1,108 @@
+"""Placement, leases and blame."""
+
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.rows import add_run, join, row
+from tinsmith.v1 import sampling_pb2
+from tinsmith_service.core.deployment import SampleOrder, WorkerLostError
+from tinsmith_service.core.dispatch import dispatch
+from tinsmith_store import roster
+from tinsmith_store.lease import Lease, LeaseLostError, PlacedElsewhereError
+from tinsmith_store.tables import Model, Operation, Run, WorkerState
+
+
+def placed(store, run_id, asker):
+    try:
+        return Lease(store, run_id, asker).run.worker_id
+    except PlacedElsewhereError as elsewhere:
+        return elsewhere.worker_id
+
+
+def fall_silent(store, worker):
+    roster.renew(store.db, worker, WorkerState.READY, -1)
+
+
+def die(store, worker):
+    fall_silent(store, worker)
+    assert roster.reap(store.db, roster.silent_for(0)) == [worker]
+
+
+def test_racing_runs_spread_over_the_ready_workers_of_their_model_and_stay(store):
+    with store.db.write() as session:
+        session.add(Model(name="m", vocab_size=1, context_length=1))
+    fit = [join(store) for _ in range(3)]
+    unfit = [join(store, "other"), join(store, state=WorkerState.LOADING), join(store, state=WorkerState.DRAINING)]
+    fall_silent(store, join(store))
+    runs = [f"r{number}" for number in range(12)]
+    for run_id in runs:
+        add_run(store, run_id)
+    with ThreadPoolExecutor(6) as pool:
+        places = list(pool.map(lambda run_id: placed(store, run_id, unfit[0]), runs))
+    assert Counter(places) == dict.fromkeys(fit, 4)
+    newcomer = join(store)
+    assert [placed(store, run_id, newcomer) for run_id in runs] == places
+    assert placed(store, "r", fit[0]) == newcomer
+
+
+def test_a_worker_keeps_its_runs_until_it_is_declared_dead(store):
+    first = join(store)
+    lease, second = Lease(store, "r", first), join(store)
+    assert roster.reap(store.db, roster.silent_for(0)) == []
+    fall_silent(store, first)
+    assert (placed(store, "r", second), roster.runs_to_follow(store.db, second, "m")) == (first, {})
+    die(store, first)
+    with pytest.raises(LeaseLostError):
+        lease.store_snapshot(0, b"")
+    assert not roster.renew(store.db, first, WorkerState.READY, 60)
+    assert (list(roster.runs_to_follow(store.db, second, "m")), roster.runs_to_follow(store.db, "", "x")) == (["r"], {})
+    assert placed(store, "r", first) == second
+
+
+@pytest.mark.parametrize(
+    ("end", "alone", "blame"),
+    [
+        (die, None, (1, 0, 0)),
+        (die, "r", (0, 1, 0)),
+        (die, "r:1:1", (0, 0, 1)),
+        (die, "service/1", (0, 0, 0)),
+        (lambda store, worker: roster.leave(store.db, worker), "r:1:1", (0, 0, 0)),
+    ],
+)
+def test_a_death_is_blamed_on_what_ran_alone_or_else_on_all_runs_with_work(store, end, alone, blame):
+    worker = join(store)
+    add_run(store, "idle")
+    assert placed(store, "r", worker) == placed(store, "idle", worker)
+    roster.set_alone(store.db, worker, alone)
+    end(store, worker)
+    run, idle = row(store, Run, "r"), row(store, Run, "idle")
+    assert (run.deaths, run.replay_attempts, row(store, Operation, "r:1:1").attempts) == blame
+    assert (run.worker_id, idle.worker_id, idle.deaths) == (None, None, 0)
+
+
+@pytest.mark.parametrize(
+    ("ends", "alone", "fails"),
+    [
+        (["shared"] * 2 + ["its own"] * 3, [False] * 2 + [True] * 3, True),
+        (["shared"] * 2 + ["its own"] * 2 + ["another's"] * 3, [False] * 2 + [True] * 6, False),
+        (["shared"] + ["another's", "drained"] * 3, [False] * 8, False),
+    ],
+)
+def test_a_sample_fails_only_for_deaths_that_it_caused(store, ends, alone, fails):
+    ends, tries = iter(ends), []
+
+    class Mortal:
+        async def sample(self, order):
+            tries.append(order.alone)
+            if (end := next(ends, None)) is None:
+                return sampling_pb2.SampleOutcome(response={}).SerializeToString()
+            worker = join(store)
+            roster.set_alone(store.db, worker, {"its own": "ticket", "another's": "r:1:1"}.get(end))
+            roster.leave(store.db, worker) if end == "drained" else die(store, worker)
+            raise WorkerLostError(worker, "ticket")
+
+    outcome = asyncio.run(dispatch(store.db, Mortal(), SampleOrder("m", "t", "r", None, b"", b"")))
+    assert (tries, "died 3 times" in outcome.error.message) == (alone, fails)

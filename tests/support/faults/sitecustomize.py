@@ -1,0 +1,124 @@
+"""Puts faults into a service's own processes. Python loads this at start-up wherever its folder is on PYTHONPATH.
+
+Files in the folder `$FAULTS` say what to do:
+
+| `full-disk`  | Every blob write fails half way with ENOSPC |
+| `PID.POINT`  | That process kills itself when it next gets to the point, and removes the file |
+| `deadly`     | A worker kills itself on any training or sampling job that starts with the token in the file |
+"""
+
+import errno
+import functools
+import inspect
+import os
+import signal
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+FOLDER = Path(os.environ["FAULTS"])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def reach(point):
+    if (path := FOLDER / f"{os.getpid()}.{point}").exists():
+        path.unlink()
+        die()
+
+
+def wrap(owner, name, before=None, after=None):
+    """`before` and `after` get the call's arguments."""
+    method = getattr(owner, name)
+    before, after = (hook or (lambda *_: None) for hook in (before, after))
+
+    def plain(*args, **kwargs):
+        before(*args)
+        result = method(*args, **kwargs)
+        after(*args)
+        return result
+
+    async def awaited(*args, **kwargs):
+        before(*args)
+        result = await method(*args, **kwargs)
+        after(*args)
+        return result
+
+    setattr(owner, name, functools.wraps(method)(awaited if inspect.iscoroutinefunction(method) else plain))
+
+
+def in_blobs(module):
+    put = module.Blobs.put
+
+    def faulty(self, label, data):
+        def pieces():
+            for piece in [data] if isinstance(data, bytes) else data:
+                yield piece
+                if (FOLDER / "full-disk").exists():
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                reach(f"writing-{label}")
+
+        key = put(self, label, pieces())
+        reach(f"written-{label}")
+        return key
+
+    module.Blobs.put = faulty
+
+
+def in_lease(module):
+    def at_update(point):
+        return lambda lease, operation, result: operation.kind == "optim_step" and reach(point)
+
+    wrap(module.Lease, "finish", at_update("updated"), at_update("recorded"))
+
+
+def in_engine(module):
+    def check(engine, job):
+        tokens = job.prompt if hasattr(job, "prompt") else job.examples[0].tokens
+        if (path := FOLDER / "deadly").exists() and str(tokens[0]) == path.read_text():
+            die()
+
+    wrap(module.Engine, "submit", check)
+
+
+def in_trainer(module):
+    wrap(module, "run_pass", after=lambda *_: reach("training"))  # The gradient is computed, and nobody knows.
+
+
+def in_sampler(module):
+    wrap(module.Sampler, "step", after=lambda *_: reach("sampling"))
+
+
+def in_operations(module):
+    wrap(module.Operations, "submit", after=lambda *_: reach("journalled"))
+
+
+def in_ledger(module):
+    wrap(module.Ledger, "count", after=lambda *_: reach("counted"))
+
+
+PATCHES = {
+    "tinsmith_store.blobs.base": in_blobs,
+    "tinsmith_store.lease": in_lease,
+    "tinsmith_worker.engine.engine": in_engine,
+    "tinsmith_worker.engine.trainer": in_trainer,
+    "tinsmith_worker.engine.sampler": in_sampler,
+    "tinsmith_service.core.operations": in_operations,
+    "tinsmith_service.core.ledger": in_ledger,
+}
+
+
+class Finder:
+    """Waits for the process's own imports, so that its start-up keeps its order."""
+
+    def find_spec(self, name, path, target=None):
+        if name not in PATCHES:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        wrap(spec.loader, "exec_module", after=PATCHES[name])
+        return spec
+
+
+sys.meta_path.insert(0, Finder())

@@ -1,0 +1,56 @@
+"""Loading a worker's base model, and telling the service what it needs to know of it."""
+
+import asyncio
+import logging
+import tempfile
+from pathlib import Path
+
+from tinsmith.errors import TinsmithError
+from tinsmith.v1 import service_pb2
+from tinsmith_store.dialects import upsert
+from tinsmith_store.outage import patiently
+from tinsmith_store.settings import EngineSettings
+from tinsmith_store.store import Store
+from tinsmith_store.tables import Model
+
+from .engine import Engine, EngineConfig
+from .engine_thread import EngineThread
+
+logger = logging.getLogger(__name__)
+
+
+class LoadError(TinsmithError):
+    pass
+
+
+async def load_and_publish(thread: EngineThread, store: Store, name: str, settings: EngineSettings) -> None:
+    options = vars(settings).copy()
+    activation_mib = options.pop("activation_mib")
+    try:
+        await thread.load(name, EngineConfig(**options, activation_bytes=activation_mib and activation_mib << 20))
+        tokenizer = await asyncio.to_thread(_tokenizer_files, thread.engine)
+    except Exception as error:
+        raise LoadError(f"{type(error).__name__}: {error}") from None
+    await patiently(lambda: asyncio.to_thread(_publish, store, name, thread.engine, tokenizer))
+    logger.info("%s is loaded on %s in %s", name, thread.engine.model.device, thread.engine.model.dtype)
+
+
+def _tokenizer_files(engine: Engine) -> bytes | None:
+    if engine.tokenizer is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        engine.tokenizer.save_pretrained(folder)
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return service_pb2.GetTokenizerResponse(files=files).SerializeToString()
+
+
+def _publish(store: Store, name: str, engine: Engine, tokenizer: bytes | None) -> None:
+    facts = {
+        "vocab_size": engine.model.vocab_size,
+        "context_length": engine.context_length,
+        "tokenizer_blob": None if tokenizer is None else store.blobs.put("tokenizer", tokenizer),
+    }
+    insert = upsert(store.db.engine.dialect, Model).values(name=name, **facts)
+    with store.db.write() as session:
+        session.execute(insert.on_conflict_do_update(index_elements=[Model.name], set_=facts))

@@ -1,0 +1,86 @@
+"""Puts a cluster's worker together, and runs it until a signal."""
+
+import asyncio
+import logging
+import os
+import signal
+from typing import NoReturn
+
+from tinsmith_store import messages, roster
+from tinsmith_store.cluster import queues, replies
+from tinsmith_store.cluster.connect import check_redis, open_store
+from tinsmith_store.database.postgres import Postgres
+from tinsmith_store.settings import (
+    EngineSettings,
+    LeaseSettings,
+    ProbeSettings,
+    RedisSettings,
+    StoreSettings,
+    WorkerSettings,
+)
+from tinsmith_store.tables import WorkerState
+
+from .membership import Membership
+from .probes import serve_probes
+from .process import importing_torch, run_and_exit
+
+logger = logging.getLogger(__name__)
+
+
+class QueueLink:
+    unwanted_seconds = 30.0
+
+    def __init__(self, redis_url: str, address: str) -> None:
+        app, loop = queues.make_app(redis_url), asyncio.get_running_loop()
+        self._workers, self._apis = queues.to_workers(app), replies.to_apis(redis_url)
+        self.inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
+        queues.receive(app, address, lambda message: loop.call_soon_threadsafe(self.inbox.put_nowait, message))
+
+    def send(self, message: messages.Message) -> None:
+        match message:
+            case messages.SampleEnded(ticket) | messages.SampleUnknown(ticket):
+                self._apis.send(ticket.partition("/")[0], message)
+            case _:
+                self._apis.send(replies.EVERYONE, message)
+
+    def ring(self, run_id: str, worker_id: str) -> None:
+        self._workers.send(roster.address_of(worker_id), messages.Wake(run_id))
+
+    def flush(self) -> None:
+        self._workers.flush()
+        self._apis.flush()
+
+
+def run(
+    model: str,
+    store_settings: StoreSettings,
+    redis: RedisSettings,
+    lease: LeaseSettings,
+    probe: ProbeSettings,
+    settings: WorkerSettings,
+    engine: EngineSettings,
+) -> NoReturn:
+    # Until the worker has joined there is nothing to drain. A container's first process would ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    check_redis(redis)
+    store = open_store(store_settings)
+    membership = Membership(Postgres(store_settings.database_url, 1), model, lease.lease_seconds)
+    if probe.health_port is not None:
+        serve_probes(probe.host, probe.health_port, lambda: membership.state == WorkerState.READY)
+    with importing_torch(engine.device):
+        from .base_model import LoadError
+        from .worker import Worker
+
+    async def serve() -> int:
+        link, stop = QueueLink(redis.redis_url, membership.address), asyncio.Event()
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+        try:
+            await Worker(store, link, membership, settings).run(engine, stop, lease.drain_seconds)
+        except LoadError as error:
+            logger.error("cannot load %s: %s", model, error)
+            return 1
+        link.flush()
+        return 0
+
+    run_and_exit(serve)

@@ -1,0 +1,80 @@
+"""A worker's lease: keeping it, and ending those of workers that have fallen silent."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from sqlalchemy import ColumnElement, true
+
+from tinsmith_store import roster
+from tinsmith_store.database import Database
+from tinsmith_store.outage import patiently
+from tinsmith_store.tables import Worker, WorkerState
+
+logger = logging.getLogger(__name__)
+
+RENEWALS = 4
+"""In one lease."""
+FOR_GOOD = 1e10
+
+
+class Membership:
+    id: str
+
+    def __init__(self, db: Database, model: str, lease_seconds: float | None) -> None:
+        """Without `lease_seconds` this is the model's only worker, as in embedded mode.
+
+        In a cluster `db` is a connection of its own, so that a renewal never queues behind other work.
+        """
+        self._db, self.model, self._lease_seconds = db, model, lease_seconds
+        self.address, self.state = roster.new_address(), WorkerState.LOADING
+        self._renewed_at = self._wary_until = time.monotonic()
+        self._writing = asyncio.Lock()
+
+    async def join(self) -> None:
+        lease_seconds = self._lease_seconds or FOR_GOOD
+        self.id = await patiently(
+            lambda: self._db.call(roster.join, self._db, self.address, self.model, self.state, lease_seconds)
+        )
+        if self._lease_seconds is None:
+            await patiently(lambda: self._declare_dead(self._db, true()))
+
+    async def become(self, state: WorkerState) -> None:
+        self.state = state
+        await self._renew()
+
+    async def keep(self, on_lost: Callable[[], None]) -> None:
+        """Runs until cancelled. It is on the event loop, so the lease also lapses if that hangs."""
+        while True:
+            await asyncio.sleep((self._lease_seconds or FOR_GOOD) / RENEWALS)
+            if not await self._renew():
+                logger.warning("this worker was silent past its lease and has lost its runs; it joins again")
+                on_lost()
+                await self.join()
+
+    async def reap(self, db: Database) -> None:
+        now = time.monotonic()
+        if self._lease_seconds and now >= self._wary_until and now - self._renewed_at < self._lease_seconds:
+            await self._declare_dead(db, roster.silent_for(0))
+
+    async def set_alone(self, work: str | None) -> None:
+        async with self._writing:
+            await patiently(lambda: self._db.call(roster.set_alone, self._db, self.id, work))
+
+    async def leave(self) -> None:
+        await patiently(lambda: self._db.call(roster.leave, self._db, self.id))
+
+    async def _declare_dead(self, db: Database, which: ColumnElement[bool]) -> None:
+        for id_ in await db.call(roster.reap, db, which & (Worker.base_model == self.model) & (Worker.id != self.id)):
+            logger.warning("worker %s is dead, and its runs will be restored", id_)
+
+    async def _renew(self) -> bool:
+        lease_seconds = self._lease_seconds or FOR_GOOD
+        alive = await patiently(lambda: self._db.call(roster.renew, self._db, self.id, self.state, lease_seconds))
+        now = time.monotonic()
+        if now - self._renewed_at > lease_seconds * (1 - 1 / RENEWALS):
+            # What silenced this worker, such as a database restart, may have silenced all. They get time to renew.
+            self._wary_until = now + lease_seconds
+        self._renewed_at = now
+        return alive

@@ -1,0 +1,63 @@
+"""The sample requests that a worker has, by ticket."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+
+from tinsmith.v1 import sampling_pb2
+from tinsmith_store import messages
+
+from . import translate
+from .engine_thread import EngineThread
+from .isolation import Isolation
+from .samplers import Samplers
+
+
+class OpenSamples:
+    def __init__(
+        self, thread: EngineThread, samplers: Samplers, isolation: Isolation, send: Callable[[messages.Message], None]
+    ) -> None:
+        self._thread, self._samplers, self._isolation, self._send = thread, samplers, isolation, send
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._wanted_at: dict[str, float] = {}
+
+    def start(self, message: messages.StartSample) -> None:
+        ticket = message.ticket
+        if ticket not in self._tasks:
+            self._tasks[ticket] = task = asyncio.create_task(self._sample(message))
+            task.add_done_callback(lambda _: (self._tasks.pop(ticket), self._wanted_at.pop(ticket)))
+        self._wanted_at[ticket] = time.monotonic()
+
+    def keep(self, tickets: Iterable[str]) -> None:
+        for ticket in tickets:
+            if ticket in self._tasks:
+                self._wanted_at[ticket] = time.monotonic()
+            else:
+                self._send(messages.SampleUnknown(ticket))
+
+    def cancel(self, ticket: str) -> None:
+        if ticket in self._tasks:
+            self._tasks[ticket].cancel()
+
+    def cancel_unwanted_for(self, seconds: float) -> None:
+        now = time.monotonic()
+        for ticket, wanted_at in self._wanted_at.items():
+            if now - wanted_at >= seconds:
+                self.cancel(ticket)
+
+    async def finish(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks.values())
+
+    async def _sample(self, message: messages.StartSample) -> None:
+        request = sampling_pb2.SampleRequest.FromString(message.body)
+        tenant = message.tenant_id
+        weights = self._samplers.weights(request.sampler_id, tenant) if message.has_adapter else nullcontext()
+        try:
+            async with weights as adapter, self._isolation.sampling(message.ticket if message.alone else None):
+                result = await self._thread.submit(translate.sample_job(request, adapter, tenant))
+            outcome = sampling_pb2.SampleOutcome(response=translate.sample_response(request, result))
+        except Exception as error:
+            outcome = sampling_pb2.SampleOutcome(error=translate.public_error(error).to_proto())
+        self._send(messages.SampleEnded(message.ticket, outcome.SerializeToString()))

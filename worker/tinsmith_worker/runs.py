@@ -1,0 +1,76 @@
+"""The runs that a worker holds, each with its driver."""
+
+import asyncio
+import logging
+from functools import partial
+
+from tinsmith_store import roster
+
+from .driver import Host, RunDriver
+from .engine import Adapter
+from .membership import Membership
+
+logger = logging.getLogger(__name__)
+
+
+class Runs:
+    def __init__(self, host: Host, membership: Membership) -> None:
+        self._host, self._membership = host, membership
+        self._drivers: dict[str, RunDriver] = {}
+        self._handing_over = False
+
+    def wake(self, run_id: str) -> None:
+        if self._handing_over:
+            return
+        if run_id not in self._drivers:
+            self._drivers[run_id] = driver = RunDriver(self._host, run_id, self._membership.id)
+            driver.task.add_done_callback(partial(self._ended, run_id, driver))
+        self._drivers[run_id].wake()
+
+    def restart_below(self, run_id: str, fence: int) -> None:
+        """Stop work that could no longer be recorded."""
+        driver = self._drivers.get(run_id)
+        if driver and driver.lease and driver.lease.run.fence < fence:
+            self.drop(run_id)
+        self.wake(run_id)
+
+    def drop(self, run_id: str) -> None:
+        if driver := self._drivers.pop(run_id, None):
+            driver.task.cancel()
+
+    def drop_all(self) -> None:
+        for run_id in list(self._drivers):
+            self.drop(run_id)
+
+    def unstored_weights(self, run_id: str, version: str) -> Adapter | None:
+        """If there are none yet, a replay is on its way to them."""
+        self.wake(run_id)
+        return self._drivers[run_id].unstored_weights(version) if run_id in self._drivers else None
+
+    async def sweep(self) -> None:
+        """Makes up for every message that was lost, and finds the runs of workers that are gone."""
+        db, membership = self._host.store.db, self._membership
+        held = {run_id: driver for run_id, driver in self._drivers.items() if driver.lease}
+        runs = await db.call(roster.runs_to_follow, db, membership.id, membership.model)
+        for run_id, driver in held.items():
+            if run_id not in runs and self._drivers.get(run_id) is driver:
+                self.drop(run_id)
+        for run_id, (fence, has_work) in runs.items():
+            if has_work or run_id not in self._drivers:
+                self.restart_below(run_id, fence)
+
+    async def hand_over(self) -> None:
+        self._handing_over = True
+        drivers, self._drivers = self._drivers, {}
+        await asyncio.gather(*(driver.hand_over() for driver in drivers.values()))
+
+    def _ended(self, run_id: str, driver: RunDriver, task: asyncio.Task[bool]) -> None:
+        if self._drivers.get(run_id) is not driver:
+            return
+        del self._drivers[run_id]
+        if task.cancelled():
+            return
+        if error := task.exception():
+            logger.error("run %s: its driver failed, and the next sweep starts another", run_id, exc_info=error)
+        elif task.result():
+            self.wake(run_id)
