@@ -37,6 +37,7 @@ class Promise(concurrent.futures.Future[T]):
             self.keep(value)
 
     def keep(self, value: T) -> None:
+        self.stop = None  # It would keep the raw replies alive beside the result.
         with suppress(concurrent.futures.InvalidStateError):
             self.set_result(value)
 
@@ -139,10 +140,11 @@ class APIFuture(Generic[T]):
         This does not wait. The future ends in `RequestCancelledError`, or as it would have if the work ends first.
         After a cancelled `forward_backward`, the next `optim_step` applies nothing and fails.
         """
-        if self.done() or not self._promise.stop:
+        stop = self._promise.stop
+        if stop is None or self.done():
             return False
         self._was_cancelled = True
-        self._promise.stop()
+        stop()
         return True
 
     @property

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from tinsmith.errors import BadRequestError, RateLimitError
+from tinsmith.errors import BadRequestError, RateLimitError, RequestCancelledError
+from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
 
 from ..core import Caller, Core
@@ -15,6 +16,8 @@ NOTICE_SECONDS = 0.5
 REPLY_BYTES = 1 << 20
 MAX_OPEN = 50_000
 """With this many requests open, the next bundle is left with its sender."""
+
+_CANCELLED = sampling_pb2.SampleOutcome(error=RequestCancelledError("it was cancelled").to_proto())
 
 
 class SampleStream:
@@ -46,8 +49,12 @@ class SampleStream:
 
     async def _read(self, bundles: AsyncIterator[pb.SampleStreamRequest]) -> None:
         async for bundle in bundles:
-            caller = await self._admit()
             refuse_unknown_fields(bundle, deep=False)
+            for id_ in self._open.keys() & bundle.cancel:
+                self._open[id_].outcome.cancel()
+            if bundle.cancel and not bundle.requests:  # Like hanging up, giving work back needs no quota.
+                continue
+            caller = await self._admit()
             ids = sorted(bundle.requests)
             if reused := self._open.keys() & ids:
                 raise BadRequestError(f"request id {min(reused)} is still open in this stream")
@@ -84,7 +91,8 @@ class SampleStream:
         response, size = pb.SampleStreamResponse(), 0
         while True:
             if id_ is not None:
-                outcome = self._open.pop(id_).outcome.result()
+                task = self._open.pop(id_).outcome
+                outcome = _CANCELLED if task.cancelled() else task.result()
                 response.outcomes[id_].CopyFrom(outcome)
                 size += outcome.ByteSize()
             if self._ended.empty() or size > REPLY_BYTES:
