@@ -1,0 +1,94 @@
+"""The commands that look after a service."""
+
+import json
+import re
+from datetime import datetime
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.services import batch, train
+from tinsmith.cli import main
+
+
+@pytest.fixture
+def run(service):
+    """Gives what a command prints, parsed if it is JSON, or its complaint if it is to `fail`."""
+
+    def run(*arguments, key=service.key, fail=False):
+        environment = {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": key}
+        result = CliRunner().invoke(main, arguments, env=environment, color=True, catch_exceptions=False)
+        assert bool(result.exit_code) == fail, result.output
+        if fail:
+            return result.stderr
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    return run
+
+
+def table(text):
+    headings, *rows = (re.split(r" {2,}", line.strip()) for line in text.splitlines())
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
+def test_tenants(run, tenant):
+    name = f"{tenant.name}-b"
+    assert run("tenants", "create", name, "--json")["name"] == name
+    run("tenants", "quota", name, "--tokens-per-day=1.5M", "--storage-bytes=2GiB", "--open-runs=3")
+    [row] = table(run("tenants", "quota", name, "--open-runs=none", "--queued-tokens=0"))
+    shown = [row[quota] for quota in ("TOKENS_PER_DAY", "STORAGE_BYTES", "OPEN_RUNS", "QUEUED_TOKENS")]
+    assert shown == ["1,500,000", "2,147,483,648", "-", "0"]
+    assert table(run("tenants", "quota", name)) == [row]
+    assert row in table(run("tenants", "list"))
+    assert "no tenant" in run("tenants", "quota", name, key=tenant.key.key, fail=True)
+
+
+def test_keys(run, tenant):
+    secret = run("keys", "create", "--tenant", tenant.name, "--role=read-only", "--name=ci", "--expires-in=30d")
+    assert re.fullmatch(r"tml-\S+\n", secret)
+    assert [row["name"] for row in run("tenants", "list", "--json", key=secret)] == [tenant.name]
+    listed, _ = run("keys", "list", "--tenant", tenant.name, "--json")
+    lifetime = datetime.fromisoformat(listed["expires_at"]) - datetime.fromisoformat(listed["created_at"])
+    assert (listed["role"], listed["name"], round(lifetime.total_seconds() / 3600)) == ("read-only", "ci", 720)
+    steps = [("expire", "--in=1h"), ("expire",), ("revoke",)]
+    states = [table(run("keys", *step, listed["key_id"]))[0]["STATE"] for step in steps]
+    assert states == ["active", "expired", "revoked"]
+    assert "Error: " in run("tenants", "list", key=secret, fail=True)
+    [event] = table(run("audit", "--tenant", tenant.name, "--limit=1"))
+    assert (event["ACTION"], event["TARGET"]) == ("key.revoke", listed["key_id"])
+
+
+def test_a_name_stays_text(run, tenant):
+    name, own = "[red]é\x1b[2J\n\u202e", {"key": tenant.key.key}
+    run("keys", "create", "--name", name, **own)
+    shown = r"[red]é\x1b[2J\n\u202e"
+    assert table(run("keys", "list", **own))[0]["NAME"] == shown
+    assert table(run("audit", **own))[0]["DETAILS"] == f"name={shown}, role=member"
+    assert run("keys", "list", "--json", **own)[0]["name"] == name
+
+
+def test_usage_workers_and_runs(service, run, tenant, model):
+    trainer, own = train(tenant.new_run(), [0]), {"key": tenant.key.key}
+    assert [row["TRAINED_TOKENS"] for row in table(run("usage", "--since=1d", **own))] == ["45"]
+    assert run("usage", "--tenant", tenant.name, "--until=2020-01-01", "--json") == []
+    assert (model, "ready") in [(row["MODEL"], row["STATE"]) for row in table(run("workers"))]
+    with service.worker_frozen():
+        trainer.forward(batch(0), "cross_entropy").future()
+        trainer._writer.flush()
+        assert run("runs", "cancel", trainer.model_id, **own) == "Cancelled 1 operation.\n"
+    assert [(row["ID"], row["RELEASED"]) for row in table(run("runs", "list", **own))] == [(trainer.model_id, "-")]
+    assert run("runs", "release", trainer.model_id, "--json", **own)["released_at"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("keys create --expires-in=30", "'30' is not a duration"),
+        ("keys create --tenant=", "tenant is ''"),
+        ("tenants quota x --tokens-per-day=5B", "'5B' is not a whole amount"),
+        ("tenants quota x --open-runs=1.5", "'1.5' is not a whole amount"),
+        ("usage --since=999999999999w", "is not a time"),
+    ],
+)
+def test_a_bad_value_is_named(run, arguments, words):
+    assert words in run(*arguments.split(), fail=True)
