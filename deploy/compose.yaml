@@ -63,12 +63,13 @@ services:
       - -ip.bind=127.0.0.1
       - -s3
       - -s3.ip.bind=0.0.0.0
+      - -s3.iam=false
       - -s3.port.iceberg=0
       - -master.telemetry=false
       # Grow in files of 1 GB for as long as the disk has room.
       - -master.volumeSizeLimitMB=1024
       - -master.volumePreallocate=false
-      - -volume.max=0
+      - -volume.max=100000
     environment:
       AWS_ACCESS_KEY_ID: tinsmith
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?set it in deploy/.env}
