@@ -1,0 +1,125 @@
+"""The files in deploy/ agree with the program that they start. deploy/check holds them against their own tools."""
+
+import os
+import re
+import tomllib
+from http.client import HTTPConnection
+from pathlib import PurePosixPath
+from unittest.mock import Mock
+from urllib.parse import urlsplit
+
+import click
+import pytest
+
+from tests.deploy.containers import ROOT, compose_services, deployed, dockerfile, in_image, kubernetes_objects, pods
+from tinsmith.cli import main
+from tinsmith_service.api.http import create_app
+from tinsmith_service.local.program import free_port
+from tinsmith_worker.probes import serve_probes
+
+DEPLOYED = deployed()
+ALL = [in_image("api"), in_image("worker"), *DEPLOYED]
+
+
+def for_each(containers):
+    return pytest.mark.parametrize("container", containers, ids=lambda container: container.name)
+
+
+def command_of(container):
+    command, args = main, list(container.args)
+    while isinstance(command, click.Group):
+        command = command.get_command(click.Context(command), args.pop(0))
+        assert command, f"{container.args} is no command"
+    return command, args
+
+
+@pytest.fixture
+def settings(container, monkeypatch, tmp_path):
+    """What the CLI makes of the container's arguments and environment."""
+    for name in [name for name in os.environ if name.startswith("TINSMITH_")]:
+        monkeypatch.delenv(name)
+    for name, value in container.env.items():
+        if str(PurePosixPath(value).parent) in container.mounts:
+            (value := tmp_path / name).touch()
+        monkeypatch.setenv(name, str(value))
+    command, args = command_of(container)
+    return command.make_context(command.name, args).params
+
+
+@pytest.fixture(scope="module")
+def serves():
+    """For each command, whether it answers a GET of a path."""
+    serve_probes("127.0.0.1", port := free_port(), lambda: True)
+
+    def worker(path):
+        connection = HTTPConnection("127.0.0.1", port)
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            return response.status == 200
+
+    return {"api": {route.path for route in create_app(Mock()).routes}.__contains__, "worker": worker}
+
+
+@for_each(ALL)
+def test_the_cli_takes_every_argument_and_variable(container, settings):
+    known = {option.envvar for option in command_of(container)[0].params}
+    if container.args[0] == "api":
+        known.add("TINSMITH_ADMIN_KEY")
+    # One environment serves all commands, and the migration has no use for Redis.
+    if container.args[0] == "db":
+        known.add("TINSMITH_REDIS_URL")
+    assert {name for name in container.env if name.startswith("TINSMITH_")} <= known
+    assert container.image == ("worker" if container.args[0] == "worker" else "api")
+
+
+@for_each(ALL)
+def test_open_ports_are_listened_on(container, settings):
+    assert set(container.ports) <= {settings.get(f"{name}_port") for name in ("http", "grpc", "health")}
+    assert not container.ports or settings["host"] == "0.0.0.0"
+
+
+@for_each([container for container in DEPLOYED if container.args[0] in ("api", "worker")])
+def test_probes_reach_a_route(container, settings, serves):
+    assert container.probes
+    for url in map(urlsplit, container.probes):
+        assert url.scheme == ("https" if settings.get("tls_cert") else "http")
+        assert url.port == (settings.get("http_port") or settings["health_port"])
+        assert serves[container.args[0]](url.path)
+
+
+@for_each([container for container in DEPLOYED if container.args[0] == "api"])
+def test_the_api_stays_in_service_without_a_worker(container):
+    assert {urlsplit(url).path for url in container.probes} == {"/healthz"}
+
+
+@for_each([container for container in DEPLOYED if container.args[0] == "worker"])
+def test_a_worker_has_a_model_its_folders_and_time_to_drain(container, settings):
+    assert len(settings["model"]) == 1
+    assert {"/tmp", "/cache"} <= set(container.mounts)
+    assert container.grace_seconds > settings["drain_seconds"]
+
+
+def test_the_build_context_holds_what_the_wheel_needs():
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = {package.split("/")[0] for package in config["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
+    admitted = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)
+    assert set(admitted) == {*folders, config["project"]["readme"], "pyproject.toml", "constraints.txt"}
+    for image in ("api", "worker"):
+        assert re.findall(r"/src\[(.*)]", dockerfile(image)) == [image]
+        assert image in config["project"]["optional-dependencies"]
+
+
+@pytest.mark.parametrize("overrides", [(), ("compose.gpu.yaml", "compose.tls.yaml")], ids=["alone", "overridden"])
+def test_compose_publishes_on_loopback_only(overrides):
+    ports = [port for service in compose_services(*overrides).values() for port in service.get("ports", [])]
+    assert {port.split(":")[0] for port in ports} == {"127.0.0.1"}
+
+
+def test_the_service_leads_to_the_api_and_sets_no_variables():
+    objects = kubernetes_objects("base")
+    service, api = objects["Service", "tinsmith-api"]["spec"], objects["Deployment", "tinsmith-api"]["spec"]["template"]
+    assert [pod for pod in pods(objects) if service["selector"].items() <= pod["metadata"]["labels"].items()] == [api]
+    assert objects["PodDisruptionBudget", "tinsmith-api"]["spec"]["selector"]["matchLabels"] == service["selector"]
+    names = {port["name"] for port in api["spec"]["containers"][0]["ports"]}
+    assert {port["targetPort"] for port in service["ports"]} == names
+    assert all(pod["spec"]["enableServiceLinks"] is False for pod in pods(objects))
