@@ -7,9 +7,10 @@ from functools import partial
 from tinsmith.errors import BadRequestError, RateLimitError, RequestCancelledError
 from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith.v1.sampling_pb2 import SampleRequest
 
 from ..core import Caller, Core
-from ..core.sampling import StartedSample
+from ..core.sampling import StartedSample, refused
 from ..core.validation.checks import refuse_unknown_fields
 
 NOTICE_SECONDS = 0.5
@@ -54,27 +55,23 @@ class SampleStream:
                 self._open[id_].outcome.cancel()
             if bundle.cancel and not bundle.requests:  # Like hanging up, giving work back needs no quota.
                 continue
-            caller = await self._admit()
+            while len(self._open) >= MAX_OPEN:
+                await asyncio.sleep(NOTICE_SECONDS)
             ids = sorted(bundle.requests)
             if reused := self._open.keys() & ids:
                 raise BadRequestError(f"request id {min(reused)} is still open in this stream")
-            started = await self._core.sampling.start(caller, [bundle.requests[id_] for id_ in ids])
+            started = await self._start([bundle.requests[id_] for id_ in ids])
             for id_, sample in zip(ids, started, strict=True):
                 self._open[id_] = sample
                 sample.outcome.add_done_callback(partial(self._note, id_))
 
-    async def _admit(self) -> Caller:
-        """A bundle that comes too soon waits, since a refusal would end the requests that are open too."""
-        while len(self._open) >= MAX_OPEN:
-            await asyncio.sleep(NOTICE_SECONDS)
-        while True:
-            caller = await self._authenticate()
-            try:
-                await self._core.access.count_call(caller)
-            except RateLimitError as error:
-                await asyncio.sleep(error.retry_after or NOTICE_SECONDS)
-            else:
-                return caller
+    async def _start(self, requests: list[SampleRequest]) -> list[StartedSample]:
+        caller = await self._authenticate()
+        try:
+            await self._core.access.count_call(caller)
+        except RateLimitError as error:  # Failing the stream would end the requests that are open too.
+            return [refused(request, error) for request in requests]
+        return await self._core.sampling.start(caller, requests)
 
     def _note(self, id_: int | None, _: object) -> None:
         self._ended.put_nowait(id_)

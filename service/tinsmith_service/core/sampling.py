@@ -109,7 +109,7 @@ class Sampling:
 
     def _start(self, request: sampling_pb2.SampleRequest, verdict: _Admitted | TinsmithError) -> StartedSample:
         if isinstance(verdict, TinsmithError):
-            return StartedSample(asyncio.create_task(_refusal(verdict)), request.sampler_id, "")
+            return refused(request, verdict)
         task = asyncio.create_task(self._run(verdict))
         task.add_done_callback(lambda _: self._ledger.close(verdict.charge))
         return StartedSample(task, request.sampler_id, verdict.order.model)
@@ -180,5 +180,8 @@ def _verdict(
     return _Admitted(order, Charge(digest[16:].hex(), Account(caller.tenant_id, caller.key_id, model), length, most))
 
 
-async def _refusal(error: TinsmithError) -> sampling_pb2.SampleOutcome:
-    return sampling_pb2.SampleOutcome(error=error.to_proto())
+def refused(request: sampling_pb2.SampleRequest, error: TinsmithError) -> StartedSample:
+    async def outcome() -> sampling_pb2.SampleOutcome:
+        return sampling_pb2.SampleOutcome(error=error.to_proto())
+
+    return StartedSample(asyncio.create_task(outcome()), request.sampler_id, "")

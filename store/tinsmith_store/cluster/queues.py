@@ -84,6 +84,7 @@ def consume(app: Celery, name: str, queue: str) -> None:
     controller = make(hostname=f"tinsmith@{name}", queues=[queue], pool="solo", concurrency=1, **quiet)
 
     def run() -> None:
+        app.set_current()  # Celery looks tasks up in the thread's current app.
         try:
             controller.start()
         finally:  # Alive but deaf, the process would hold its work for ever.
