@@ -11,7 +11,10 @@ from tinsmith.v1 import service_pb2 as pb
 
 @pytest.fixture
 def tenants(service, request):
-    with service.tenant(f"a-{request.node.originalname}") as first, service.tenant(f"b-{request.node.originalname}") as second:
+    with (
+        service.tenant(f"a-{request.node.originalname}") as first,
+        service.tenant(f"b-{request.node.originalname}") as second,
+    ):
         yield first, second
 
 

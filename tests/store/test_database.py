@@ -9,6 +9,9 @@ from sqlalchemy.exc import OperationalError
 
 from tests.support.rows import row
 from tinsmith.errors import TinsmithError
+from tinsmith_service.local.program import free_port
+from tinsmith_store.database.postgres import Postgres
+from tinsmith_store.database.sqlite import Sqlite
 from tinsmith_store.outage import STORAGE_ERRORS
 from tinsmith_store.store import Store
 from tinsmith_store.tables import BLOB_COLUMNS, REVISION, Base, Run
@@ -74,6 +77,13 @@ def test_a_transaction_that_raises_leaves_nothing(store):
         session.execute(text("UPDATE runs SET seed = 6"))
         raise KeyError
     assert row(store, Run, "r").seed == 0
+
+
+def test_a_database_out_of_reach_is_an_outage_by_every_way_in(tmp_path):
+    for db in (Sqlite(tmp_path / "no" / "folder.db"), Postgres(f"postgresql://127.0.0.1:{free_port()}/none", 1)):
+        for way in (db.direct, db.read, db.write):
+            with pytest.raises(STORAGE_ERRORS), way():
+                pass
 
 
 @embedded_only

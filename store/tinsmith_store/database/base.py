@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import ParamSpec, TypeVar
 
-from sqlalchemy import Column, Engine, MetaData, String, Table, inspect
+from sqlalchemy import Column, Engine, MetaData, PoolProxiedConnection, String, Table, inspect
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
 from tinsmith.errors import TinsmithError
@@ -94,6 +95,14 @@ class Database(ABC):
                 command.upgrade(config, revision)
             except util.CommandError as error:
                 raise TinsmithError(f"{self.name} is from a later release: {error}") from error
+
+    def _connect(self) -> PoolProxiedConnection:
+        """Unlike the rest of SQLAlchemy, `raw_connection` lets the driver's own errors through."""
+        driver_error = self.engine.dialect.loaded_dbapi.Error
+        try:
+            return self.engine.raw_connection()
+        except driver_error as error:
+            raise DBAPIError.instance(None, None, error, driver_error) from error
 
     def _changing_schema(self) -> AbstractContextManager[Session]:
         return self.write()

@@ -39,7 +39,7 @@ class Postgres(Database):
 
     @contextmanager
     def direct(self) -> Iterator[Direct]:
-        pooled = self.engine.raw_connection()
+        pooled = self._connect()
         connection: Any = pooled.driver_connection
         try:
             yield Direct(connection, self.engine.dialect)

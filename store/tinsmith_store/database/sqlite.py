@@ -44,7 +44,7 @@ class Sqlite(Database):
         try:
             pooled = self._spare.pop()
         except IndexError:
-            pooled = self.engine.raw_connection()
+            pooled = self._connect()
         try:
             yield Direct(pooled.driver_connection, self.engine.dialect)
         finally:

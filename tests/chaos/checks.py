@@ -1,0 +1,51 @@
+"""What must hold when the faults are over."""
+
+import numpy as np
+from sqlalchemy import func, select
+
+from tinsmith_store.tables import BLOB_COLUMNS, Operation, Status
+
+TOLERANCE = 1e-4
+
+
+def largest_gap(tenants, expected):
+    """Between the logprobs of any run or sampler and those of its undisturbed twin."""
+    gaps = [np.abs(np.subtract(tenant.outcomes, own)).max() for tenant, own in zip(tenants, expected, strict=True)]
+    assert max(gaps) <= TOLERANCE, f"logprobs differ from an undisturbed run's by {gaps}"
+    return max(gaps)
+
+
+def journalled_once(store, tenants):
+    """Returns the number of operations."""
+    sent = {run_id: count for tenant in tenants for run_id, count in tenant.sent.items()}
+    counts = select(Operation.run_id, func.count()).where(Operation.run_id.in_(sent)).group_by(Operation.run_id)
+    with store.db.read() as session:
+        assert dict(session.execute(counts).all()) == sent
+        assert set(session.scalars(select(Operation.status))) == {Status.DONE}
+    return sum(sent.values())
+
+
+def counted_once(tenants):
+    """Returns the number of tokens."""
+    for tenant in tenants:
+        [usage] = tenant.client.create_admin_client().get_usage().result()
+        counted = {name: getattr(usage, name) for name in tenant.used}
+        assert counted == tenant.used, f"the service counted {counted}, and the client {dict(tenant.used)}"
+    return sum(tenant.used.total() for tenant in tenants)
+
+
+def blobs_whole(store):
+    """Returns the number of blobs that rows name. Housekeeping ran throughout, and must have deleted none."""
+    with store.db.read() as session:
+        keys = {key for column in BLOB_COLUMNS for key in session.scalars(select(column)) if key}
+    for key in keys:
+        store.blobs.get(key)
+    return len(keys)
+
+
+def no_tracebacks(home):
+    """Every fault is foreseen, so none may surface as an unexpected error. Celery logs its own for a lost broker."""
+    for log in home.glob("*.log"):
+        found = [line for line in log.read_text().splitlines() if " ERROR " in line or " CRITICAL " in line]
+        unforeseen = [line for line in found if "consumer: Cannot connect" not in line]
+        assert not unforeseen, f"{log.name}: {unforeseen[0]}"
