@@ -39,10 +39,8 @@ def main(count, seed):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         backing, model = stack.enter_context(Backing(folder)), save_tiny_model("llama", folder / "model")
-        settings = {"apis": 2, "workers": 2, "lease_seconds": 3, "run_idle_seconds": 10}
+        settings = {"apis": 2, "workers": 2, "beat": True, "lease_seconds": 3, "run_idle_seconds": 10}
         cluster = stack.enter_context(Cluster(backing, model, LOGS.resolve(), "--snapshot-seconds=0.1", **settings))
-        cluster.keep_up(beat := cluster.program("beat", "beat"))
-        stack.callback(beat.kill)
         run(cluster, count, random.Random(seed))
 
 

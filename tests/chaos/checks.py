@@ -1,5 +1,7 @@
 """What must hold when the faults are over."""
 
+import re
+
 import numpy as np
 from sqlalchemy import func, select
 
@@ -47,5 +49,7 @@ def no_tracebacks(home):
     """Every fault is foreseen, so none may surface as an unexpected error. Celery logs its own for a lost broker."""
     for log in home.glob("*.log"):
         found = [line for line in log.read_text().splitlines() if " ERROR " in line or " CRITICAL " in line]
-        unforeseen = [line for line in found if "consumer: Cannot connect" not in line]
+        unforeseen = [
+            line for line in found if not re.search("consumer: Cannot connect|Couldn't apply scheduled", line)
+        ]
         assert not unforeseen, f"{log.name}: {unforeseen[0]}"

@@ -192,6 +192,24 @@ def test_an_operation_that_keeps_killing_its_worker_is_failed_alone(fragile, mod
         assert probe(train(deadly, [2])) == probe(neighbour) == probe(train(start_run(client, model), [1, 2]))
 
 
+def test_a_replay_that_keeps_killing_its_worker_fails_that_run_alone(fragile, model):
+    """Its earlier deaths are preset, for time."""
+    with fragile.client() as client:
+        deadly, neighbour = start_run(client, model), train(start_run(client, model), [0])
+        deadly.forward_backward(DEADLY, "cross_entropy").result()
+        with fragile.fault("deadly", DEADLY_TOKEN):
+            with fragile.worker_frozen():
+                step = deadly.optim_step(ADAM)
+                wait_until_journalled(fragile, deadly, 2)
+                with fragile.store.db.write() as session:
+                    run = session.get(Run, deadly.model_id)
+                    run.deaths, run.replay_attempts, run.fence = 2, 2, run.fence + 1
+            with pytest.raises(tinsmith.InternalServerError, match="died 3 times while replaying it alone"):
+                step.result()
+            assert probe(train(neighbour, [1])) == probe(train(start_run(client, model), [0, 1]))
+        assert deadly.optim_step(ADAM).result().metrics["step:max"] == 1
+
+
 def test_kills_among_snapshots_lose_no_step_of_any_run(deploy, model):
     with deploy("--snapshot-seconds=0.02") as service, service.client() as client:
         expected = probe(train(start_run(client, model), range(20)))

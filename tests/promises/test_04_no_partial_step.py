@@ -7,7 +7,7 @@ import pytest
 
 import tinsmith
 from tests.support.engines import tokens
-from tests.support.services import ADAM, batch, probe, sft_datum, train
+from tests.support.services import ADAM, batch, probe, probe_sampler, sft_datum, train, wait_for
 from tinsmith._transport import encode
 from tinsmith.v1 import service_pb2 as pb
 
@@ -121,3 +121,21 @@ def test_a_batch_that_the_client_gave_up_sending_stops_the_step(service, model):
             trainer.forward_backward(batch(1, size=400), "cross_entropy").result()
         with pytest.raises(tinsmith.RequestFailedError, match=r"applied nothing.*gave up"):
             trainer.optim_step(ADAM).result()
+
+
+def test_a_batch_that_is_cancelled_after_its_gradient_was_computed_leaves_no_trace(service, new_run):
+    trainer = train(new_run(), [0])
+    sampler, large = trainer.save_weights_and_get_sampling_client().result(), batch(1, size=100, length=200)
+    with service.worker_frozen():
+        doomed = trainer.forward_backward(large, "cross_entropy")
+        wait_for(lambda: "the worker" in doomed.waiting_for)
+        (service.faults / "full-disk").touch()  # The worker will add the gradient, and be unable to store the result.
+    with service.fault("full-disk"):
+        wait_for(lambda: "No space left" in doomed.waiting_for)
+        doomed.cancel()
+        with pytest.raises(tinsmith.RequestCancelledError):
+            doomed.result()
+    with pytest.raises(tinsmith.RequestFailedError, match=r"applied nothing.*cancelled"):
+        trainer.optim_step(ADAM).result()
+    assert probe_sampler(sampler) == probe_sampler(trainer.save_weights_and_get_sampling_client())
+    assert probe(train(trainer, [1])) == probe(train(new_run(), [0, 1]))

@@ -105,7 +105,7 @@ def test_without_a_valid_key_every_call_is_refused(service, calls, state):
                 call("RevokeApiKey", admin.RevokeApiKeyRequest(key_id=made.api_key.id))
             else:
                 call("ExpireApiKey", admin.ExpireApiKeyRequest(key_id=made.api_key.id))
-    for url in [api.url for api in getattr(service, "apis", [service])]:
+    for url in service.urls:
         with service.raw(key, url) as call:
             answers = {method: answer(call, method, request) for method, (_, request) in calls.items()}
         assert answers == dict.fromkeys(calls, "UNAUTHENTICATED")

@@ -1,55 +1,110 @@
+import grpc
 import pytest
+from sqlalchemy import select
 
 import tinsmith
+from tests.support.clusters import Cluster
+from tests.support.rows import row
 from tests.support.services import Service, batch, probe, probe_sampler, train, wait_for
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.core.housekeeping import Housekeeping
 from tinsmith_store.settings import Retention
-from tinsmith_store.tables import Sampler
+from tinsmith_store.tables import Checkpoint, Operation, Run, Sampler
 
 
 @pytest.fixture(scope="module")
-def service(model, tmp_path_factory):
-    with Service(model, tmp_path_factory.mktemp("tidy"), "--sampler-idle-seconds=3") as service:
-        yield service
+def service(mode, model, request, tmp_path_factory):
+    """Its own timer, or Celery beat, sweeps every second or so."""
+    home, idle = tmp_path_factory.mktemp("tidy"), {"sampler_idle_seconds": 3, "run_idle_seconds": 2}
+    if mode == "embedded":
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in idle.items()]
+        with Service(model, home, "--snapshot-seconds=0.2", *flags) as service:
+            yield service
+    else:
+        with Cluster(
+            request.getfixturevalue("backing"), model, home, snapshot_seconds=0.2, beat=True, **idle
+        ) as service:
+            yield service
 
 
-def test_only_idle_unnamed_samplers_expire(service, new_run):
-    trainer = new_run()
-    idle, used = (trainer.save_weights_and_get_sampling_client().result() for _ in range(2))
-    named = trainer.save_weights_and_get_sampling_client("named").result()
+def sweep(service, **retention):
+    Housekeeping(service.store, Retention(**retention)).sweep()
+    return service.store.blobs.stored_keys()
+
+
+def test_what_is_idle_expires_or_is_released_and_what_is_used_stays(service, client, new_run):
+    forsaken, busy, rest = train(new_run(), [0]), new_run(), client.create_rest_client()
+    idle, used = (forsaken.save_weights_and_get_sampling_client().result() for _ in range(2))
+    named = forsaken.save_weights_and_get_sampling_client("named").result()
+    forsaken.save_state("brief", ttl_seconds=1).result()
 
     def idle_one_is_gone():
         probe_sampler(used)
-        with service.store.db.read() as session:
-            return session.get(Sampler, idle.weight_version) is None
+        busy.zero_grad().result()
+        return row(service.store, Sampler, idle.weight_version) is None
 
     wait_for(idle_one_is_gone)
     with pytest.raises(tinsmith.NotFoundError, match=f"{idle.weight_version}.*3 idle seconds"):
         probe_sampler(idle)
     assert probe_sampler(used) == probe_sampler(named)
+    assert row(service.store, Checkpoint, (forsaken.model_id, "weights", "brief")) is None
+
+    def is_released(trainer):
+        return rest.get_training_run(trainer.model_id).result().released_at is not None
+
+    assert (is_released(forsaken), is_released(busy)) == (True, False)
+    resumed = train(client.attach_training_client(forsaken.model_id), [1])
+    assert not is_released(resumed)
+    assert probe(resumed) == probe(train(new_run(), [0, 1]))
 
 
 def test_blobs_go_when_nothing_has_needed_them_for_a_while(service, client, new_run):
-    def sweep(**retention):
-        Housekeeping(service.store, Retention(**retention)).sweep()
-        return service.store.blobs.stored_keys()
-
-    before = service.store.blobs.stored_keys()
     doomed = train(new_run(), [0])
     doomed.forward(batch(0, size=300, length=80), "cross_entropy").result()  # Too large for its row, both ways.
     expected, path = probe(doomed), doomed.save_state("pinned").result().path
     heir = client.create_training_client_from_state(path)
     doomed.save_state("unneeded").result()
-    made = sweep(blob_grace_seconds=0) - before
-    assert sorted(key.partition("-")[0] for key in made) == ["checkpoint", "checkpoint", "request", "result"]
+    wait_for(lambda: row(service.store, Run, doomed.model_id).state_position == 6)
+    pinned, unneeded = (
+        row(service.store, Checkpoint, (doomed.model_id, "weights", n)).blob for n in ("pinned", "unneeded")
+    )
+    result, snapshot = (
+        row(service.store, Operation, f"{doomed.model_id}:1:3").result_blob,
+        row(service.store, Run, doomed.model_id),
+    )
+    made, orphan = {pinned, unneeded, result, snapshot.state_blob}, service.store.blobs.put("snapshot", b"")
+    assert sweep(service) >= {*made, orphan}
+    assert sweep(service, blob_grace_seconds=0) & {*made, orphan} == made
 
     client.create_rest_client().delete_training_run(doomed.model_id, delete_checkpoints=True).result()
-    assert sweep() >= made
-    assert len(sweep(blob_grace_seconds=0) & made) == 1
+    assert sweep(service, blob_grace_seconds=0) & made == {pinned}
     assert probe(heir) == expected
 
-    sweep(result_seconds=0)
-    with service.raw() as call:
-        request = pb.WaitOperationsRequest(run_id=heir.model_id, operation_ids=[f"{heir.model_id}:1:1"])
-        assert "no longer kept" in call("WaitOperations", request).statuses[0].error.message
+
+def test_a_journal_is_forgotten_only_behind_its_snapshot_and_a_late_retry_is_still_not_applied(
+    service, client, new_run
+):
+    def ask(method, **fields):
+        with service.raw() as call:
+            return call(method, getattr(pb, f"{method}Request")(run_id=trainer.model_id, **fields))
+
+    trainer, deleted = train(new_run(), [0]), new_run()
+    client.create_rest_client().delete_training_run(deleted.model_id).result()
+    wait_for(lambda: row(service.store, Run, trainer.model_id).state_position == 2)
+    with service.fault("full-disk"):
+        train(trainer, [1])
+        sweep(service, result_seconds=0)
+        assert (
+            "no longer kept"
+            in ask("WaitOperations", operation_ids=[f"{trainer.model_id}:1:1"]).statuses[0].error.message
+        )
+        sweep(service, result_seconds=0, journal_seconds=0)
+        with service.store.db.read() as session:
+            assert set(session.scalars(select(Operation.position).where(Operation.run_id == trainer.model_id))) == {
+                3,
+                4,
+            }
+    assert row(service.store, Run, deleted.model_id) is None
+    with pytest.raises(grpc.RpcError, match="out of order"):
+        ask("SubmitOperations", epoch=1, operations=[{"sequence": 2, "optim_step": {}}])
+    assert probe(trainer) == probe(train(new_run(), [0, 1]))

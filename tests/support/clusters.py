@@ -32,6 +32,10 @@ def fresh_environment(backing):
     return given | {variable: f"{given[variable].rpartition('/')[0]}/{name}" for variable in places}
 
 
+def variables(**settings):
+    return {name if name.isupper() else f"TINSMITH_{name.upper()}": str(value) for name, value in settings.items()}
+
+
 def connect(environment, upgrade=False):
     names = ("database_url", "s3_url", "s3_endpoint_url")
     settings = StoreSettings(**{name: environment[f"TINSMITH_{name.upper()}"] for name in names})
@@ -44,23 +48,28 @@ def connect(environment, upgrade=False):
 class Cluster(Deployment):
     """As an orchestrator would, it starts again whatever dies, unless that is `left_down`."""
 
-    def __init__(self, backing, model, home, *options, apis=1, workers=1, threads=1, **settings):
+    def __init__(
+        self, backing, model, home, *options, apis=1, workers=1, threads=1, beat=False, places=None, **settings
+    ):
+        """`settings` are for every process. Those in capitals are other variables."""
         self.backing, self.model, self.home, self._options = backing, model, home, options
         self.key = f"tml-{secrets.token_hex(16)}"
-        self.environment = fresh_environment(backing) | self.fault_environment()
+        self.environment = (places or fresh_environment(backing)) | self.fault_environment()
         self.environment |= {"TINSMITH_ADMIN_KEY": self.key, "OMP_NUM_THREADS": str(threads)}
-        self.environment |= {f"TINSMITH_{name.upper()}": str(value) for name, value in settings.items()}
+        self.environment |= variables(**settings)
         self.store = connect(self.environment, upgrade=True)
         self.apis = [self._api(number) for number in range(apis)]
         self.workers = [self._worker(number) for number in range(workers)]
+        self.programs = [*self.apis, *self.workers, *[self.program("beat", "beat")] * beat]
         self.url, self.http_url = self.apis[0].url, self.apis[0].http_url
+        self.urls = [api.url for api in self.apis]
         self._wanted, self._changing, self._ended = set(), threading.RLock(), threading.Event()
 
     def program(self, name, *arguments, ready=None):
         return Program(name, [*TINSMITH, *arguments], self.home / f"{name}.log", self.environment, ready)
 
     def start(self):
-        self.keep_up(*self.apis, *self.workers)
+        self.keep_up(*self.programs)
         for api in self.apis:
             api.wait_until_ready()
         return self
@@ -93,7 +102,7 @@ class Cluster(Deployment):
     def __exit__(self, *_):
         self._ended.set()
         self._let_go(*self._wanted)
-        for program in (*self.apis, *self.workers):
+        for program in self.programs:
             program.kill()
         self.store.db.engine.dispose()
 

@@ -30,6 +30,10 @@ class Service(Deployment, LocalService):
             return super().start()
 
     @property
+    def urls(self):
+        return [self.url]
+
+    @property
     def store(self):
         return Store.in_folder(self.home)
 
