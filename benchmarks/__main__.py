@@ -29,7 +29,10 @@ def main(
     llama_cpp: Path | None,
     output: Path,
 ) -> None:
-    """Time the named workloads, or else the six of `speed`. Run nothing else meanwhile: they use every core."""
+    """Time the named workloads, or else the six of `speed`. Run nothing else meanwhile: they use every core.
+
+    `all` is `speed` and `growth`. The group `cluster` needs PostgreSQL, Redis and SeaweedFS on PATH.
+    """
     transformers.logging.disable_progress_bar()
     chosen = dict.fromkeys(each for name in names or ["speed"] for each in GROUPS.get(name, [name]))
     model = str(Path(model).resolve()) if Path(model).is_dir() else model

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from .measure import BenchmarkError
-from .work import Row, Tokens
+from .work import TINY_VOCABULARY, Row, Tokens
 
 
 class Inputs:
@@ -57,7 +57,11 @@ class Inputs:
 
 def random_model(folder: Path, width: int, layers: int) -> str:
     config = LlamaConfig(
-        vocab_size=256, hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers, num_attention_heads=4
+        vocab_size=TINY_VOCABULARY,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

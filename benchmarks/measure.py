@@ -89,6 +89,14 @@ class SideProcess:
             raise BenchmarkError(f"{self._function} ended with exit code {self._process.wait()}") from None
 
 
+def alone(side: SideProcess, warm_up: bool) -> Measurement:
+    """Run a started job whose processes come and go, and so have no common peak."""
+    readings = []
+    while side.wants_turn():
+        readings.append(side.turn())
+    return Measurement(readings.pop(0) if warm_up else None, readings)
+
+
 def alternate(sides: Mapping[str, SideProcess], warm_up: bool) -> dict[str, Measurement]:
     """Run the started jobs to their ends. No side computes while another is timed."""
     results = {title: Measurement() for title in sides}

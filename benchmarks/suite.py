@@ -9,9 +9,12 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
+from tinsmith.errors import TinsmithError
+from tinsmith_service.local.backing import require_programs
+
 from .flops import Flops
 from .inputs import Inputs, random_model
-from .measure import Job, Measurement, SideProcess, alternate
+from .measure import BenchmarkError, Job, Measurement, SideProcess, alone, alternate
 from .results import Result
 from .work import RANK, Groups, Sizes, Tokens
 
@@ -42,6 +45,8 @@ class Suite(ExitStack):
         self.flops = Flops.of(self.config, RANK)
         self.results: dict[str, Result] = {}
         self._kept: dict[int, SideProcess] = {}
+        self._cluster: SideProcess | None = None
+        self.callback(self._end_cluster)
 
     @cached_property
     def tiny_model(self) -> str:
@@ -60,6 +65,7 @@ class Suite(ExitStack):
         self, ours: Job, peers: Mapping[str, Job] | None = None, warm_up: bool = True
     ) -> dict[str, Measurement]:
         """A side whose title begins as ours does is a variant of it, and no peer."""
+        self._end_cluster()
         others = {title: job for title, job in (peers or {}).items() if self.settings.peers or title.startswith(OURS)}
         jobs = {OURS: ours, **others}
         with ExitStack() as own:
@@ -70,3 +76,25 @@ class Suite(ExitStack):
                     owner.callback(processes[place].close)
                 processes[place].start(job)
             return alternate({title: processes[place] for place, title in enumerate(jobs)}, warm_up)
+
+    def measure_cluster(self, job: Job, shared: bool = False, warm_up: bool = False) -> Measurement:
+        """A cluster is slow to start, so jobs that are `shared` and follow each other have the same one."""
+        try:
+            require_programs()
+        except TinsmithError as error:
+            raise BenchmarkError(str(error)) from None
+        if not shared:
+            self._end_cluster()
+        self._cluster = side = self._cluster or SideProcess()
+        with ExitStack() as ending:
+            ending.callback(self._end_cluster)
+            side.start(job)
+            measurement = alone(side, warm_up)
+            if shared:
+                ending.pop_all()
+        return measurement
+
+    def _end_cluster(self) -> None:
+        if self._cluster:
+            self._cluster.close()
+            self._cluster = None

@@ -10,6 +10,8 @@ Reading = dict[str, float]
 RANK = 16
 ALPHA = 32
 LEARNING_RATE = 1e-5
+TINY_VOCABULARY = 256
+DATABASE_POOL = 5
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,24 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Round:
+    """What each of some runs does: its passes, zero_grad, optim_step, save_state, a new sampler, and its samples."""
+
+    runs: int
+    passes: int
+    samples: int
+    tokens: int
+    """Of each datum, prompt and reply."""
+
+    @property
+    def operations(self) -> int:
+        return self.runs * (self.passes + 4 + self.samples)
+
+
+SOAK = Round(runs=4, passes=3, samples=3, tokens=4)
+
+
+@dataclass(frozen=True)
 class Sizes:
     """The defaults are the benchmark. Tests run it smaller."""
 
@@ -66,6 +86,15 @@ class Sizes:
     open_runs: int = 200
     resident_runs: int = 16
     samplers: int = 1000
+    failover_seconds: tuple[float, ...] = (2, 2, 5, 5, 45)
+    """For each kill, the least time that its run has trained."""
+    waiting: int = 2000
+    waiting_runs: int = 50
+    bodies: int = 200
+    body_bytes: int = 3_000_000
+    burst_tenants: int = 20
+    soak_operations: int = 10_000
+    soak_warm_up: int = 2000
 
 
 def reward(reply: Sequence[int]) -> float:

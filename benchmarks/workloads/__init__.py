@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..results import Result
 from ..suite import Suite
-from . import decode, growth, overhead, tenants, training
+from . import cluster, decode, growth, overhead, tenants, training
 
 SPEED: dict[str, Callable[[Suite], Result]] = {
     "rl-step": training.rl_step,
@@ -21,5 +21,12 @@ GROWTH: dict[str, Callable[[Suite], Result]] = {
     "open-runs": growth.open_runs,
     "samplers": growth.samplers,
 }
-WORKLOADS = SPEED | GROWTH
-GROUPS = {"speed": list(SPEED), "growth": list(GROWTH), "all": list(WORKLOADS)}
+CLUSTER: dict[str, Callable[[Suite], Result]] = {
+    "failover": cluster.failover,
+    "cluster-overhead": cluster.overhead,
+    "waiting": cluster.waiting,
+    "burst": cluster.burst,
+    "soak": cluster.soak,
+}
+WORKLOADS = SPEED | GROWTH | CLUSTER
+GROUPS = {"speed": list(SPEED), "growth": list(GROWTH), "all": [*SPEED, *GROWTH], "cluster": list(CLUSTER)}

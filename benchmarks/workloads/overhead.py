@@ -1,6 +1,6 @@
 """What the SDK, gRPC, the journal and the worker add to the engine's time."""
 
-from ..measure import Job
+from ..measure import Job, Measurement
 from ..results import Figure, Result, Target
 from ..suite import OURS, Suite
 
@@ -12,10 +12,7 @@ def overhead(suite: Suite) -> Result:
     ]
     # Without a peer: while one takes its turn, our snapshots would be written for free.
     steps = suite.measure(Job("ours.alone.rl", model=suite.model, groups=groups, steps=suite.prompts(groups)))[OURS]
-    figures = [
-        Figure(f"{name}, less compute", [1000 * seconds for seconds in trips.each(f"{name}_overhead")], "ms")
-        for name in ("forward_backward", "optim_step", "sample")
-    ]
+    figures = less_compute(trips)
     share = Figure("Share of rl-step", [100 * step["stack_seconds"] / step["seconds"] for step in steps.repeats], "%")
     targets = [
         Target("Slowest median round trip", max(figure.median for figure in figures), "under", 10, "ms"),
@@ -23,3 +20,10 @@ def overhead(suite: Suite) -> Result:
     ]
     work = f"a repeat is the median of {count} round trips on a tiny model"
     return Result(work, {"round trips": trips, "rl-step": steps}, [*figures, share], targets)
+
+
+def less_compute(trips: Measurement) -> list[Figure]:
+    return [
+        Figure(f"{name}, less compute", [1000 * seconds for seconds in trips.each(f"{name}_overhead")], "ms")
+        for name in ("forward_backward", "optim_step", "sample")
+    ]

@@ -1,4 +1,4 @@
-"""Every workload at toy size, beside the real peers. The suite itself refuses a side whose counts are off."""
+"""Every workload that needs no cluster, at toy size, beside the real peers. The suite itself refuses a side whose counts are off."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from benchmarks.run import run
 from benchmarks.suite import Settings
 from benchmarks.work import Groups, Sizes
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GROUPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -38,11 +38,11 @@ def test_every_workload(model, tmp_path, capsys):
     rows, output = tmp_path / "rows.jsonl", tmp_path / "build" / "bench.json"
     rows.write_text("".join(json.dumps({"question": f"{n}?", "answer": "1" * n}) + "\n" for n in range(10)))
     settings = Settings(model, repeats=1, gsm8k=rows, sizes=TOY, matrix_size=64, smoke=True)
-    assert run(list(WORKLOADS), settings, output) == {}
+    assert run(GROUPS["all"], settings, output) == {}
 
     record = json.loads(output.read_text())
     results, printed = record["workloads"], capsys.readouterr().out
-    assert list(results) == list(WORKLOADS)
+    assert list(results) == GROUPS["all"]
     assert record["matrix_rate"] == max(max(rates.values()) for rates in record["matrix_rates"].values())
     for name, result in results.items():
         assert all(side["peak_bytes"] > 1e6 and len(side["repeats"]) == 1 for side in result["measurements"].values())

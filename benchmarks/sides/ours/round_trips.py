@@ -8,12 +8,15 @@ from typing import Any
 import tinsmith
 
 from ..turns import Turns
-from .stack import computing, stack_for
+from .stack import Stack, computing, stack_for
 from .steps import ADAM, exactly, text_datum
 
 
 def run(turns: Turns, model: str, round_trips: int, steps: int) -> None:
-    stack = stack_for(model)
+    on_stack(turns, stack_for(model), round_trips, steps)
+
+
+def on_stack(turns: Turns, stack: Stack, round_trips: int, steps: int) -> None:
     trainer = stack.new_run()
     sampler = trainer.save_weights_and_get_sampling_client().result()
     operations: dict[str, Callable[[], tinsmith.APIFuture[Any]]] = {

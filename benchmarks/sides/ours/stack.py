@@ -29,24 +29,34 @@ class EngineCall:
 class Stack:
     """Lives as long as this process, so that the harness can read its memory after the last turn."""
 
-    def __init__(self, model: str, options: tuple[str, ...]) -> None:
+    def __init__(self, model: str, options: tuple[str, ...], command: str = "serve") -> None:
         self.model, self._folder = model, tempfile.TemporaryDirectory()
         atexit.register(self._folder.cleanup)
         self._log = Path(self._folder.name) / "engine.log"
         self._log.touch()
         os.environ["BENCH_ENGINE_LOG"] = str(self._log)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PROBE), os.environ.get("PYTHONPATH")]))
-        self._service = LocalService([model], self._log.parent / "home", ["--device=cpu", "--dtype=float32", *options])
-        self._service.start()
-        atexit.register(self._service.stop)
-        self.client = self._service.wait_until_ready().client()
+        self.service = LocalService([model], self._log.parent, ["--device=cpu", "--dtype=float32", *options], command)
+        self.service.start()
+        atexit.register(self.service.stop)
+        self.client = self.service.wait_until_ready().client()
         atexit.register(self.client.close)
-        _, self.worker = memory.family(self._service.process.pid)
-        self.processes = [os.getpid(), self._service.process.pid, self.worker]
+        self.api = self.service.process.pid
+
+    @property
+    def worker(self) -> int:
+        _, worker = memory.family(self.api)
+        return worker
+
+    @property
+    def processes(self) -> list[int]:
+        return [os.getpid(), self.api, self.worker]
+
+    def key_of(self, tenant: str) -> str:
+        return self.client.create_rest_client().create_api_key(tenant).result()
 
     def tenant(self, name: str) -> tinsmith.ServiceClient:
-        key = self.client.create_rest_client().create_api_key(name).result()
-        return tinsmith.ServiceClient(base_url=self._service.url, api_key=key)
+        return tinsmith.ServiceClient(base_url=self.service.url, api_key=self.key_of(name))
 
     def new_run(self, seed: int = 0, client: tinsmith.ServiceClient | None = None) -> tinsmith.TrainingClient:
         client = client or self.client

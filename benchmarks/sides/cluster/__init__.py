@@ -1,0 +1,1 @@
+"""Tinsmith as `tinsmith cluster` runs it: an API, workers, PostgreSQL, Redis and SeaweedFS on one machine."""
