@@ -42,6 +42,7 @@ def upgrade_store(settings: StoreSettings) -> None:
         if (owner := blobs.owner()) is None:
             blobs.set_owner(owner := installation)
         _require_same(owner, installation, db, blobs)
+    db.engine.dispose()  # A local cluster's process lives on as its API, with a pool of its own.
 
 
 def check_redis(settings: RedisSettings) -> None:
