@@ -1,4 +1,4 @@
-"""Every workload that needs no cluster, at toy size, beside the real peers. The suite itself refuses a side whose counts are off."""
+"""Every workload of `all` at toy size, beside the real peers. The suite itself refuses a side whose counts are off."""
 
 import json
 import subprocess

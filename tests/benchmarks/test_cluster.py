@@ -1,0 +1,47 @@
+"""The cluster's workloads, as far as they go without starting one."""
+
+import sys
+
+import pytest
+
+from benchmarks.measure import BenchmarkError, Measurement
+from benchmarks.suite import Settings, Suite
+from benchmarks.work import SOAK
+from benchmarks.workloads import GROUPS, WORKLOADS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+
+@pytest.fixture(scope="module")
+def suite(model):
+    with Suite(Settings(model, smoke=True)) as suite:
+        yield suite
+
+
+@pytest.mark.parametrize("name", GROUPS["cluster"])
+def test_missing_programs_are_named(suite, name, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BenchmarkError, match=r"PATH has no .*redis-server, weed; install"):
+        WORKLOADS[name](suite)
+
+
+def test_a_leak_of_a_kilobyte_is_not_flat(suite, monkeypatch):
+    def leaking_worker(job, warm_up):
+        readings, done = [], 0
+        for rounds in job.arguments["stretches"]:
+            done += rounds * SOAK.operations
+            tokens = rounds * SOAK.runs * SOAK.tokens
+            readings.append(
+                {
+                    "operations": rounds * SOAK.operations,
+                    "steps": rounds * SOAK.runs,
+                    "loss_tokens": tokens * SOAK.passes,
+                    "generated_tokens": tokens * SOAK.samples,
+                    "api_bytes": 2e8 + 2e6 * (len(readings) % 2),
+                    "worker_bytes": 5e8 + 1000 * done,
+                }
+            )
+        return Measurement(readings[0], readings[1:])
+
+    monkeypatch.setattr(suite, "measure_cluster", leaking_worker)
+    assert [target.verdict for target in WORKLOADS["soak"](suite).targets] == ["met", "missed"]
