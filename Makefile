@@ -8,7 +8,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	&& find $(1)/tinsmith/v1 -name '*_pb2_grpc.py*' ! -name 'service_*' -delete
 
-.PHONY: setup demo test chaos lint format proto proto-check bench bench-gpu
+.PHONY: setup demo test test-slow chaos lint format proto proto-check bench bench-gpu
 
 setup: .venv/.installed
 
@@ -22,6 +22,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -m slow $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -106,6 +106,7 @@ def test_a_drain_hands_runs_over_unharmed_and_with_no_worker_work_waits_and_says
     assert (probe(trainer), probe_sampler(sampler)) == (probe(train(new_run(), range(4))), weights)
 
 
+@pytest.mark.slow
 def test_a_deadly_operation_fails_after_three_deaths_alone_and_its_neighbours_go_on(service, client, model, new_run):
     expected = probe(train(new_run(), range(12)))
     deadly, *neighbours = (train(new_run(), [0]) for _ in range(3))
@@ -128,3 +129,14 @@ def test_a_deadly_operation_fails_after_three_deaths_alone_and_its_neighbours_go
     assert all(len(tokens_of(sample)) == 2 for sample in samples)
     deadly.zero_grad()
     assert close(probe(train(deadly, range(1, 12))), expected)
+
+
+@pytest.mark.slow
+def test_a_deadly_sample_fails_after_three_deaths_alone_and_its_neighbours_go_on(service, new_run):
+    sampler = train(new_run(), [0]).save_weights_and_get_sampling_client()
+    expected = tokens_of(sampler.sample([1], 2, SEEDED))
+    with service.fault("deadly", DEADLY_TOKEN):
+        futures = [sampler.sample([first], 2, SEEDED) for first in (1, DEADLY_TOKEN, 1)]
+        with pytest.raises(tinsmith.InternalServerError, match="died 3 times while running this request alone"):
+            futures.pop(1).result()
+    assert [tokens_of(future) for future in futures] == [expected] * 2

@@ -77,20 +77,20 @@ def test_the_audit_log_says_who_changed_what(service, client, model, tenant_name
         own.attach_training_client(run.model_id)
         rest.delete_checkpoint_from_tinker_path(path).result()
         rest.delete_training_run(run.model_id).result()
-        admin.expire_api_key(spare.id, 60).result()
-        admin.revoke_api_key(spare.id).result()
+        admin.expire_api_key(spare.key_id, 60).result()
+        admin.revoke_api_key(spare.key_id).result()
         events = admin.list_audit_events().result()[::-1]
     assert [(event.key_id, event.action, event.target) for event in events] == [
         ("first-admin", "tenant.create", tenant_name),
-        ("first-admin", "key.create", key.id),
+        ("first-admin", "key.create", key.key_id),
         ("first-admin", "quotas.set", tenant_name),
-        (key.id, "run.create", run.model_id),
-        (key.id, "key.create", spare.id),
-        (key.id, "run.attach", run.model_id),
-        (key.id, "checkpoint.delete", path),
-        (key.id, "run.delete", run.model_id),
-        (key.id, "key.expire", spare.id),
-        (key.id, "key.revoke", spare.id),
+        (key.key_id, "run.create", run.model_id),
+        (key.key_id, "key.create", spare.key_id),
+        (key.key_id, "run.attach", run.model_id),
+        (key.key_id, "checkpoint.delete", path),
+        (key.key_id, "run.delete", run.model_id),
+        (key.key_id, "key.expire", spare.key_id),
+        (key.key_id, "key.revoke", spare.key_id),
     ]
     assert (events[1].details, events[2].details) == ({"role": "admin", "name": label}, {"open_runs": "5"})
     assert not any(secret.key in str(events) for secret in (key, spare))
