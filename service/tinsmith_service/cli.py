@@ -6,6 +6,7 @@ from tinsmith._requirements import require_extra
 from tinsmith_store.settings import (
     EngineSettings,
     HomeSettings,
+    IdleSettings,
     LeaseSettings,
     ListenSettings,
     LocalClusterSettings,
@@ -36,7 +37,7 @@ def serve(
 
 @server_command
 def api(
-    models: ModelSettings, store: StoreSettings, redis: RedisSettings, listen: ListenSettings, retention: Retention
+    models: ModelSettings, store: StoreSettings, redis: RedisSettings, listen: ListenSettings, idle: IdleSettings
 ) -> None:
     """Run one replica of a cluster's API.
 
@@ -45,7 +46,7 @@ def api(
     require_extra("api")
     from .cluster.replica import run
 
-    run(models.names, store, redis, listen, retention)
+    run(models.names, store, redis, listen, idle)
 
 
 @server_command

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import bindparam, delete, insert, null, select, update
+from sqlalchemy import bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import ConflictError, QuotaExceededError, RateLimitError, RequestFailedError, TinsmithError
@@ -70,7 +70,7 @@ _ADVANCE = Statement(
     update(Run)
     .where(Run.id == bindparam("run"))
     .values({name: bindparam(name) for name in ("last_sequence", "last_position", "batch_open", "last_request_at")})
-    .values(released_at=null())
+    .values(released_at=bindparam("released_at"))
 )
 _EMPTY: dict[str, Any] = dict.fromkeys(Operation.__table__.c.keys())
 _INSERT = Statement(insert(Operation).values({name: bindparam(name) for name in _EMPTY}))
@@ -94,7 +94,7 @@ def append(direct: Direct, run_id: str, epoch: int, entries: Sequence[Entry], al
     if (run := _HEAD.first(direct, run=run_id)) is None:
         return None
     ids = [operation_id(run_id, epoch, entry.sequence) for entry in entries]
-    known, refusal = standings(direct, run_id, ids), None
+    known, refusal, released_at = standings(direct, run_id, ids), None, run.released_at
     sequence, position, batch_open = run.last_sequence, run.last_position, run.batch_open
     for id_, entry in zip(ids, entries, strict=True):
         if id_ in known:
@@ -105,19 +105,19 @@ def append(direct: Direct, run_id: str, epoch: int, entries: Sequence[Entry], al
             raise ConflictError(f"another client has attached to run {run_id} (epoch {run.epoch}, yours is {epoch})")
         if entry.sequence <= sequence:
             raise ConflictError(f"operation {id_} is out of order: the run is at sequence {sequence}")
-        if run.released_at is not None and position == run.last_position:
-            allowance.open_run(run_id)
         try:
-            row = _row(run_id, epoch, position + 1, _metered(entry, allowance))
+            row = _row(run_id, epoch, position + 1, metered(entry, allowance, run_id if released_at else None))
         except RateLimitError as error:
             refusal = error
             break
+        if row["status"] == Status.PENDING:
+            released_at = None
         sequence, position, batch_open = entry.sequence, position + 1, entry.more_chunks
         _INSERT.run(direct, **row)
         known[id_] = Standing(*(row[name] for name in Standing._fields))
     if position > run.last_position:
         head = {"last_sequence": sequence, "last_position": position, "batch_open": batch_open}
-        _ADVANCE.run(direct, run=run_id, last_request_at=time.time(), **head)
+        _ADVANCE.run(direct, run=run_id, last_request_at=time.time(), released_at=released_at, **head)
     return Appended([known[id_] for id_ in ids if id_ in known], refusal, run.worker_id)
 
 
@@ -150,7 +150,7 @@ def attach(session: Session, run: Run, writer_id: str) -> None:
 
 def close(session: Session, run: Run) -> None:
     """Drop a run's journal, state and unnamed samplers. Its row stays, since checkpoints refer to it."""
-    run.deleted_at, run.state_blob, run.worker_id = time.time(), None, None
+    run.deleted_at, run.worker_id, run.state_blob, run.state_bytes = time.time(), None, None, 0
     run.fence += 1
     session.execute(delete(Operation).where(Operation.run_id == run.id))
     named = select(Checkpoint.position).where(Checkpoint.run_id == run.id)
@@ -170,10 +170,12 @@ def ended_in(status: Status, error: TinsmithError) -> dict[str, Any]:
     }
 
 
-def _metered(entry: Entry, allowance: Allowance) -> Entry:
+def metered(entry: Entry, allowance: Allowance, reopens: str | None = None) -> Entry:
     """A quota that refuses for good is journalled like any refusal."""
     try:
         if isinstance(entry.body, Payload):
+            if reopens:
+                allowance.open_run(reopens)
             allowance.take(entry.tokens)
     except RateLimitError:
         raise

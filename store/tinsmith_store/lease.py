@@ -151,8 +151,12 @@ class Lease:
             if _record(session, operation, Payload(pb.OperationResult(sampler_id=version).SerializeToString(), None)):
                 session.add(Sampler(id=version, run_id=self.run.id, position=operation.position))
 
-    def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: Content) -> None:
+    def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: Content, least_bytes: int) -> None:
         path = CheckpointPath(self.run.id, CHECKPOINT_KINDS[save.kind], save.name)
+        with self._write() as session:  # Before the write too, or saves that are refused could fill the disk.
+            if session.get_one(Operation, operation.id).finished_at is not None:
+                return
+            self._require_room(session, path, save.overwrite, least_bytes)
         blob, now = self._store.blobs.put("checkpoint", data), time.time()
         size = self._store.blobs.size(blob)
         for_sampling = save.kind == CHECKPOINT_KIND_SAMPLER
@@ -161,11 +165,7 @@ class Lease:
         with self._write() as session:
             if not _record(session, operation, Payload(result.SerializeToString(), None)):
                 return
-            old = session.get(Checkpoint, tuple(path), with_for_update=True)
-            replaced = old if old and (old.expires_at is None or old.expires_at > now) else None
-            if replaced and not save.overwrite:
-                raise ConflictError(f"{path} exists; choose another name, or pass overwrite=True")
-            usage.require_storage(session, self.run.tenant_id, size - (replaced.size_bytes if replaced else 0))
+            self._require_room(session, path, save.overwrite, size)
             checkpoint = Checkpoint(
                 **path._asdict(),
                 position=operation.position,
@@ -192,6 +192,7 @@ class Lease:
     def store_snapshot(self, position: int, data: Content) -> None:
         """Make this the run's state, and drop the requests that led to it."""
         blob = self._store.blobs.put("snapshot", data)
+        size = self._store.blobs.size(blob)
         unstored = exists().where(Sampler.run_id == self.run.id, Sampler.position <= position, Sampler.blob.is_(None))
         with self._write() as session:
             if session.scalar(select(unstored)):
@@ -199,7 +200,14 @@ class Lease:
             run = session.get_one(Run, self.run.id)
             passed = Operation.run_id == run.id, Operation.position.between(run.state_position + 1, position)
             session.execute(update(Operation).where(*passed).values(request=None, request_blob=None))
-            run.state_blob, run.state_position, run.state_weights_only = blob, position, False
+            run.state_blob, run.state_bytes, run.state_position, run.state_weights_only = blob, size, position, False
+
+    def _require_room(self, session: Session, path: CheckpointPath, overwrite: bool, size: int) -> None:
+        old = session.get(Checkpoint, tuple(path), with_for_update=True)
+        replaced = old if old and (old.expires_at is None or old.expires_at > time.time()) else None
+        if replaced and not overwrite:
+            raise ConflictError(f"{path} exists; choose another name, or pass overwrite=True")
+        usage.require_storage(session, self.run.tenant_id, size - (replaced.size_bytes if replaced else 0))
 
     def _note_delay(self, reason: str) -> None:
         pending = Operation.run_id == self.run.id, Operation.status == Status.PENDING

@@ -4,7 +4,7 @@ Running a statement through SQLAlchemy takes ten times as long as SQLite does, a
 """
 
 from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from sqlalchemy import Delete, Dialect, Insert, Select, Update
@@ -18,10 +18,11 @@ class Direct(NamedTuple):
     connection: Any
     dialect: Dialect
 
-    def execute(self, sql: str, parameters: Any = ()) -> list[Any]:
+    def execute(self, sql: str, parameters: Any = (), many: bool = False) -> list[Any]:
         driver_error = self.dialect.loaded_dbapi.Error
         try:
-            cursor = self.connection.execute(sql, parameters)
+            cursor = self.connection.cursor()
+            (cursor.executemany if many else cursor.execute)(sql, parameters)
             return cursor.fetchall() if cursor.description else []
         except driver_error as error:
             raise DBAPIError.instance(sql, None, error, driver_error) from error
@@ -32,6 +33,10 @@ class _Compiled(NamedTuple):
     constants: dict[str, Any]
     order: list[str] | None
     row: Any
+
+    def bind(self, parameters: dict[str, Any]) -> Any:
+        values = self.constants | parameters
+        return values if self.order is None else [values[name] for name in self.order]
 
 
 class Statement:
@@ -47,15 +52,21 @@ class Statement:
         """The rows as named tuples. With a session, it is part of that session's transaction."""
         if isinstance(via, Session):
             via = Direct(via.connection().connection.driver_connection, via.connection().dialect)
-        sql, constants, order, row = self._compiled.get(via.dialect.name) or self._compile(via.dialect)
-        values = constants | parameters
-        rows = via.execute(sql, values if order is None else [values[name] for name in order])
-        return [row(*each) for each in rows]
+        compiled = self._compile(via.dialect)
+        return [compiled.row(*each) for each in via.execute(compiled.sql, compiled.bind(parameters))]
+
+    def run_many(self, direct: Direct, parameters: Iterable[dict[str, Any]]) -> None:
+        """Without a round trip for each."""
+        compiled = self._compile(direct.dialect)
+        if bound := [compiled.bind(each) for each in parameters]:
+            direct.execute(compiled.sql, bound, many=True)
 
     def first(self, via: Direct | Session, **parameters: Any) -> Any | None:
         return next(iter(self.run(via, **parameters)), None)
 
     def _compile(self, dialect: Dialect) -> _Compiled:
+        if dialect.name in self._compiled:
+            return self._compiled[dialect.name]
         statement: Any = self._statement(dialect) if callable(self._statement) else self._statement
         compiled = statement.compile(dialect=dialect)
         constants = {name: value for name, value in compiled.params.items() if not compiled.binds[name].required}

@@ -156,6 +156,7 @@ class Run(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"))
+    key_id: Mapped[str] = mapped_column(default="", server_default=_NO_TEXT)
     request_id: Mapped[str]
     request_sha256: Mapped[str]
     base_model: Mapped[str]
@@ -185,6 +186,7 @@ class Run(Base):
 
     state_blob: Mapped[str | None]
     """The last snapshot, or the checkpoint that the run started from, or None for a new adapter."""
+    state_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
     state_position: Mapped[int] = mapped_column(default=0)
     state_weights_only: Mapped[bool] = mapped_column(default=False)
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Dialect, bindparam, func, or_, select
+from sqlalchemy import ColumnElement, Dialect, Subquery, bindparam, func, or_, select, union_all
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import QuotaExceededError
@@ -50,23 +50,33 @@ def unexpired() -> ColumnElement[bool]:
     return or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > time.time())
 
 
+def stored() -> Subquery:
+    """What tenants keep until they delete it: a row for each checkpoint and each run's state."""
+    size = Checkpoint.size_bytes
+    checkpoints = select(Run.tenant_id, Checkpoint.key_id, size).where(Checkpoint.run_id == Run.id, unexpired())
+    return union_all(
+        checkpoints, select(Run.tenant_id, Run.key_id, Run.state_bytes).where(Run.state_bytes > 0)
+    ).subquery()
+
+
 def require_storage(session: Session, tenant_id: str, more_bytes: int) -> None:
     [(limit,)] = _LOCK.run(session, tenant=tenant_id)
     if limit is None or more_bytes <= 0:
         return
-    owned = Checkpoint.run_id == Run.id, Run.tenant_id == tenant_id, unexpired()
-    stored = int(session.scalar(select(func.sum(Checkpoint.size_bytes)).where(*owned)) or 0)
-    if (excess := stored + more_bytes - limit) <= 0:
+    kept = stored()
+    total = int(session.scalar(select(func.sum(kept.c.size_bytes)).where(kept.c.tenant_id == tenant_id)) or 0)
+    if (excess := total + more_bytes - limit) <= 0:
         return
+    owned = Checkpoint.run_id == Run.id, Run.tenant_id == tenant_id, unexpired()
     expiring = select(Checkpoint.expires_at, Checkpoint.size_bytes).where(*owned, Checkpoint.expires_at.is_not(None))
-    retry_after, advice = None, "delete checkpoints, then retry"
+    retry_after, advice = None, "delete runs or checkpoints, then retry"
     for expires_at, size in session.execute(expiring.order_by(Checkpoint.expires_at)).all():
         if (excess := excess - size) <= 0 and expires_at:
             retry_after = max(expires_at - time.time(), 0)
-            advice = f"delete checkpoints, or retry in {retry_after:.0f} s, when enough have expired"
+            advice = f"delete runs or checkpoints, or retry in {retry_after:.0f} s, when enough have expired"
             break
     raise QuotaExceededError(
-        f"the quota storage_bytes is {limit}; checkpoints hold {stored} and this one adds {more_bytes}: {advice}",
+        f"the quota storage_bytes is {limit}; {total} are stored and this adds at least {more_bytes}: {advice}",
         limit=limit,
         retry_after=retry_after,
     )

@@ -60,6 +60,8 @@ def test_a_restart_does_not_revive_a_revoked_admin_key_and_a_new_secret_does(bac
             key = session.get(ApiKey, "first-admin")
             assert (key.revoked_at is not None) == revoked
             key.revoked_at = 1.0
+    with pytest.raises(tinsmith.ConflictError, match="used before"):
+        keys.set_first_admin_key("tml-first")
 
 
 def test_tls_on_both_ports_of_a_replica_that_finds_its_models_itself(cluster, model, tmp_path):

@@ -10,6 +10,7 @@ from tinsmith._transport import encode
 from tinsmith.v1 import admin_pb2 as admin
 from tinsmith.v1 import common_pb2, sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_service.api.http import create_app
 
 METHODS = pb.DESCRIPTOR.services_by_name["TinsmithService"].methods_by_name
 ROLES = ["read_only", "member", "admin", "operator"]
@@ -31,7 +32,6 @@ def victim(service, model):
                 "ListRuns": pb.ListRunsRequest(),
                 "ListCheckpoints": pb.ListCheckpointsRequest(),
                 "ListTenants": admin.ListTenantsRequest(),
-                "GetUsage": admin.GetUsageRequest(),
                 "ListApiKeys": admin.ListApiKeysRequest(),
                 "ListAuditEvents": admin.ListAuditEventsRequest(),
             }
@@ -145,6 +145,6 @@ def test_each_role_stops_where_it_should(service, victim, calls, held):
 
 def test_the_only_routes_are_health_checks_which_name_no_tenant(service, victim):
     """A route that is added must get its place in the walk above."""
-    status, schema = get(f"{service.http_url}/openapi.json")
-    assert (status, set(schema["paths"])) == (200, {"/healthz", "/readyz"})
-    assert [get(service.http_url + path)[1] for path in schema["paths"]] == [{"status": "alive"}, {"status": "ready"}]
+    routes = [route.path for route in create_app(core=None).routes]
+    assert routes == ["/openapi.json", "/healthz", "/readyz"]
+    assert [get(service.http_url + path)[1] for path in routes[1:]] == [{"status": "alive"}, {"status": "ready"}]

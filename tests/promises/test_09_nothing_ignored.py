@@ -122,6 +122,7 @@ def test_bad_optimizer_settings(victim, setting):
         ({}, {"top_p": 0}, "top_p is 0"),
         ({}, {"top_k": 0}, "top_k is 0"),
         ({}, {"seed": 2**70}, "seed cannot be"),
+        ({}, {"stop": [1] * 4097}, "stop tokens is 4097"),
         ({}, {"stop": [999]}, "stop[0] is 999"),
         ({}, {"stop": ["fine", ""]}, "stop[1]"),
         ({}, {"stop": [1.5]}, "stop is [1.5]"),

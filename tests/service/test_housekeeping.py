@@ -34,9 +34,13 @@ def sweep(service, **retention):
 
 def test_what_is_idle_expires_or_is_released_and_what_is_used_stays(service, client, new_run):
     forsaken, busy, rest = train(new_run(), [0]), new_run(), client.create_rest_client()
-    idle, used = (forsaken.save_weights_and_get_sampling_client().result() for _ in range(2))
+    sampling = new_run()
+    idle, used = (run.save_weights_and_get_sampling_client().result() for run in (forsaken, sampling))
     named = forsaken.save_weights_and_get_sampling_client("named").result()
     forsaken.save_state("brief", ttl_seconds=1).result()
+
+    def is_released(trainer):
+        return rest.get_training_run(trainer.model_id).result().released_at is not None
 
     def idle_one_is_gone():
         probe_sampler(used)
@@ -44,15 +48,13 @@ def test_what_is_idle_expires_or_is_released_and_what_is_used_stays(service, cli
         return row(service.store, Sampler, idle.weight_version) is None
 
     wait_for(idle_one_is_gone)
+    released = [is_released(trainer) for trainer in (forsaken, busy, sampling)]
     with pytest.raises(tinsmith.NotFoundError, match=f"{idle.weight_version}.*3 idle seconds"):
         probe_sampler(idle)
-    assert probe_sampler(used) == probe_sampler(named)
+    assert probe_sampler(named) == probe_sampler(train(new_run(), [0]).save_weights_and_get_sampling_client())
     assert row(service.store, Checkpoint, (forsaken.model_id, "weights", "brief")) is None
 
-    def is_released(trainer):
-        return rest.get_training_run(trainer.model_id).result().released_at is not None
-
-    assert (is_released(forsaken), is_released(busy)) == (True, False)
+    assert released == [True, False, False]
     resumed = train(client.attach_training_client(forsaken.model_id), [1])
     assert not is_released(resumed)
     assert probe(resumed) == probe(train(new_run(), [0, 1]))

@@ -79,6 +79,25 @@ def test_open_runs(limited, model):
     assert len(attached) == 1
 
 
+def test_a_batch_that_could_not_reopen_its_run_stops_the_step_and_a_step_that_could_not_does_no_harm(limited, model):
+    _, [client, *_] = limited(open_runs=1)
+    trainer, release = open_runs([client], model, 1)[0], client.create_rest_client().release_training_run
+
+    def refused_while_released(call):
+        trainer.forward_backward(batch(0), "cross_entropy").result()
+        release(trainer.model_id).result()
+        [other] = open_runs([client], model, 1)
+        with pytest.raises(tinsmith.QuotaExceededError, match="open_runs"):
+            call().result()
+        release(other.model_id).result()
+
+    refused_while_released(lambda: trainer.optim_step(ADAM))
+    assert trainer.optim_step(ADAM).result().metrics["step:max"] == 1
+    refused_while_released(lambda: trainer.forward_backward(batch(1), "cross_entropy"))
+    with pytest.raises(tinsmith.RequestFailedError, match=r"applied nothing.*open_runs"):
+        client.attach_training_client(trainer.model_id).optim_step(ADAM).result()
+
+
 def test_a_run_with_queued_work_stays_open_when_it_is_released(service, limited, model):
     _, [client, *_] = limited(open_runs=1)
     trainer = client.create_lora_training_client(model, rank=4)
@@ -172,7 +191,7 @@ def test_samples_share_the_queue_and_a_dead_replicas_hold_lapses(service, limite
     assert refusal.value.retry_after is None
 
 
-def test_storage_bytes(limited, model):
+def test_storage_bytes(service, limited, model):
     _, clients = limited()
     trainers, rest = open_runs(clients, model, 8), clients[0].create_rest_client()
     path = trainers[0].save_state("first", ttl_seconds=5000).result().path
@@ -184,11 +203,21 @@ def test_storage_bytes(limited, model):
     assert clients[0].create_admin_client().get_usage().result()[0].stored_bytes == 3 * size
 
     trainers[0].save_state("first", overwrite=True).result()
-    with pytest.raises(tinsmith.QuotaExceededError, match="delete checkpoints") as refusal:
+    blobs = service.store.blobs.stored_keys()
+    with pytest.raises(tinsmith.QuotaExceededError, match="delete runs or checkpoints") as refusal:
         trainers[0].save_state("more").result()
     assert refusal.value.retry_after is None
-    rest.delete_checkpoint_from_tinker_path(path).result()
-    trainers[0].save_state("more").result()
+    assert not any(key.startswith("checkpoint") for key in service.store.blobs.stored_keys() - blobs)
+    with pytest.raises(tinsmith.QuotaExceededError, match="storage_bytes"):
+        clients[0].create_training_client_from_state(path)
+
+    rest.delete_checkpoint_from_tinker_path(saved[0].path).result()
+    heir = clients[0].create_training_client_from_state(path)
+    rest.delete_checkpoint_from_tinker_path(path).result()  # The heir keeps the file, and so the bytes.
+    assert clients[0].create_admin_client().get_usage().result()[0].stored_bytes == 2 * size
+    rest.delete_training_run(heir.model_id).result()
+    for name in ("more", "and-more"):
+        trainers[0].save_state(name).result()
 
 
 def test_calls_per_second(service, limited):
@@ -202,3 +231,7 @@ def test_calls_per_second(service, limited):
     answered, refusals = race(call, spread(service.urls, 24))
     assert 2 <= len(answered) <= 2 * (int(time.time()) - first + 1)
     assert all(refusal.limit == 2 and 0 < refusal.retry_after <= 1 for refusal in refusals)
+    with service.raw(key) as call:
+        for _ in range(8):
+            with pytest.raises(grpc.RpcError, match="there is no run"):
+                call("ReleaseRun", pb.ReleaseRunRequest(run_id="none"))

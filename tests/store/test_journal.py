@@ -34,7 +34,7 @@ def test_an_earlier_holder_of_a_run_can_record_nothing(store, worker):
         lambda: stale.fail(operation, TinsmithError("no")),
         lambda: stale.give_up(TinsmithError("no")),
         lambda: stale.finish_freeze(operation),
-        lambda: stale.finish_save(operation, SAVE, b""),
+        lambda: stale.finish_save(operation, SAVE, b"", 0),
         lambda: stale.store_sampler("r:v1", b""),
         lambda: stale.store_snapshot(1, b""),
         stale.release,
@@ -53,7 +53,7 @@ def test_a_record_that_is_repeated_after_a_lost_reply_counts_once(store, worker)
     for _ in range(2):
         asyncio.run(lease.finish(batch, ops.OperationResult()))
         lease.finish_freeze(freeze)
-        lease.finish_save(save, SAVE, b"")
+        lease.finish_save(save, SAVE, b"", 0)
     with store.db.read() as session:
         assert session.scalars(select(Usage.trained_tokens)).all() == [7]
 

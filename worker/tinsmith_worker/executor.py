@@ -130,7 +130,9 @@ class Executor:
             state = RunState.of_weights(state.train.adapter)
             self._on_weights(weight_version(operation.run_id, operation.position), state.train.adapter)
         try:
-            await self._lease.patiently(lambda: self._lease.finish_save(operation, save, state.stream()))
+            await self._lease.patiently(
+                lambda: self._lease.finish_save(operation, save, state.stream(), state.size_bytes)
+            )
         except (ConflictError, QuotaExceededError) as error:
             await self._fail(operation, error)
         else:

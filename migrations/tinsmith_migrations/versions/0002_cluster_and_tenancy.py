@@ -15,6 +15,8 @@ def upgrade() -> None:
     op.add_column("api_keys", sa.Column("expires_at", sa.Double()))
     op.add_column("api_keys", sa.Column("revoked_at", sa.Double()))
 
+    op.add_column("runs", sa.Column("key_id", sa.String(), nullable=False, server_default=""))
+    op.add_column("runs", sa.Column("state_bytes", sa.BigInteger(), nullable=False, server_default="0"))
     op.add_column("runs", sa.Column("released_at", sa.Double()))
     op.add_column("runs", sa.Column("worker_id", sa.String()))
     op.add_column("runs", sa.Column("deaths", sa.BigInteger(), nullable=False, server_default="0"))

@@ -67,9 +67,9 @@ class Quotas(_message.Message):
     queued_tokens: _builtins.int
     """Of operations and samples that have not ended. A sample counts at its longest, any operation at least 1."""
     storage_bytes: _builtins.int
-    """Of checkpoints."""
+    """Of checkpoints and of runs' snapshots. Snapshots are never refused, but saves and new runs are."""
     calls_per_second: _builtins.int
-    """Calls and sample bundles. WaitOperations does not count."""
+    """Calls and sample bundles. Waiting, cancelling, releasing and ending keys do not count."""
     def __init__(
         self,
         *,
@@ -199,7 +199,7 @@ class KeyUsage(_message.Message):
     tenant: _builtins.str
     """The tenant's name."""
     key_id: _builtins.str
-    """Empty for checkpoints that were saved before keys were recorded."""
+    """Empty for what was stored before keys were recorded."""
     key_name: _builtins.str
     prefill_tokens: _builtins.int
     """The inputs of forward-only batches, and the prompt of each sample request."""
@@ -207,7 +207,7 @@ class KeyUsage(_message.Message):
     trained_tokens: _builtins.int
     """The inputs of batches with a backward pass."""
     stored_bytes: _builtins.int
-    """Of the checkpoints that it saved and that exist now, whatever the period."""
+    """Of the checkpoints that it saved and the snapshots of the runs that it created, now, whatever the period."""
     def __init__(
         self,
         *,

@@ -3,22 +3,24 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tinsmith._wire import ERROR_TRAILER, MAX_MESSAGE_BYTES
-from tinsmith.errors import BadRequestError, TinsmithError
+from tinsmith.errors import APIConnectionError, BadRequestError, TinsmithError
 from tinsmith.v1 import service_pb2 as pb
 
 from ..core import Caller, Core
 from ..core.errors import public_error
 from ..core.validation.checks import check_request
+from .decoding import PLAIN_BYTES, decode
 from .sample_stream import SampleStream
 from .tls import Tls
 
@@ -38,10 +40,11 @@ OPTIONS = [
 ]
 
 BULKY = ("SubmitOperations", "Sample")
-PLAIN_BYTES = 256 << 10
-"""The limit for every other call."""
+UNCOUNTED = ("WaitOperations", "CancelOperations", "ReleaseRun", "ExpireApiKey", "RevokeApiKey")
+"""`calls_per_second` must not keep a tenant from giving work back, or from stopping a key that floods."""
 BODIES_PER_TENANT = 6
-"""Bulky requests that are read or checked at a time. Flow control leaves the others with their senders."""
+"""Bulky requests, and apart from them plain ones, that are read at a time. Flow control holds the others back."""
+READ_SECONDS = 120
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Method = Callable[[Caller, Any], Awaitable[Message]]
@@ -80,33 +83,42 @@ def _methods(core: Core) -> dict[str, Method]:
 class Servicer:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._bodies: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(BODIES_PER_TENANT))
+        self._places: dict[tuple[str, bool], asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, BODIES_PER_TENANT)
+        )
 
     def handlers(self) -> dict[str, Any]:
         """Unary calls are served as streams, which look the same on the wire, so that no body is read without a key."""
         unary: Any = grpc.stream_unary_rpc_method_handler
         stream: Any = grpc.stream_stream_rpc_method_handler
         handlers = {name: unary(self._unary(name, method)) for name, method in _methods(self._core).items()}
-        codec = pb.SampleStreamRequest.FromString, pb.SampleStreamResponse.SerializeToString
-        return handlers | {"SampleStream": stream(self._sample_stream, *codec)}
+        return handlers | {"SampleStream": stream(self._sample_stream, None, pb.SampleStreamResponse.SerializeToString)}
 
-    async def _sample_stream(self, bundles: AsyncIterator[pb.SampleStreamRequest], context: Context) -> None:
+    async def _sample_stream(self, bodies: AsyncIterator[bytes], context: Context) -> None:
+        async def bundles(place: asyncio.Semaphore) -> AsyncIterator[pb.SampleStreamRequest]:
+            async for body in bodies:
+                async with place if len(body) > PLAIN_BYTES else nullcontext():
+                    bundle = await decode(pb.SampleStreamRequest, body, MAX_MESSAGE_BYTES)
+                yield bundle
+
         async with _reported(context):
-            (await self._authenticate(context)).require_member("sample")
-            await SampleStream(self._core, lambda: self._authenticate(context)).run(bundles, context.write)
+            (caller := await self._authenticate(context)).require_member("sample")
+            stream = SampleStream(self._core, lambda: self._authenticate(context))
+            await stream.run(bundles(self._places[caller.tenant_id, True]), context.write)
 
     def _unary(self, name: str, method: Method) -> Callable[[object, Context], Awaitable[bytes]]:
-        kind = GetMessageClass(_SERVICE.methods_by_name[name].input_type)
+        kind, bulky = GetMessageClass(_SERVICE.methods_by_name[name].input_type), name in BULKY
 
         async def handle(_: object, context: Context) -> bytes:
             async with _reported(context), AsyncExitStack() as place:
                 caller = await self._authenticate(context)
-                if name != "WaitOperations":
+                if name not in UNCOUNTED:
                     await self._core.access.count_call(caller)
-                if name in BULKY:
-                    await place.enter_async_context(self._bodies[caller.tenant_id])
-                request, size = await _read(context, kind, MAX_MESSAGE_BYTES if name in BULKY else PLAIN_BYTES)
-                if size <= PLAIN_BYTES or name == "Sample":  # A sample may take minutes.
+                if bulky:  # Or a read-only key could hold all the places.
+                    caller.require_member("train or sample")
+                await place.enter_async_context(self._places[caller.tenant_id, bulky])
+                request, size = await _read(context, kind, MAX_MESSAGE_BYTES if bulky else PLAIN_BYTES)
+                if size <= PLAIN_BYTES or name == "Sample":  # A large submission keeps its place until it is stored.
                     await place.aclose()
                 # The core looks inside each operation itself, so that it can journal the refusal.
                 check_request(request, deep=name != "SubmitOperations")
@@ -121,14 +133,14 @@ class Servicer:
 
 
 async def _read(context: Context, kind: type[Message], limit: int) -> tuple[Message, int]:
-    if not isinstance(data := await context.read(), bytes):
-        raise BadRequestError("the call has no request")
-    if len(data) > limit:
-        raise BadRequestError(f"the {kind.DESCRIPTOR.name} takes {len(data)} bytes; the limit is {limit}")
     try:
-        return kind.FromString(data), len(data)
-    except DecodeError:
-        raise BadRequestError(f"the request is no {kind.DESCRIPTOR.full_name}") from None
+        async with asyncio.timeout(READ_SECONDS):
+            body = await context.read()
+    except TimeoutError:
+        raise APIConnectionError(f"waiting for the request's body, which took over {READ_SECONDS} s") from None
+    if not isinstance(body, bytes):
+        raise BadRequestError("the call has no request")
+    return await decode(kind, body, limit), len(body)
 
 
 @asynccontextmanager

@@ -15,8 +15,6 @@ from ..core.validation.checks import refuse_unknown_fields
 
 NOTICE_SECONDS = 0.5
 REPLY_BYTES = 1 << 20
-MAX_OPEN = 50_000
-"""With this many requests open, the next bundle is left with its sender."""
 
 _CANCELLED = sampling_pb2.SampleOutcome(error=RequestCancelledError("it was cancelled").to_proto())
 
@@ -55,8 +53,6 @@ class SampleStream:
                 self._open[id_].outcome.cancel()
             if bundle.cancel and not bundle.requests:  # Like hanging up, giving work back needs no quota.
                 continue
-            while len(self._open) >= MAX_OPEN:
-                await asyncio.sleep(NOTICE_SECONDS)
             ids = sorted(bundle.requests)
             if reused := self._open.keys() & ids:
                 raise BadRequestError(f"request id {min(reused)} is still open in this stream")

@@ -11,7 +11,7 @@ import redis.asyncio
 from tinsmith.errors import TinsmithError
 from tinsmith_store.cluster import replies
 from tinsmith_store.cluster.connect import check_redis, open_store
-from tinsmith_store.settings import ListenSettings, RedisSettings, Retention, StoreSettings
+from tinsmith_store.settings import IdleSettings, ListenSettings, RedisSettings, StoreSettings
 
 from ..core import Core, Wakeups
 from ..core.keys import Keys
@@ -46,7 +46,7 @@ def run(
     store_settings: StoreSettings,
     redis_settings: RedisSettings,
     listen: ListenSettings,
-    retention: Retention,
+    idle: IdleSettings,
     jobs: Sequence[Job] = (),
     home: Path | None = None,
 ) -> None:
@@ -54,7 +54,7 @@ def run(
     check_redis(redis_settings)
     store, wakeups = open_store(store_settings), Wakeups()
     workers = ClusterWorkers(store.db, redis_settings.redis_url, models, wakeups)
-    core = Core(store, workers, wakeups, SharedCalls(redis_settings.redis_url), retention)
+    core = Core(store, workers, wakeups, SharedCalls(redis_settings.redis_url), idle)
     if home:
         ensure_admin_key(home, core.keys)
     else:

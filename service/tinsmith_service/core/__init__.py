@@ -1,6 +1,6 @@
 """Every rule of the service, once. Front ends pass in a caller and a proto message, and get one back."""
 
-from tinsmith_store.settings import Retention
+from tinsmith_store.settings import IdleSettings
 from tinsmith_store.store import Store
 
 from .access import Access, Caller
@@ -20,7 +20,7 @@ __all__ = ["Caller", "Core", "Wakeups", "Workers"]
 
 class Core:
     def __init__(
-        self, store: Store, workers: Workers, wakeups: Wakeups, calls: CallCounter, retention: Retention
+        self, store: Store, workers: Workers, wakeups: Wakeups, calls: CallCounter, idle: IdleSettings
     ) -> None:
         db = store.db
         self.access = Access(db, calls)
@@ -30,6 +30,6 @@ class Core:
         self.audit = Audit(db)
         self.models = Models(store, workers)
         self.checkpoints = Checkpoints(db)
-        self.runs = Runs(db, self.models, workers, retention)
-        self.operations = Operations(store, self.models, workers, wakeups, retention)
-        self.sampling = Sampling(db, self.models, workers, retention)
+        self.runs = Runs(db, self.models, workers, idle)
+        self.operations = Operations(store, self.models, workers, wakeups, idle)
+        self.sampling = Sampling(db, self.models, workers, idle)

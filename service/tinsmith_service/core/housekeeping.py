@@ -49,7 +49,8 @@ class Housekeeping:
         named = exists().where(Checkpoint.run_id == Sampler.run_id, Checkpoint.position == Sampler.position)
         quiet_since = now - retention.run_idle_seconds
         lately = or_(Operation.status == Status.PENDING, Operation.finished_at > quiet_since)
-        forsaken = Run.last_request_at < quiet_since, ~exists().where(Operation.run_id == Run.id, lately)
+        sampled = exists().where(Sampler.run_id == Run.id, Sampler.last_used_at > quiet_since, ~named)
+        forsaken = Run.last_request_at < quiet_since, ~exists().where(Operation.run_id == Run.id, lately), ~sampled
         return [
             delete(Checkpoint).where(Checkpoint.expires_at <= now),
             delete(Sampler).where(idle, ~named),

@@ -52,13 +52,12 @@ class Keys:
             usage.lock_tenant(session, tenant.id)
             if (key := session.get(ApiKey, id_)) is None:
                 key = ApiKey(id=id_, tenant_id=tenant.id, role=role, name=request.name, created_at=time.time())
-                key.expires_at = key.created_at + request.ttl_seconds if expires else None
                 action = "key.create"
             elif (key.tenant_id, key.role, key.name, key.revoked_at) == (tenant.id, role, request.name, None):
                 action = "key.reissue"
             else:
                 raise ConflictError(f"request_id {show(request.request_id)} was used before for another key")
-            key.sha256 = hash_key(secret)
+            key.sha256, key.expires_at = hash_key(secret), time.time() + request.ttl_seconds if expires else None
             session.add(key)
             audit.record(session, caller.key_id, tenant.id, action, id_, role=role, name=request.name)
             return pb.CreateApiKeyResponse(key=secret, api_key=_describe(session, key))
@@ -95,18 +94,20 @@ class Keys:
             return session.get(ApiKey, FIRST_KEY_ID) is not None
 
     def set_first_admin_key(self, secret: str) -> None:
-        """A new secret takes the place of the one before. The same one again changes nothing, even if revoked."""
+        """A new secret revokes the one before, which no replica with a stale setting can then bring back."""
         if not KEY_PATTERN.fullmatch(secret):
             raise BadRequestError("the admin key must be `tml-` and then 1 to 250 ASCII characters without spaces")
         with self._db.write() as session:
             tenant = ensure_tenant(session, "", OPERATORS)
             if same := session.scalar(select(ApiKey).where(ApiKey.sha256 == hash_key(secret))):
                 if same.id != FIRST_KEY_ID:
-                    raise ConflictError(f"TINSMITH_ADMIN_KEY is the secret of {same.id}; give it a new one")
+                    raise ConflictError(f"TINSMITH_ADMIN_KEY has been used before, by {same.id}; give it a new value")
                 return
-            key = ApiKey(id=FIRST_KEY_ID, tenant_id=tenant.id, sha256=hash_key(secret), role=Role.ADMIN)
-            key.expires_at = key.revoked_at = None
-            session.merge(key)
+            if old := session.get(ApiKey, FIRST_KEY_ID):
+                old.id, old.revoked_at = f"key-{secrets.token_hex(8)}", old.revoked_at or time.time()
+                old.name = f"once {FIRST_KEY_ID}"
+                session.flush()
+            session.add(ApiKey(id=FIRST_KEY_ID, tenant_id=tenant.id, sha256=hash_key(secret), role=Role.ADMIN))
             audit.record(session, "", tenant.id, "key.create", FIRST_KEY_ID, role=Role.ADMIN)
 
 

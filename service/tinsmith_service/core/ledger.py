@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, insert, update
+from sqlalchemy import bindparam, delete, insert, select, update
 
 from tinsmith.errors import QuotaExceededError
 from tinsmith_store import usage
 from tinsmith_store.database import Database
 from tinsmith_store.dialects import Now, upsert
 from tinsmith_store.outage import patiently
-from tinsmith_store.settings import Retention
+from tinsmith_store.settings import IdleSettings
 from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.tables import CountedSample, Reservation
 from tinsmith_store.usage import Account, Tokens
@@ -60,8 +60,8 @@ class _Settlement(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, db: Database, retention: Retention) -> None:
-        self._db, self._retention = db, retention
+    def __init__(self, db: Database, idle: IdleSettings) -> None:
+        self._db, self._idle = db, idle
         self._reservations: set[str] = set()
         self._unsettled: list[_Settlement] = []
         self._renewing: asyncio.Task[None] | None = None
@@ -88,7 +88,7 @@ class Ledger:
             self._enqueue(_Settlement(charge, None, None))
 
     def _reserve(self, caller: Caller, charges: Sequence[Charge], direct: Direct) -> list[QuotaExceededError | None]:
-        allowance = Allowance(direct, caller, self._retention)
+        allowance = Allowance(direct, caller, self._idle)
         refusals: list[QuotaExceededError | None] = []
         for charge in charges:
             try:
@@ -97,8 +97,9 @@ class Ledger:
                 refusals.append(error)
             else:
                 charge.reservation = uuid.uuid4().hex
-                _RESERVE.run(direct, id=charge.reservation, tenant_id=caller.tenant_id, tokens=charge.most_tokens)
                 refusals.append(None)
+        rows = ({"id": each.reservation, "tenant_id": caller.tenant_id, "tokens": each.most_tokens} for each in charges)
+        _RESERVE.run_many(direct, (row for row in rows if row["id"]))
         return refusals
 
     def _enqueue(self, settlement: _Settlement) -> None:
@@ -127,15 +128,16 @@ class Ledger:
     def _renew(self, ids: list[str]) -> None:
         for start in range(0, len(ids), BATCH):
             with self._db.write() as session:
-                some = Reservation.id.in_(ids[start : start + BATCH])
-                session.execute(update(Reservation).where(some).values(expires_at=Now() + RESERVATION_SECONDS))
+                # Those that are locked are being settled, and waiting for them could deadlock.
+                some = select(Reservation.id).where(Reservation.id.in_(ids[start : start + BATCH]))
+                free = Reservation.id.in_(some.with_for_update(skip_locked=True).correlate(None))
+                session.execute(update(Reservation).where(free).values(expires_at=Now() + RESERVATION_SECONDS))
 
 
 def _settle(batch: Sequence[_Settlement], direct: Direct) -> None:
     totals: dict[Account, Tokens] = {}
+    _FREE.run_many(direct, ({"reservation": each.charge.reservation} for each in batch if each.charge.reservation))
     for charge, tokens, _ in batch:
-        if charge.reservation:
-            _FREE.run(direct, reservation=charge.reservation)
         if tokens and _COUNT.run(direct, id=charge.id, created_at=time.time()):
             totals[charge.account] = Tokens(*map(sum, zip(tokens, totals.get(charge.account, Tokens()), strict=True)))
     for account in sorted(totals):  # In one order everywhere, so that replicas cannot deadlock.

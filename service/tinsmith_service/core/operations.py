@@ -9,7 +9,6 @@ from tinsmith._wire import show, unpack_tensor
 from tinsmith.errors import (
     BadRequestError,
     NotFoundError,
-    QuotaExceededError,
     RateLimitError,
     RequestCancelledError,
     RequestFailedError,
@@ -20,7 +19,7 @@ from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store import journal, messages
 from tinsmith_store.blobs import INLINE_BYTES, Payload
 from tinsmith_store.journal import Appended, Entry, Standing
-from tinsmith_store.settings import Retention
+from tinsmith_store.settings import IdleSettings
 from tinsmith_store.statement import Direct
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Kind, Model, Run, operation_id
@@ -42,8 +41,8 @@ MAX_WAIT_SECONDS = 60
 
 
 class Operations:
-    def __init__(self, store: Store, models: Models, workers: Workers, wakeups: Wakeups, retention: Retention) -> None:
-        self._db, self._blobs, self._models, self._retention = store.db, store.blobs, models, retention
+    def __init__(self, store: Store, models: Models, workers: Workers, wakeups: Wakeups, idle: IdleSettings) -> None:
+        self._db, self._blobs, self._models, self._idle = store.db, store.blobs, models, idle
         self._workers, self._wakeups, self._statuses = workers, wakeups, Statuses(store.blobs, workers)
 
     async def submit(self, caller: Caller, request: pb.SubmitOperationsRequest) -> pb.SubmitOperationsResponse:
@@ -56,7 +55,7 @@ class Operations:
             entries, held_back = await asyncio.to_thread(self._stow, caller, request, entries)
 
         def append(direct: Direct) -> Appended | None:
-            allowance = Allowance(direct, caller, self._retention)
+            allowance = Allowance(direct, caller, self._idle)
             return journal.append(direct, request.run_id, request.epoch, entries, allowance)
 
         if (appended := await self._db.commit(append, small=size <= SMALL_BYTES)) is None:
@@ -119,16 +118,14 @@ class Operations:
         count, held_back = len(entries), None
         with self._db.direct() as direct:
             known = journal.standings(direct, request.run_id, ids)
-            allowance = Allowance(direct, caller, self._retention)
+            allowance = Allowance(direct, caller, self._idle)
             for index, entry in enumerate(entries):
                 try:
-                    if ids[index] not in known and isinstance(entry.body, Payload):
-                        allowance.take(entry.tokens)
+                    if ids[index] not in known:
+                        entries[index] = journal.metered(entry, allowance)
                 except RateLimitError as error:
                     count, held_back = index, error
                     break
-                except QuotaExceededError as error:
-                    entries[index] = replace(entry, body=error)
         for index, entry in enumerate(entries[:count]):
             if ids[index] not in known and isinstance(entry.body, Payload) and entry.body.inline:
                 entries[index] = replace(entry, body=self._blobs.stow("request", entry.body.inline))

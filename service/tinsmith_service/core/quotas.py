@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from tinsmith.errors import QuotaExceededError, RateLimitError
 from tinsmith_store import usage
 from tinsmith_store.dialects import Now
-from tinsmith_store.settings import Retention
+from tinsmith_store.settings import IdleSettings
 from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.tables import Operation, Reservation, Run, Status, Usage
 
@@ -48,8 +48,8 @@ _OPEN_RUNS = Statement(
 class Allowance:
     """For one transaction. A tenant without quotas costs it no query and no lock."""
 
-    def __init__(self, via: Direct | Session, caller: Caller, retention: Retention) -> None:
-        self._via, self._tenant_id, self._quotas, self._retention = via, caller.tenant_id, caller.quotas, retention
+    def __init__(self, via: Direct | Session, caller: Caller, idle: IdleSettings) -> None:
+        self._via, self._tenant_id, self._quotas, self._idle = via, caller.tenant_id, caller.quotas, idle
         self._counted = False
         self._spent = 0
         """Today, with what is journalled."""
@@ -66,7 +66,7 @@ class Allowance:
             return
         if not limit:
             raise QuotaExceededError("the quota open_runs is 0; ask an operator to raise it", limit=0)
-        wait = max(oldest + self._retention.run_idle_seconds - time.time(), 0) + self._retention.sweep_seconds
+        wait = max(oldest + self._idle.run_idle_seconds - time.time(), 0) + self._idle.sweep_seconds
         raise QuotaExceededError(
             f"the quota open_runs is {limit}, and {count} are open; release or delete one, "
             f"or retry in {wait:.0f} s, when one that stays idle has been released",
@@ -95,7 +95,8 @@ class Allowance:
         daily, queue, weight = self._quotas.tokens_per_day if tokens else None, self._quotas.queued_tokens, tokens or 1
         for name, limit in (("tokens_per_day", daily), ("queued_tokens", queue)):
             if limit is not None and weight > limit:
-                message = f"the quota {name} is {limit}, and this request alone counts {weight}; send less at a time"
+                advice = "send less at a time" if limit else "ask an operator to raise it"
+                message = f"the quota {name} is {limit}, and this request alone counts {weight}; {advice}"
                 raise QuotaExceededError(message, limit=limit)
         if daily is not None and self._spent + tokens > daily:
             wait = DAY - time.time() % DAY

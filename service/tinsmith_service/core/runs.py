@@ -12,7 +12,7 @@ from tinsmith.v1 import runs_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store import journal, messages, usage
 from tinsmith_store.database import Database
-from tinsmith_store.settings import Retention
+from tinsmith_store.settings import IdleSettings
 from tinsmith_store.tables import Checkpoint, Run
 
 from . import audit
@@ -28,8 +28,8 @@ from .validation.training import complete_lora
 
 
 class Runs:
-    def __init__(self, db: Database, models: Models, workers: Workers, retention: Retention) -> None:
-        self._db, self._models, self._workers, self._retention = db, models, workers, retention
+    def __init__(self, db: Database, models: Models, workers: Workers, idle: IdleSettings) -> None:
+        self._db, self._models, self._workers, self._idle = db, models, workers, idle
 
     @threaded
     def create(self, caller: Caller, request: pb.CreateRunRequest) -> pb.CreateRunResponse:
@@ -42,10 +42,11 @@ class Runs:
             if (run := session.scalar(earlier)) is None:
                 run = _continued(session, caller, request) if request.state_path else _fresh(request)
                 self._models.require(session, run.base_model)
-                run.id, run.tenant_id = f"run-{secrets.token_hex(8)}", caller.tenant_id
+                run.id, run.tenant_id, run.key_id = f"run-{secrets.token_hex(8)}", caller.tenant_id, caller.key_id
                 run.request_id = run.writer_id = request.request_id
                 run.request_sha256, run.user_metadata = fingerprint(request), dict(request.user_metadata)
-                Allowance(session, caller, self._retention).open_run(run.id)
+                Allowance(session, caller, self._idle).open_run(run.id)
+                usage.require_storage(session, caller.tenant_id, run.state_bytes or 1)
                 session.add(run)
                 audit.record_own(session, caller, "run.create", run.id, base_model=run.base_model)
                 session.flush()
@@ -62,7 +63,7 @@ class Runs:
             self._models.require(session, run.base_model)
             if run.writer_id != request.request_id:
                 if run.released_at is not None:
-                    Allowance(session, caller, self._retention).open_run(run.id)
+                    Allowance(session, caller, self._idle).open_run(run.id)
                 audit.record_own(session, caller, "run.attach", run.id)
             journal.attach(session, run, request.request_id)
             return pb.AttachRunResponse(run=_describe(session, caller, run), epoch=run.epoch)
@@ -129,6 +130,7 @@ def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -
         lora=source.lora,
         seed=source.seed,
         state_blob=checkpoint.blob,
+        state_bytes=checkpoint.size_bytes,
         state_weights_only=not request.with_optimizer,
     )
 

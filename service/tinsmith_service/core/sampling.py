@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,12 +12,12 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, select, update
 
 from tinsmith._wire import show, unpack_tensor
-from tinsmith.errors import BadRequestError, NotFoundError, TinsmithError, from_proto
+from tinsmith.errors import BadRequestError, NotFoundError, RateLimitError, TinsmithError, from_proto
 from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.database import Database
 from tinsmith_store.dialects import upsert
-from tinsmith_store.settings import Retention
+from tinsmith_store.settings import IdleSettings
 from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.tables import Model, Run, Sampler, weight_version
 from tinsmith_store.usage import Account
@@ -36,6 +37,9 @@ BASE_PREFIX = "base:"
 BRIEF_SAMPLERS = 64
 USE_LAG = 0.1
 """How far `last_used_at` may lag, as a share of the idle time."""
+MAX_LAG_SECONDS = 30
+MAX_OPEN = 50_000
+"""Requests of one tenant on one replica."""
 
 _SAMPLER = Statement(
     select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at)
@@ -64,9 +68,10 @@ class _Admitted(NamedTuple):
 
 
 class Sampling:
-    def __init__(self, db: Database, models: Models, workers: Workers, retention: Retention) -> None:
+    def __init__(self, db: Database, models: Models, workers: Workers, idle: IdleSettings) -> None:
         self._db, self._models, self._workers = db, models, workers
-        self._idle_seconds, self._ledger = retention.sampler_idle_seconds, Ledger(db, retention)
+        self._idle_seconds, self._ledger = idle.sampler_idle_seconds, Ledger(db, idle)
+        self._open: Counter[str] = Counter()
 
     @threaded
     def open(self, caller: Caller, request: pb.OpenSamplerRequest) -> pb.OpenSamplerResponse:
@@ -96,13 +101,15 @@ class Sampling:
         """Start a bundle. A bad request gets an error as its outcome, and the others go on."""
         caller.require_member("sample")
         in_range("the number of requests in a bundle", len(requests), 0, MAX_BUNDLE)
-        verdicts = await self._admit(caller, requests)
-        charges = [verdict.charge for verdict in verdicts if isinstance(verdict, _Admitted)]
-        refusals = iter(await self._ledger.reserve(caller, charges))
-        return [
-            self._start(request, next(refusals) or verdict if isinstance(verdict, _Admitted) else verdict)
-            for request, verdict in zip(requests, verdicts, strict=True)
-        ]
+        room = max(MAX_OPEN - self._open[caller.tenant_id], 0)
+        verdicts = await self._admit(caller, requests[:room])
+        admitted = {index: verdict for index, verdict in enumerate(verdicts) if isinstance(verdict, _Admitted)}
+        refusals = await self._ledger.reserve(caller, [verdict.charge for verdict in admitted.values()])
+        for index, refusal in zip(admitted, refusals, strict=True):
+            verdicts[index] = refusal or admitted[index]
+        crowded = RateLimitError(f"{MAX_OPEN} sample requests are open; retry in 1 s", limit=MAX_OPEN, retry_after=1)
+        verdicts += [crowded] * len(requests[room:])
+        return [self._start(request, verdict) for request, verdict in zip(requests, verdicts, strict=True)]
 
     def waiting_for(self, sample: StartedSample) -> str:
         return self._workers.obstacle(sample.base_model) or f"the worker for {sample.base_model} to generate it"
@@ -111,8 +118,13 @@ class Sampling:
         if isinstance(verdict, TinsmithError):
             return refused(request, verdict)
         task = asyncio.create_task(self._run(verdict))
-        task.add_done_callback(lambda _: self._ledger.close(verdict.charge))
+        self._open[verdict.order.tenant_id] += 1
+        task.add_done_callback(lambda _: self._close(verdict))
         return StartedSample(task, request.sampler_id, verdict.order.model)
+
+    def _close(self, admitted: _Admitted) -> None:
+        self._open[admitted.order.tenant_id] -= 1
+        self._ledger.close(admitted.charge)
 
     async def _run(self, admitted: _Admitted) -> sampling_pb2.SampleOutcome:
         outcome = await dispatch(self._db, self._workers, admitted.order)
@@ -156,7 +168,7 @@ class Sampling:
                 f"or after {self._idle_seconds:g} idle seconds"
             )
         # Noting every use would put another disk write on the hot path. Housekeeping allows for the lag.
-        if time.time() - row.last_used_at > self._idle_seconds * USE_LAG:
+        if time.time() - row.last_used_at > min(self._idle_seconds * USE_LAG, MAX_LAG_SECONDS):
             stale.add(sampler_id)
         return _Source(self._models.require(direct, row.base_model), row.run_id, row.worker_id)
 

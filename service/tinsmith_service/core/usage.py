@@ -8,8 +8,8 @@ from sqlalchemy import func, select
 from tinsmith.errors import BadRequestError
 from tinsmith.v1 import admin_pb2 as pb
 from tinsmith_store.database import Database
-from tinsmith_store.tables import ApiKey, Checkpoint, Run, Tenant, Usage
-from tinsmith_store.usage import HOUR, Tokens, unexpired
+from tinsmith_store.tables import ApiKey, Tenant, Usage
+from tinsmith_store.usage import HOUR, Tokens, stored
 
 from .access import Caller
 from .common import threaded
@@ -39,12 +39,13 @@ class UsageReports:
             )
             for tenant, key_id, *sums in session.execute(tokens):
                 rows[tenant, key_id] |= zip(Tokens._fields, map(int, sums), strict=True)
-            stored = (
-                select(Tenant.name, Checkpoint.key_id, func.sum(Checkpoint.size_bytes))
-                .where(Checkpoint.run_id == Run.id, Run.tenant_id == Tenant.id, in_view, unexpired())
-                .group_by(Tenant.name, Checkpoint.key_id)
+            kept = stored()
+            sizes = (
+                select(Tenant.name, kept.c.key_id, func.sum(kept.c.size_bytes))
+                .where(kept.c.tenant_id == Tenant.id, in_view)
+                .group_by(Tenant.name, kept.c.key_id)
             )
-            for tenant, key_id, size in session.execute(stored):
+            for tenant, key_id, size in session.execute(sizes):
                 rows[tenant, key_id]["stored_bytes"] = int(size)
             names = {key.id: key.name for key in session.scalars(select(ApiKey).join(Tenant).where(in_view))}
         return pb.GetUsageResponse(

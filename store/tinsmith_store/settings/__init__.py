@@ -4,6 +4,7 @@ from .command import server_command
 from .groups import (
     EngineSettings,
     HomeSettings,
+    IdleSettings,
     LeaseSettings,
     ListenSettings,
     LocalClusterSettings,
@@ -18,6 +19,7 @@ from .groups import (
 __all__ = [
     "EngineSettings",
     "HomeSettings",
+    "IdleSettings",
     "LeaseSettings",
     "ListenSettings",
     "LocalClusterSettings",

@@ -53,17 +53,21 @@ class ListenSettings(HostSettings):
 
 
 @dataclass(frozen=True)
-class Retention:
+class IdleSettings:
     sampler_idle_seconds: float = setting(SECONDS, 3600.0, "When an unused, unnamed sampler closes.")
     run_idle_seconds: float = setting(SECONDS, 600.0, "When a run whose client is silent stops counting as open.")
-    result_seconds: float = setting(SECONDS, 24 * 3600.0, "How long an operation's result can be fetched.")
-    journal_seconds: float = setting(SECONDS, 7 * 24 * 3600.0, "How long a finished operation stays known.")
-    # The bound keeps it above the longest lease: a frozen worker is shut out before what it wrote is deleted.
-    blob_grace_seconds: float = setting(Number(300), 600.0, "How long a stored file outlives its last use.")
 
     @property
     def sweep_seconds(self) -> float:
         return min(60, self.sampler_idle_seconds / 2, self.run_idle_seconds / 2)
+
+
+@dataclass(frozen=True)
+class Retention(IdleSettings):
+    result_seconds: float = setting(SECONDS, 24 * 3600.0, "How long an operation's result can be fetched.")
+    journal_seconds: float = setting(SECONDS, 7 * 24 * 3600.0, "How long a finished operation stays known.")
+    # The bound keeps it above the longest lease: a frozen worker is shut out before what it wrote is deleted.
+    blob_grace_seconds: float = setting(Number(300), 600.0, "How long a stored file outlives its last use.")
 
 
 @dataclass(frozen=True)

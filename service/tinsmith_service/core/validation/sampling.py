@@ -11,6 +11,7 @@ from .checks import MAX_NAME, check_token_ids, in_range, refuse_unknown_fields, 
 MAX_BUNDLE = 65_536
 MAX_SAMPLES = 10_000
 MAX_TOP_LOGPROBS = 256
+MAX_STOP_TOKENS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 1 << 25
@@ -61,6 +62,7 @@ def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool
         raise BadRequestError(f"top_k is {params.top_k}; it must be at least 1, or -1 to keep every token")
     if params.logprobs_mode not in pb.LogprobsMode.values():
         raise BadRequestError(f"logprobs_mode is {params.logprobs_mode}; it must be raw or processed")
+    in_range("the number of stop tokens", len(params.stop_tokens), 0, MAX_STOP_TOKENS)
     check_token_ids("stop", np.array(params.stop_tokens, dtype=np.int64), model)
     in_range("the number of stop strings", len(params.stop_strings), 0, MAX_STOP_STRINGS)
     for index, stop in enumerate(params.stop_strings):
