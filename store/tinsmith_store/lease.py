@@ -5,7 +5,7 @@ Every write bears a repeat, since a commit whose reply was lost is tried again.
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -56,8 +56,11 @@ class PlacedElsewhereError(Exception):
 class Lease:
     """Taking a run raises its fencing number, so whatever an earlier holder still writes is refused."""
 
-    def __init__(self, store: Store, run_id: str, worker_id: str) -> None:
-        self._store = store
+    def __init__(
+        self, store: Store, run_id: str, worker_id: str, before_waiting: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """`before_waiting` is called in an outage, to give up what others would have to wait for."""
+        self._store, self._before_waiting = store, before_waiting
         with store.db.write() as session:
             run = session.get(Run, run_id, with_for_update={"key_share": True})
             if run is None or run.deleted_at is not None:
@@ -75,6 +78,8 @@ class Lease:
 
     async def note_outage(self, cause: str) -> None:
         """Tell the client what the run's next operation waits for, unless that is the database itself."""
+        if self._before_waiting:
+            await self._before_waiting()
         with suppress(*STORAGE_ERRORS):
             await self._store.db.call(self._note_delay, f"the service's storage: {cause}")
 

@@ -20,7 +20,7 @@ MAX_PAUSE_SECONDS = 2
 def cause_of(error: BaseException) -> str:
     """In one line, without SQL or paths."""
     cause = error.orig if isinstance(error, exc.DBAPIError) else getattr(error, "strerror", None) or error
-    return str(cause).partition("\n")[0]
+    return str(cause).partition("\n")[0] or type(cause).__name__
 
 
 async def patiently(

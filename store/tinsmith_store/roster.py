@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, exists, func, or_, select, true, union, up
 from sqlalchemy.orm import Session
 
 from .database import Database
-from .dialects import Now
+from .dialects import Now, upsert
 from .tables import Model, Operation, Run, Sampler, Status, Worker, WorkerState
 
 MAX_ATTEMPTS = 3
@@ -44,11 +44,14 @@ def address_of(worker_id: str) -> str:
     return worker_id.rpartition(".")[0]
 
 
-def join(db: Database, address: str, base_model: str, state: WorkerState, lease_seconds: float) -> str:
-    id_ = f"{address}.{secrets.token_hex(2)}"
+def new_id(address: str) -> str:
+    return f"{address}.{secrets.token_hex(4)}"
+
+
+def join(db: Database, worker_id: str, base_model: str, state: WorkerState, lease_seconds: float) -> None:
+    columns = {"id": worker_id, "base_model": base_model, "state": state, "expires_at": Now() + lease_seconds}
     with db.write() as session:
-        session.add(Worker(id=id_, base_model=base_model, state=state, expires_at=Now() + lease_seconds))
-    return id_
+        session.execute(upsert(db.engine.dialect, Worker).values(columns).on_conflict_do_nothing())
 
 
 def renew(db: Database, worker_id: str, state: WorkerState, lease_seconds: float) -> bool:
@@ -63,6 +66,11 @@ def renew(db: Database, worker_id: str, state: WorkerState, lease_seconds: float
 def set_alone(db: Database, worker_id: str, work: str | None) -> None:
     with db.write() as session:
         session.execute(update(Worker).where(Worker.id == worker_id, PRESENT).values(alone=work))
+
+
+def free_runs(db: Database, worker_id: str) -> None:
+    with db.write() as session:
+        _free_runs(session, worker_id)
 
 
 def leave(db: Database, worker_id: str) -> None:
@@ -122,7 +130,11 @@ def runs_to_follow(db: Database, worker_id: str, base_model: str) -> dict[str, t
 
 def _remove(session: Session, worker: Worker, state: WorkerState) -> list[Run]:
     worker.state, worker.expires_at = state, Now()
-    held = select(Run).where(Run.worker_id == worker.id).order_by(Run.id).with_for_update(key_share=True)
+    return _free_runs(session, worker.id)
+
+
+def _free_runs(session: Session, worker_id: str) -> list[Run]:
+    held = select(Run).where(Run.worker_id == worker_id).order_by(Run.id).with_for_update(key_share=True)
     runs = list(session.scalars(held))
     for run in runs:
         run.worker_id, run.fence = None, run.fence + 1

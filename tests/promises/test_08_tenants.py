@@ -7,6 +7,7 @@ import tinsmith
 from tests.support.engines import tokens
 from tests.support.services import ADAM, batch, close, probe, sft_datum, train, wait_for
 from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.tables import Run
 
 
 @pytest.fixture
@@ -79,3 +80,18 @@ def test_a_flood_does_not_hold_up_another_tenant(model, tenants):
     tenants[0].close()
     with pytest.raises(tinsmith.APIConnectionError, match="closed"):
         flood[0].result()
+
+
+@pytest.mark.parametrize("suspect", [0, 1], ids=["the one that waits", "its neighbour"])
+def test_a_run_that_waits_for_storage_holds_up_no_other_even_under_suspicion(service, model, tenants, suspect):
+    runs = [train(tenant.create_lora_training_client(model, rank=4), [0]) for tenant in tenants]
+    with service.store.db.write() as session:
+        run = session.get(Run, runs[suspect].model_id)
+        run.deaths, run.fence = 1, run.fence + 1
+    with service.fault("full-disk"):
+        save = runs[0].save_state("patient")
+        wait_for(lambda: "No space left" in save.waiting_for)
+        sampler = train(runs[1], [1]).save_weights_and_get_sampling_client()
+        assert sampler.compute_logprobs([1, 2]).result()
+        assert not save.done()
+    save.result()

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -10,9 +11,13 @@ from tests.support.rows import add_run, join, row
 from tinsmith.v1 import sampling_pb2
 from tinsmith_service.core.deployment import SampleOrder, WorkerLostError
 from tinsmith_service.core.dispatch import dispatch
+from tinsmith_service.core.housekeeping import Housekeeping
 from tinsmith_store import roster
 from tinsmith_store.lease import Lease, LeaseLostError, PlacedElsewhereError
-from tinsmith_store.tables import Model, Operation, Run, WorkerState
+from tinsmith_store.settings import Retention
+from tinsmith_store.tables import Model, Operation, Run, Worker, WorkerState
+from tinsmith_worker.membership import Membership
+from tinsmith_worker.write_behind import WriteBehind
 
 
 def placed(store, run_id, asker):
@@ -106,3 +111,40 @@ def test_a_sample_fails_only_for_deaths_that_it_caused(store, ends, alone, fails
 
     outcome = asyncio.run(dispatch(store.db, Mortal(), SampleOrder("m", "t", "r", None, b"", b"")))
     assert (tries, "died 3 times" in outcome.error.message) == (alone, fails)
+
+
+def test_housekeeping_reaps_at_the_second_sight_and_deletes_no_blob_before(store):
+    worker, unnamed = join(store), store.blobs.put("snapshot", b"")
+    roster.renew(store.db, worker, WorkerState.READY, -60)
+    housekeeping = Housekeeping(store, Retention(blob_grace_seconds=0))
+    for state, blobs in [(WorkerState.READY, {unnamed}), (WorkerState.DEAD, set())]:
+        housekeeping.sweep()
+        assert (row(store, Worker, worker).state, store.blobs.stored_keys()) == (state, blobs)
+
+
+def test_a_worker_that_could_not_renew_gives_the_others_time(store):
+    async def main():
+        await membership.join()
+        fall_silent(store, first := join(store))
+        await membership.reap(store.db)
+        assert row(store, Worker, first).state == WorkerState.DEAD
+        fall_silent(store, second := join(store))
+        with mock.patch.object(roster, "renew", side_effect=[OSError(), True]):
+            await membership.become(WorkerState.READY)
+        await membership.reap(store.db)
+        assert row(store, Worker, second).state == WorkerState.READY
+
+    membership = Membership(store.db, "m", 60)
+    asyncio.run(main())
+
+
+def test_writes_of_a_run_that_is_lost_in_an_outage_end(store):
+    async def main():
+        writes = WriteBehind(Lease(store, "r", worker := join(store)))
+        writes.add_snapshot(1, mock.Mock())
+        roster.free_runs(store.db, worker)
+        await asyncio.wait_for(writes.flush(), 30)
+
+    with mock.patch.object(store.blobs, "put", side_effect=OSError) as put:
+        asyncio.run(main())
+    assert put.call_count == 1

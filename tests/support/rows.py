@@ -19,7 +19,10 @@ def append(store, entries, run_id="r"):
 
 
 def join(store, model="m", state=WorkerState.READY):
-    return roster.join(store.db, roster.new_address(), model, state, 60)
+    id_ = roster.new_id(roster.new_address())
+    for _ in range(2):  # As after a lost reply.
+        roster.join(store.db, id_, model, state, 60)
+    return id_
 
 
 def row(store, table, key):

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from tinsmith.errors import InternalServerError
@@ -54,7 +55,7 @@ class Host:
 class RunDriver:
     def __init__(self, host: Host, run_id: str, worker_id: str) -> None:
         self._host, self._run_id = host, run_id
-        self._doorbell = asyncio.Event()
+        self._doorbell, self._gate = asyncio.Event(), AsyncExitStack()
         self.lease: Lease | None = None
         self._held: HeldState | None = None
         self.task = asyncio.create_task(self._run(worker_id))
@@ -80,7 +81,8 @@ class RunDriver:
     async def _run(self, worker_id: str) -> bool:
         host = self._host
         try:
-            self.lease = await patiently(lambda: host.store.db.call(Lease, host.store, self._run_id, worker_id))
+            take = partial(Lease, host.store, self._run_id, worker_id, before_waiting=self._gate.aclose)
+            self.lease = await patiently(lambda: host.store.db.call(take))
         except LeaseLostError:
             return False
         except PlacedElsewhereError as placed:
@@ -95,7 +97,7 @@ class RunDriver:
 
     async def _hold(self, lease: Lease) -> None:
         host, suspicion = self._host, Suspicion(lease.run)
-        self._held = HeldState(host.store, lease, host.thread, lambda: host.isolation.training(suspicion.of_replay()))
+        self._held = HeldState(host.store, lease, host.thread, lambda: self._in_gate(suspicion.of_replay()))
         try:
             await self._follow(lease, self._held, suspicion)
             await lease.patiently(lease.release)
@@ -138,7 +140,7 @@ class RunDriver:
             step, suspect = _next_step(backlog), None
             if suspicion.active:
                 step, suspect = step[:1], await self._judge(lease, step, suspicion)
-            async with host.isolation.training(suspect):
+            async with self._in_gate(suspect):
                 started = time.monotonic()
                 count = await executor.execute(step)
                 held.advance(step[count - 1].position, executor.state, time.monotonic() - started)
@@ -154,6 +156,13 @@ class RunDriver:
                 await self._read(lease, held, backlog)
             if backlog:
                 await asyncio.sleep(0)  # A row of small operations may never wait for anything.
+
+    @asynccontextmanager
+    async def _in_gate(self, suspect: str | None) -> AsyncIterator[None]:
+        """Work that has to wait for storage leaves the gate early, or one run's wait would stop the whole worker."""
+        async with self._gate:
+            await self._gate.enter_async_context(self._host.isolation.training(suspect))
+            yield
 
     async def _judge(self, lease: Lease, step: Sequence[Operation], suspicion: Suspicion) -> str | None:
         suspect = suspicion.of_first(step)

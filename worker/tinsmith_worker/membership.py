@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from sqlalchemy import ColumnElement, true
 
@@ -27,17 +28,17 @@ class Membership:
 
         In a cluster `db` is a connection of its own, so that a renewal never queues behind other work.
         """
-        self._db, self.model, self._lease_seconds = db, model, lease_seconds
+        self._db, self.model = db, model
+        self._sole, self._seconds = lease_seconds is None, lease_seconds or FOR_GOOD
         self.address, self.state = roster.new_address(), WorkerState.LOADING
         self._renewed_at = self._wary_until = time.monotonic()
         self._writing = asyncio.Lock()
 
     async def join(self) -> None:
-        lease_seconds = self._lease_seconds or FOR_GOOD
-        self.id = await patiently(
-            lambda: self._db.call(roster.join, self._db, self.address, self.model, self.state, lease_seconds)
-        )
-        if self._lease_seconds is None:
+        id_ = roster.new_id(self.address)
+        await patiently(lambda: self._db.call(roster.join, self._db, id_, self.model, self.state, self._seconds))
+        self.id, self._renewed_at = id_, time.monotonic()
+        if self._sole:
             await patiently(lambda: self._declare_dead(self._db, true()))
 
     async def become(self, state: WorkerState) -> None:
@@ -47,15 +48,15 @@ class Membership:
     async def keep(self, on_lost: Callable[[], None]) -> None:
         """Runs until cancelled. It is on the event loop, so the lease also lapses if that hangs."""
         while True:
-            await asyncio.sleep((self._lease_seconds or FOR_GOOD) / RENEWALS)
+            await asyncio.sleep(self._seconds / RENEWALS)
             if not await self._renew():
                 logger.warning("this worker was silent past its lease and has lost its runs; it joins again")
                 on_lost()
                 await self.join()
 
     async def reap(self, db: Database) -> None:
-        now = time.monotonic()
-        if self._lease_seconds and now >= self._wary_until and now - self._renewed_at < self._lease_seconds:
+        """This may wait for locks, so `db` must not be the lease's connection."""
+        if not self._sole and not self._is_late() and time.monotonic() >= self._wary_until:
             await self._declare_dead(db, roster.silent_for(0))
 
     async def set_alone(self, work: str | None) -> None:
@@ -70,11 +71,16 @@ class Membership:
             logger.warning("worker %s is dead, and its runs will be restored", id_)
 
     async def _renew(self) -> bool:
-        lease_seconds = self._lease_seconds or FOR_GOOD
-        alive = await patiently(lambda: self._db.call(roster.renew, self._db, self.id, self.state, lease_seconds))
-        now = time.monotonic()
-        if now - self._renewed_at > lease_seconds * (1 - 1 / RENEWALS):
-            # What silenced this worker, such as a database restart, may have silenced all. They get time to renew.
-            self._wary_until = now + lease_seconds
-        self._renewed_at = now
+        renew = partial(self._db.call, roster.renew, self._db, self.id, self.state, self._seconds)
+        alive = await patiently(renew, self._be_wary)
+        if self._is_late():
+            await self._be_wary()
+        self._renewed_at = time.monotonic()
         return alive
+
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._renewed_at > 2 * self._seconds / RENEWALS
+
+    async def _be_wary(self, _: str = "") -> None:
+        """What silenced this worker, such as a database restart, may have silenced all. They get time to renew."""
+        self._wary_until = time.monotonic() + self._seconds

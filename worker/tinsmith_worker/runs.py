@@ -5,6 +5,7 @@ import logging
 from functools import partial
 
 from tinsmith_store import roster
+from tinsmith_store.outage import patiently
 
 from .driver import Host, RunDriver
 from .engine import Adapter
@@ -43,8 +44,7 @@ class Runs:
             self.drop(run_id)
 
     def unstored_weights(self, run_id: str, version: str) -> Adapter | None:
-        """If there are none yet, a replay is on its way to them."""
-        self.wake(run_id)
+        """If there are none yet, some worker's sweep starts the replay that leads to them."""
         return self._drivers[run_id].unstored_weights(version) if run_id in self._drivers else None
 
     async def sweep(self) -> None:
@@ -63,6 +63,8 @@ class Runs:
         self._handing_over = True
         drivers, self._drivers = self._drivers, {}
         await asyncio.gather(*(driver.hand_over() for driver in drivers.values()))
+        db = self._host.store.db  # Some may have been placed here, or fenced, without a driver knowing.
+        await patiently(lambda: db.call(roster.free_runs, db, self._membership.id))
 
     def _ended(self, run_id: str, driver: RunDriver, task: asyncio.Task[bool]) -> None:
         if self._drivers.get(run_id) is not driver:

@@ -55,6 +55,8 @@ class WriteBehind:
     async def _write_all(self) -> None:
         while self.samplers or self._snapshot:
             try:
+                if self._outage:  # Or a run that is long gone would keep its tensors until storage is back.
+                    await asyncio.to_thread(self._lease.current_run)
                 await self._write_one()
             except LeaseLostError:
                 self.samplers, self._snapshot = {}, None

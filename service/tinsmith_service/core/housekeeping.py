@@ -33,15 +33,23 @@ class Housekeeping:
     def __init__(self, store: Store, retention: Retention) -> None:
         self._store, self._retention = store, retention
         self._unnamed_since: dict[str, float] = {}
+        self._silent: set[str] = set()
 
     def sweep(self) -> None:
-        # First, so that a frozen worker is shut out before a blob that it has yet to name is deleted.
-        roster.reap(self._store.db, roster.silent_for(SILENCE_SECONDS))
+        self._reap()
         for statement in (*self._expiries(), *self._journal_cleaning()):
             with self._store.db.write() as session:
                 session.execute(statement, execution_options={"synchronize_session": False})
-        self._delete_unnamed_blobs()
+        if not self._silent:  # A frozen worker must be shut out before a blob that it has yet to name is deleted.
+            self._delete_unnamed_blobs()
         self._store.blobs.drop_unfinished(UPLOAD_SECONDS)
+
+    def _reap(self) -> None:
+        """Only at the second sight, since just after a database outage every worker is silent."""
+        silent = roster.silent_for(SILENCE_SECONDS)
+        roster.reap(self._store.db, silent & Worker.id.in_(self._silent))
+        with self._store.db.read() as session:
+            self._silent = set(session.scalars(select(Worker.id).where(roster.PRESENT, silent)))
 
     def _expiries(self) -> list[Executable]:
         now, retention = time.time(), self._retention

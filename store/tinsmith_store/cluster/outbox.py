@@ -34,17 +34,17 @@ class Outbox:
 
     def _run(self) -> None:
         while True:
-            taken = [self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))]
-            by_address: dict[str, list[messages.Message]] = defaultdict(list)
-            for _, address, message in taken:
-                by_address[address].append(message)
-            deadline, count = taken[-1][0], len(taken)
-            for address, batch in by_address.items():
-                for frames in _pieces(batch):
-                    self._try_until(deadline, address, frames)
-            del taken, by_address, batch, frames, message  # They may be large, and the next wait long.
-            for _ in range(count):
-                self._waiting.task_done()
+            self._send_all([self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))])
+
+    def _send_all(self, taken: list[tuple[float, str, messages.Message]]) -> None:
+        by_address: dict[str, list[messages.Message]] = defaultdict(list)
+        for _, address, message in taken:
+            by_address[address].append(message)
+        for address, batch in by_address.items():
+            for frames in _pieces(batch):
+                self._try_until(taken[-1][0], address, frames)
+        for _ in taken:
+            self._waiting.task_done()
 
     def _try_until(self, deadline: float, address: str, frames: bytes) -> None:
         while not self._failing or time.monotonic() < deadline:

@@ -11,6 +11,7 @@ from celery import Celery
 
 from .. import messages
 from .outbox import Outbox
+from .replies import OPTIONS
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +25,7 @@ _CONFIG = {
     # timeout would add nothing to the journal, and a bound on prefetch would only delay the next message.
     "task_acks_late": False,
     "worker_prefetch_multiplier": 0,
-    "broker_transport_options": {
-        "ack_emulation": False,
-        "socket_timeout": 5,
-        "socket_connect_timeout": 2,
-        "socket_keepalive": True,
-        "max_retries": 0,
-    },
+    "broker_transport_options": {"ack_emulation": False, "max_retries": 0, **OPTIONS},
     # A consumer gives up after 100 tries by default. A sender's retries are the outbox's business.
     "broker_connection_max_retries": None,
     "broker_connection_retry_on_startup": True,

@@ -5,6 +5,7 @@ Outcomes are not published, since Redis drops a subscriber to whom it owes more 
 
 import asyncio
 import logging
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -23,7 +24,16 @@ KEEP_SECONDS = 60
 WAIT_SECONDS = 2
 RETRY_SECONDS = 0.25
 
-OPTIONS: Any = {"socket_timeout": 10, "socket_connect_timeout": 2, "socket_keepalive": True}
+# A blocking pop sends nothing while it waits, so by default a host that vanished would be missed for two hours.
+_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 25_000}
+OPTIONS: Any = {
+    "socket_timeout": 10,
+    "socket_connect_timeout": 2,
+    "socket_keepalive": True,
+    "socket_keepalive_options": {
+        getattr(socket, name): value for name, value in _PROBES.items() if hasattr(socket, name)
+    },
+}
 
 
 def to_apis(redis_url: str) -> Outbox:
@@ -56,8 +66,8 @@ async def listen(
             await subscription.subscribe(CHANNEL)
             while True:
                 if (event := await subscription.get_message(timeout=WAIT_SECONDS)) is None:
-                    await subscription.ping()  # A connection that only listens would never find out that it is dead.
-                elif event["type"] == "subscribe":
+                    continue
+                if event["type"] == "subscribe":
                     on_gap()
                 elif event["type"] == "message":
                     hand_over(event["data"])
