@@ -1,5 +1,6 @@
 import grpc
 import pytest
+import redis
 from sqlalchemy import select
 
 import tinsmith
@@ -8,6 +9,7 @@ from tests.support.rows import row
 from tests.support.services import Service, batch, probe, probe_sampler, train, wait_for
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.core.housekeeping import Housekeeping
+from tinsmith_store.cluster.queues import queue_of
 from tinsmith_store.settings import Retention
 from tinsmith_store.tables import Checkpoint, Operation, Run, Sampler
 
@@ -110,3 +112,12 @@ def test_a_journal_is_forgotten_only_behind_its_snapshot_and_a_late_retry_is_sti
     with pytest.raises(grpc.RpcError, match="out of order"):
         ask("SubmitOperations", epoch=1, operations=[{"sequence": 2, "optim_step": {}}])
     assert probe(trainer) == probe(train(new_run(), [0, 1]))
+
+
+@pytest.mark.parametrize("mode", ["cluster"], indirect=True)
+def test_beat_drops_the_queues_of_workers_that_are_gone(service):
+    dead = queue_of("host-1-0123abcd")
+    with redis.Redis.from_url(service.environment["TINSMITH_REDIS_URL"]) as client:
+        client.rpush(dead, "a message")
+        wait_for(lambda: not client.exists(dead))
+        assert client.keys(f"*{queue_of('*')}-{service.worker().pid}-*")
