@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -21,6 +22,8 @@ from .home import advertised
 logger = logging.getLogger(__name__)
 
 BLOB_THREADS = 24
+SWITCH_SECONDS = 0.0005
+"""While a thread checks a large request, the event loop waits this long for the GIL after each system call."""
 
 OnChange = Callable[[], Awaitable[None]]
 Job = Callable[[OnChange], Coroutine[Any, Any, None]]
@@ -29,6 +32,7 @@ Job = Callable[[OnChange], Coroutine[Any, Any, None]]
 
 async def serve(core: Core, listen: ListenSettings, jobs: Sequence[Job], home: Path | None = None) -> None:
     gc.freeze()  # Or each full collection would stall calls to look through all that was imported.
+    sys.setswitchinterval(SWITCH_SECONDS)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.set_default_executor(ThreadPoolExecutor(BLOB_THREADS, "blobs"))
     for signum in (signal.SIGINT, signal.SIGTERM):
