@@ -1,6 +1,5 @@
 """From bytes to a request. Two bytes can stand for a message that takes a hundred, so large ones are counted first."""
 
-import asyncio
 import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -8,6 +7,8 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from tinsmith.errors import BadRequestError
+
+from ..core.common import sized
 
 M = TypeVar("M", bound=Message)
 
@@ -24,7 +25,7 @@ async def decode(kind: type[M], data: bytes, limit: int) -> M:
         raise BadRequestError(f"the {kind.DESCRIPTOR.name} takes {len(data)} bytes; the limit is {limit}")
     try:
         if len(data) > PLAIN_BYTES:
-            await asyncio.to_thread(_require_few_fields, kind.DESCRIPTOR, data)
+            await sized(len(data), lambda: _require_few_fields(kind.DESCRIPTOR, data))
         return kind.FromString(data)
     except (DecodeError, LookupError):
         raise BadRequestError(f"the request is no {kind.DESCRIPTOR.full_name}") from None
