@@ -32,11 +32,17 @@ def interpreted() -> Iterator[None]:
     def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
         return twin(helper.fn).rewrite()(*args, **kwargs)
 
+    def patch_tensor(tensor: Any, scope: Any, stock: Any = interpreter._patch_lang_tensor) -> None:
+        stock(tensor, scope)
+        # Triton 3.6 calls `int` on an array of one element, which numpy refuses from 2.4 on.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     # The overflow checks only feed assertions that are off, and are slow.
     options = interpreter.InterpreterOptions(sanitize_overflow=False)
     with (
         patch.object(JITFunction, "run", launch),
         patch.object(JITFunction, "__call__", call),
+        patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         patch.object(interpreter.interpreter_builder, "options", options),
     ):
         yield
