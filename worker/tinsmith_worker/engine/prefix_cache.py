@@ -77,7 +77,7 @@ class PrefixCache:
 
     def reuse(self, lease: Lease, tokens: np.ndarray) -> None:
         """Grow the lease along `tokens` for as long as they are cached."""
-        if len(lease) == lease.shared:
+        if len(lease.slots) == lease.shared:
             lease.slots = np.concatenate([lease.slots, *self._descend(lease, tokens)])
 
     def extend(self, lease: Lease, tokens: np.ndarray, share: int) -> bool:
@@ -86,11 +86,13 @@ class PrefixCache:
         New slots among the first `share` enter the tree at once. The caller must fill them in its next
         pass, in which other sequences may already read them.
         """
-        self.reuse(lease, tokens[:share])
-        if len(tokens) - len(lease) > self.available:
+        if len(lease.slots) < share:
+            self.reuse(lease, tokens[:share])
+        held = len(lease.slots)
+        if len(tokens) - held > self.available:
             return False
-        publish = len(lease) == lease.shared
-        lease.slots = np.concatenate([lease.slots, self._allocate(len(tokens) - len(lease))])
+        publish = held == lease.shared
+        lease.slots = np.concatenate([lease.slots, self._allocate(len(tokens) - held)])
         if publish:
             self._attach(lease, tokens[:share])
         return True
@@ -154,10 +156,11 @@ class PrefixCache:
         node.users += 1
 
     def _allocate(self, count: int) -> np.ndarray:
+        """A view, which the next release overwrites."""
         while self._free_count < count:
             self._evict(next(iter(self._unused)))
         self._free_count -= count
-        return self._free[self._free_count : self._free_count + count][::-1].copy()
+        return self._free[self._free_count : self._free_count + count][::-1]
 
     def _release(self, slots: np.ndarray) -> None:
         self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]

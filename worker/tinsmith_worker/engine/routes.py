@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 import torch.nn.functional as F
@@ -23,11 +25,9 @@ class Route:
 
 def merge_routes(spans: Sequence[tuple[int, Adapter | None]]) -> list[Route]:
     """Routes for consecutive `(row count, adapter)` spans, with equal neighbours joined."""
-    routes: list[Route] = []
-    end = 0
-    for count, adapter in spans:
-        start = routes.pop().start if routes and routes[-1].adapter is adapter else end
-        end += count
+    routes, end = [], 0
+    for adapter, own in groupby(spans, itemgetter(1)):
+        start, end = end, end + sum(map(itemgetter(0), own))
         routes.append(Route(start, end, adapter))
     return routes
 

@@ -17,10 +17,8 @@ class _Shares:
     """How many samples each tenant and each lane has running."""
 
     def __init__(self, running: Iterable[Sample]) -> None:
-        self.tenants: Counter[str] = Counter()
-        self.lanes: Counter[Lane] = Counter()
-        for sample in running:
-            self.add(sample.lane, 1)
+        lanes = [sample.lane for sample in running]
+        self.tenants, self.lanes = Counter(tenant for tenant, _ in lanes), Counter(lanes)
 
     def add(self, lane: Lane, count: int) -> None:
         self.tenants[lane[0]] += count

@@ -45,6 +45,7 @@ class Sample:
 
     def __init__(self, job: SampleJob, results: Results, index: int = 0) -> None:
         self.job, self.results, self.index = job, results, index
+        self.lane = job.tenant, job.version
         self.tokens = job.prompt
         self.scores = Scores()
         self.next_row = len(job.prompt) - 1 - (job.options.scored_prompt_tokens if index == 0 else 0)
@@ -63,10 +64,6 @@ class Sample:
         return np.random.default_rng(np.random.SeedSequence(self.job.options.seed, spawn_key=(self.index,)))
 
     @property
-    def lane(self) -> tuple[str, str]:
-        return self.job.tenant, self.job.version
-
-    @property
     def finished(self) -> bool:
         scored = self.next_row >= len(self.job.prompt) - 1
         return scored and (self.stopped or len(self.scores.logprobs) == self.job.options.max_tokens)
@@ -81,7 +78,7 @@ class Sample:
 
     def append(self, token: int, eos: set[int], decode: Callable[[list[int]], str]) -> None:
         options = self.job.options
-        self.tokens = np.append(self.tokens, token)
+        self.tokens = np.concatenate([self.tokens, [token]])
         self.stopped = (
             token in options.stop_tokens or (options.stop_at_eos and token in eos) or self._has_stop_string(decode)
         )

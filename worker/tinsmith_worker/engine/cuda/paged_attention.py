@@ -23,12 +23,14 @@ def span_tables(spans: Sequence[Span], rows: int = 0) -> list[np.ndarray]:
 
     Rows are added up to `rows`. They write no slot and, being at position -1, read none.
     """
-    counts, lengths = np.array([span.rows for span in spans]), np.array([len(span.slots) for span in spans])
-    lines = np.stack([counts.cumsum() - counts, counts, [s.start for s in spans], lengths.cumsum() - lengths], axis=1)
-    idle = np.arange(counts.sum(), rows)
-    targets = np.concatenate([*(span.slots[span.start :] for span in spans), np.full(len(idle), -1)])
-    lines = np.concatenate([lines, idle[:, None] * [1, 0, 0, 0] + [0, 1, -1, 0]])
-    return [targets, lines, np.concatenate([span.slots for span in spans])]
+    lines, row, first_slot = [], 0, 0
+    for span in spans:
+        lines += [row, count := span.rows, span.start, first_slot]
+        row, first_slot = row + count, first_slot + len(span.slots)
+    for idle in range(row, rows):
+        lines += [idle, 1, -1, 0]
+    targets = np.concatenate([*(span.slots[span.start :] for span in spans), np.full(max(0, rows - row), -1)])
+    return [targets, np.array(lines).reshape(-1, 4), np.concatenate([span.slots for span in spans])]
 
 
 class PagedAttention:
