@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from transformers import GptOssConfig
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
@@ -12,6 +14,8 @@ from tinsmith_worker.engine.attention import LayerRules
 from tinsmith_worker.engine.cuda import parity
 from tinsmith_worker.engine.cuda.adamw import fused_update
 from tinsmith_worker.engine.cuda.experts import grouped_experts
+from tinsmith_worker.engine.cuda.gate import fused_gate
+from tinsmith_worker.engine.cuda.linear import JointLinear
 from tinsmith_worker.engine.cuda.lora import FEW_ROWS, GroupedLora
 from tinsmith_worker.engine.cuda.norms import fused_norm
 from tinsmith_worker.engine.cuda.paged_attention import PagedAttention
@@ -19,6 +23,8 @@ from tinsmith_worker.engine.cuda.parity import AttentionShape, Inputs
 from tinsmith_worker.engine.cuda.rotary import fused_rotation
 from tinsmith_worker.engine.cuda.tree_attention import FusedTreeAttention
 from tinsmith_worker.engine.experts import LoraExperts
+from tinsmith_worker.engine.frozen import FrozenWeight
+from tinsmith_worker.engine.lora import LoraLinear
 from tinsmith_worker.engine.routes import Router
 
 # No size is a multiple of a block, and the head comes after a site that some adapters lack.
@@ -46,6 +52,19 @@ def lora(rows: int, make: Inputs) -> float:
     return parity.check_lora(GroupedLora, SITES, make, rows)
 
 
+def siblings(make: Inputs, inputs: int, *sizes: int) -> list[LoraLinear]:
+    """The second has a bias."""
+    router = Router()
+    weights = [
+        FrozenWeight(make.normal(n, inputs) / 16, make.normal(n) if i == 1 else None) for i, n in enumerate(sizes)
+    ]
+    return [LoraLinear(str(number), weight, router) for number, weight in enumerate(weights)]
+
+
+def joint_linear(rows: int, sizes: tuple[int, ...], make: Inputs) -> float:
+    return parity.check_joint_linear(JointLinear, GroupedLora, siblings(make, *sizes), make, rows)
+
+
 def expert_layer(make: Inputs, hidden: int = 72, intermediate: int = 40) -> LoraExperts:
     """With biases, and weights that are stored transposed."""
     stock = GptOssExperts(GptOssConfig(hidden_size=hidden, intermediate_size=intermediate, num_local_experts=4))
@@ -58,8 +77,8 @@ def experts(make: Inputs) -> float:
     return parity.check_experts(grouped_experts, GroupedLora, expert_layer(make), make)
 
 
-def rms_norm(make: Inputs) -> float:
-    stock = Qwen3RMSNorm(40).requires_grad_(False)
+def rms_norm(kind: Any, make: Inputs) -> float:
+    stock = kind(40).requires_grad_(False)
     stock.weight.data = make.normal(40)
     fused = fused_norm(stock)
     assert fused is not None
@@ -74,7 +93,9 @@ def rotary(make: Inputs) -> float:
 
 
 CASES: dict[str, Callable[[Inputs], float]] = {
-    "rms_norm": rms_norm,
+    "rms_norm": partial(rms_norm, Qwen3RMSNorm),
+    "rms_norm shifted": partial(rms_norm, Gemma3RMSNorm),
+    "mlp_gate": partial(parity.check_gate, fused_gate),
     "rotary": rotary,
     "tree_attention plain": partial(tree, plain_shape),
     "tree_attention odd": partial(tree, odd_shape),
@@ -82,6 +103,8 @@ CASES: dict[str, Callable[[Inputs], float]] = {
     "paged_attention odd": partial(paged, odd_shape),
     "grouped_lora few rows": partial(lora, 40),
     "grouped_lora many rows": partial(lora, FEW_ROWS + 8),
+    "joint_linear one": partial(joint_linear, 40, (40, 70)),
+    "joint_linear three": partial(joint_linear, 23, (150, 70, 24, 33)),
     "grouped_experts": experts,
     "adamw": partial(parity.check_adamw, fused_update),
 }

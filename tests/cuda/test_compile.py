@@ -18,14 +18,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from benchmarks.gpu.parity import CASES, expert_layer
+from benchmarks.gpu.parity import CASES, expert_layer, siblings
 from tinsmith_worker.engine import EngineError, LoraSpec
 from tinsmith_worker.engine.adapter import Site
 from tinsmith_worker.engine.attention import LayerRules
 from tinsmith_worker.engine.cached_attention import KvCache, Span
 from tinsmith_worker.engine.cuda.adamw import fused_update
 from tinsmith_worker.engine.cuda.experts import grouped_experts
+from tinsmith_worker.engine.cuda.gate import fused_gate
+from tinsmith_worker.engine.cuda.linear import JointLinear
 from tinsmith_worker.engine.cuda.lora import GroupedLora
+from tinsmith_worker.engine.cuda.norms import FusedNorm
 from tinsmith_worker.engine.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.cuda.parity import AttentionShape, Inputs
 from tinsmith_worker.engine.cuda.rotary import fused_rotation
@@ -84,6 +87,22 @@ def adapt(make, rows, inputs=4096, outputs=12288, rank=16):
     update.backward(x, saved, y, x)
 
 
+@torch.no_grad()
+def project(make, rows, inputs=4096, sizes=(4096, 1024, 1024), rank=16):
+    layers = siblings(make, inputs, *sizes)
+    sites = [Site(layer.site, "attn", inputs, size) for layer, size in zip(layers, sizes, strict=True)]
+    lora = GroupedLora(sites, CPU)
+    joint = JointLinear(layers, lora)
+    joint._early = True  # As on an H100.
+    with layers[0].router.use(lora([Route(0, rows, make.adapter(LoraSpec(rank), sites, 1))])):
+        joint.forward(0, make.normal(rows, inputs))
+
+
+def normalize_and_gate(make, rows, size=4096):
+    x = FusedNorm(make.normal(size), 1e-6, 0.0)(make.normal(rows, size).requires_grad_())
+    fused_gate(x, x).backward(x)
+
+
 def rotate(shape, make, length=100):
     q, k, _ = (x[None].transpose(1, 2).requires_grad_() for x in make.qkv(length, shape))
     return fused_rotation(apply_rotary_pos_emb, shape.k_size)(q, k, *make.normal(2, 1, length, shape.k_size))
@@ -108,9 +127,11 @@ def test_every_kernel_compiles_for_an_h100_and_fits_shared_memory():
         adapt(make, 300, outputs=1024)
         rotate(QWEN3_8B, make)
         optimize(make)
+        project(make, 32)
+        normalize_and_gate(make, 100)
         mix(make, 4, 256, 128)
     one_each = {name: entry for (name, _), entry in found.items()}
-    assert len(one_each) == 14
+    assert len(one_each) == 19
     for kernel in compiled(one_each):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
@@ -122,6 +143,9 @@ def test_a_new_batch_size_compiles_nothing():
     def work(extra):
         train(QWEN3_8B, make, 1 + extra)
         rotate(QWEN3_8B, make, 1 + extra)
+        normalize_and_gate(make, 1 + extra)
+        for rows in (1 + extra % 32, 33 + extra % 32):
+            project(make, rows, 256, (256, 64), rank=1 + extra)
         for lengths in ([1], [1] * (9 + extra), [1, 2 + extra]):
             sample(QWEN3_8B, make, *lengths)
         for rows in (1 + extra, 257 + extra):

@@ -42,8 +42,8 @@ def plain(device):
 @pytest.fixture
 def quick_load(monkeypatch):
     """Leaves out the slowest checks, which `fast` runs. Those against the stock logits stay."""
-    for check in ("check_lora", "check_paged_attention", "check_tree_attention", "check_experts"):
-        monkeypatch.setattr(parity, check, lambda *_: 0.0)
+    for check in ("lora", "joint_linear", "paged_attention", "tree_attention", "experts"):
+        monkeypatch.setattr(parity, f"check_{check}", lambda *_: 0.0)
     monkeypatch.setattr(install.Installer, "_check_replay", lambda *_: None)
 
 
@@ -118,7 +118,7 @@ def test_a_capture_that_fails_in_service_costs_only_the_graphs(device, plain, mo
 @pytest.mark.usefixtures("quick_load")
 def test_experts_decode_in_a_graph_and_train_in_the_loop(device):
     engine = engine_with(PIECES, device, "gpt_oss")  # Which also has sinks, a window and its own rotation.
-    assert set(engine.pieces.inactive) == {"rotary"}
+    assert set(engine.pieces.inactive) == {"mlp_gate", "rotary"}
     outcomes = []
     for own in (engine, engine_with((), device, "gpt_oss")):
         learner = random_learner(own, size=0.1)

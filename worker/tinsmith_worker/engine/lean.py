@@ -35,9 +35,19 @@ def recipe_of(x: Tensor) -> Recipe:
     return Recipe(Tensor.detach, [x])
 
 
+class GatedMlp(NamedTuple):
+    """The forward of Llama's MLP."""
+
+    module: Any
+    gate: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Any:
+        return self.module.down_proj(self.gate(self.module.gate_proj(x), self.module.up_proj(x)))
+
+
 def make_lean(module: Any) -> None:
     if has_forward_of(module, LlamaMLP) and not list(getattr(module.act_fn, "parameters", list)()):
-        module.forward = partial(_mlp_forward, module)
+        module.forward = GatedMlp(module, partial(_lean_gate, module.act_fn))
 
 
 def has_forward_of(module: nn.Module, known: type[nn.Module]) -> bool:
@@ -46,12 +56,11 @@ def has_forward_of(module: nn.Module, known: type[nn.Module]) -> bool:
     return all(getattr(own, part, None) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
 
 
-def _mlp_forward(module: Any, x: Tensor) -> Any:
-    gate, up, activation = module.gate_proj(x), module.up_proj(x), module.act_fn
+def _lean_gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     if not (gate.requires_grad or up.requires_grad):
-        return module.down_proj(_gated(activation, gate, up))
+        return _gated(activation, gate, up)
     hidden = _Gate.apply(activation, gate, up)  # type: ignore[no-untyped-call]
-    return module.down_proj(with_recipe(hidden, partial(_gated, activation), gate, up))
+    return with_recipe(hidden, partial(_gated, activation), gate, up)
 
 
 def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:

@@ -14,10 +14,12 @@ logger = logging.getLogger(__name__)
 
 PIECES = (
     "rms_norm",
+    "mlp_gate",
     "rotary",
     "tree_attention",
     "paged_attention",
     "grouped_lora",
+    "joint_linear",
     "grouped_experts",
     "decode_graphs",
     "adamw",

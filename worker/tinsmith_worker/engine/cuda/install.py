@@ -15,13 +15,16 @@ from ..backends import Backend, PackedBackend
 from ..cached_attention import KvCache, Span
 from ..errors import EngineError
 from ..experts import LoraExperts
+from ..lean import GatedMlp
 from ..model import AdaptedModel
 from ..pieces import Pieces, Probe, Unsuited
 from ..rotation import forward_with, stock_rotation
 from . import parity
 from .adamw import fused_update
 from .experts import grouped_experts
+from .gate import fused_gate, is_silu
 from .graphs import DecodeGraphs
+from .linear import MAX_ROWS, JointLinear, sibling_groups
 from .lora import FEW_ROWS, GroupedLora
 from .norms import fused_norm, is_norm
 from .paged_attention import PagedAttention
@@ -48,6 +51,17 @@ class Installer:
             if fused:
                 parity.check_norm(fused, module, self._inputs)
                 self._set(module, "forward", fused)
+        self.probe.check_packing(self.model, backend)
+
+    def mlp_gate(self) -> None:
+        backend = self._packed
+        forwards = (module.forward for module in self.model.stock.modules())
+        mlps = [own for own in forwards if isinstance(own, GatedMlp) and is_silu(own.module.act_fn)]
+        if not mlps:
+            raise Unsuited("the model has no MLP with a SiLU gate")
+        parity.check_gate(fused_gate, self._inputs)
+        for mlp in mlps:
+            self._set(mlp.module, "forward", mlp._replace(gate=fused_gate))
         self.probe.check_packing(self.model, backend)
 
     def rotary(self) -> None:
@@ -81,6 +95,21 @@ class Installer:
         for rows in (24, FEW_ROWS + 8):
             parity.check_lora(GroupedLora, sites, self._inputs, rows)
         self._set(self.model.router, "prepare", GroupedLora(self.model.sites, self.model.device))
+        self.probe.check_packing(self.model, backend)
+
+    def joint_linear(self) -> None:
+        backend, lora = self._packed, self.model.router.prepare
+        if not (groups := sibling_groups(self.model.stock, self._attention_shapes)):
+            raise Unsuited("the model's weights are stored transposed")
+        if not isinstance(lora, GroupedLora):
+            raise EngineError("it needs grouped_lora")
+        for layers in {tuple(layer.weight.shape for layer in own): own for own in groups}.values():
+            for rows in (24, MAX_ROWS):
+                parity.check_joint_linear(JointLinear, GroupedLora, layers, self._inputs, rows)
+        for layers in groups:
+            joint = JointLinear(layers, lora)
+            for index, layer in enumerate(layers):
+                self._set(layer, "forward", partial(joint.forward, index))
         self.probe.check_packing(self.model, backend)
 
     def grouped_experts(self) -> None:

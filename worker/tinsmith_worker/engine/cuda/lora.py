@@ -43,19 +43,18 @@ class GroupedLora:
         return _PassUpdates(self, routes) if len(set(gradients)) == len(gradients) else LoopedUpdates(routes)
 
     def tiles(self, routes: Sequence[Route], count: int, lines: int = 0) -> np.ndarray:
-        """The table for a pass of `count` rows, with room for at least `lines` lines."""
-        step = tile_rows(count)
+        """The table for a pass of `count` rows, all of which it covers, with room for at least `lines` lines."""
+        step, routes = tile_rows(count), [*routes, Route(routes[-1].end, count, None)]
         return self.table(
             [
                 (first, min(first + step, route.end), route.adapter)
                 for route in routes
-                if route.adapter
                 for first in range(route.start, route.end, step)
             ],
             lines,
         )
 
-    def table(self, ranges: Sequence[tuple[int, int, Adapter]], lines: int = 0) -> np.ndarray:
+    def table(self, ranges: Sequence[tuple[int, int, Adapter | None]], lines: int = 0) -> np.ndarray:
         """It holds bare addresses: the caller keeps the adapters alive until its kernels are launched."""
         described = {adapter: self._describe(adapter) for adapter in {adapter for _, _, adapter in ranges}}
         table = np.zeros((1 + max(lines, len(ranges)), FIELDS.value), dtype=np.int64)
@@ -71,7 +70,9 @@ class GroupedLora:
             self._offsets[layout] = offsets, frozenset(site.name for site in layout.sites)
         return self._offsets[layout]
 
-    def _describe(self, adapter: Adapter) -> tuple[int, int, int, int]:
+    def _describe(self, adapter: Adapter | None) -> tuple[int, int, int, int]:
+        if adapter is None:
+            return 0, 0, 0, 0
         flat, spec = adapter.flat, adapter.layout.spec
         # A kernel that followed a wrong address would end the process's use of the GPU.
         expected = self.device, torch.float32, (adapter.layout.size,)

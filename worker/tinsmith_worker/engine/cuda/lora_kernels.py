@@ -16,20 +16,21 @@ FIELDS = tl.constexpr(6)
 
 @triton.jit
 def read_line(table, number, matrix):
-    """The rank is zero where the adapter lacks this site."""
+    """The rank is zero where the rows have no adapter, or it lacks this site."""
     line = table + (number + 1) * FIELDS
-    offset = tl.load(tl.load(line + 5).to(tl.pointer_type(tl.int64)) + matrix)
-    rank = tl.where(offset < 0, 0, tl.load(line + 2)).to(tl.int32)
+    rank = tl.load(line + 2).to(tl.int32)
+    offset = tl.load(tl.load(line + 5).to(tl.pointer_type(tl.int64)) + matrix, rank > 0, other=-1)
+    rank = tl.where(offset < 0, 0, rank)
     scale = tl.load(line + 3).to(tl.int32).to(tl.float32, bitcast=True)
     base = tl.load(line + 4).to(tl.pointer_type(tl.float32)) + offset
     return tl.load(line).to(tl.int32), tl.load(line + 1).to(tl.int32), rank, scale, base
 
 
 @triton.jit
-def matrix_entries(base, ranks, features, rank, SIZE: tl.constexpr, IS_B: tl.constexpr):
+def matrix_entries(base, ranks, features, rank, size, IS_B: tl.constexpr):
     """Pointers into an A or a B, and which of them lie inside it."""
-    offsets = features * rank + ranks if IS_B else ranks * SIZE + features
-    return base + offsets, (ranks < rank) & (features < SIZE)
+    offsets = features * rank + ranks if IS_B else ranks * size + features
+    return base + offsets, (ranks < rank) & (features < size)
 
 
 @triton.jit(do_not_specialize=["matrix", "count"])
@@ -39,12 +40,24 @@ def shrink(
     SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`low = x A'`, or `x B`. A line has at most `ROWS` rows."""
-    ranks, split = tl.program_id(0) * RANKS + tl.arange(0, RANKS), tl.program_id(1)
+    shrink_lines(
+        x, low, table, matrix, count, width, tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2),
+        SIZE, IS_B, ROWS, RANKS, FEATURES, SPLITS,
+    )  # fmt: skip
+
+
+@triton.jit
+def shrink_lines(
+    x, low, table, matrix, count, width, rank_block, split, lane, lanes,
+    SIZE: tl.constexpr, IS_B: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, FEATURES: tl.constexpr,
+    SPLITS: tl.constexpr,
+):  # fmt: skip
+    ranks = rank_block * RANKS + tl.arange(0, RANKS)
     STEPS: tl.constexpr = (SIZE + SPLITS * FEATURES - 1) // (SPLITS * FEATURES)
     # The number of lines is read here, because a graph's grid cannot follow it.
-    for number in range(tl.program_id(2), tl.load(table).to(tl.int32), tl.num_programs(2)):
+    for number in range(lane, tl.load(table).to(tl.int32), lanes):
         first, end, rank, _, base = read_line(table, number, matrix)
-        if tl.program_id(0) * RANKS < rank:
+        if rank_block * RANKS < rank:
             rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
             total = tl.full([ROWS, RANKS], 0, tl.float32)
             for step in range(STEPS):

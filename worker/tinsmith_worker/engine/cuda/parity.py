@@ -18,6 +18,7 @@ from ..backends import CachedAttentionFactory, TreeAttentionFactory
 from ..cached_attention import CachedAttention, KvCache, Span
 from ..errors import EngineError
 from ..experts import LoraExperts
+from ..lora import LoraLinear
 from ..optimizer import AdamSettings, AdamUpdate, TrainState, adamw_step
 from ..routes import LoopedUpdates, Route, Updates
 from ..tree import pack
@@ -163,6 +164,27 @@ def _apply(updates: Updates, site: Site, x: Tensor, y: Tensor, dy: Tensor, dx: T
 
 
 @torch.no_grad()
+def check_joint_linear(
+    joint: Callable[..., Any], build: LoraFactory, layers: Sequence[LoraLinear], make: Inputs, rows: int
+) -> float:
+    """Rows without an adapter, and two ranks, of which one lacks the first layer if there are others."""
+    sites = [Site(own.site, "mlp" if i else "attn", *own.weight.shape[::-1]) for i, own in enumerate(layers)]
+    specs = LoraSpec(3, 5, train_attn=len(sites) == 1), LoraSpec(20)
+    small, large = (make.adapter(spec, sites, sites[0].inputs ** -0.25 / 2) for spec in specs)
+    routes = [Route(0, 2, small), Route(2, 5, None), Route(5, rows, large)]
+    x, lora = make.normal(rows, sites[0].inputs), build(sites, make.device)
+    with layers[0].router.use(lora(routes)):
+        forward = joint(layers, lora).forward
+        outputs = [forward(index, x) for index in range(len(layers))]
+    expected = [layer.frozen.forward(x).float() for layer in layers]
+    for site, y in zip(sites, expected, strict=True):
+        if update := LoopedUpdates(routes).at(site.name, rows):
+            update.forward(x, y)
+    ours, twins = ([part for y in own for part in y.split([2, 3, rows - 5])] for own in (outputs, expected))
+    return compare(ours, twins, make.dtype)
+
+
+@torch.no_grad()
 def check_experts(ours: Callable[..., Tensor], build: LoraFactory, layer: LoraExperts, make: Inputs) -> float:
     """Two ranks and rows without an adapter. The first expert gets every token, and the last gets none."""
     rows, (experts,), inputs = 19, layer.sites[0].stack, layer.sites[0].inputs
@@ -180,6 +202,11 @@ def check_experts(ours: Callable[..., Tensor], build: LoraFactory, layer: LoraEx
 
 def check_norm(ours: Callable[[Tensor], Tensor], twin: Any, make: Inputs) -> float:
     return check_function(lambda x: [ours(x)], lambda x: [twin(x).float()], [make.normal(5, len(twin.weight))], make)
+
+
+def check_gate(ours: Callable[[Tensor, Tensor], Tensor], make: Inputs) -> float:
+    arguments = [make.normal(7, 208) * 3, make.normal(7, 208)]
+    return check_function(lambda *x: [ours(*x)], lambda gate, up: [nn.functional.silu(gate) * up], arguments, make)
 
 
 def check_rotation(
