@@ -8,10 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.gpu.parity import CASES, SITES, plain_shape
+from benchmarks.gpu.parity import CASES, SITES, plain_shape, siblings
 from tinsmith_worker.engine import AdamSettings, Adapter, LoraSpec, NonFiniteError, TrainState
+from tinsmith_worker.engine.adapter import Site
 from tinsmith_worker.engine.cached_attention import KvCache, Span
 from tinsmith_worker.engine.cuda.adamw import fused_update
+from tinsmith_worker.engine.cuda.linear import JointLinear, sibling_groups
 from tinsmith_worker.engine.cuda.lora import GroupedLora
 from tinsmith_worker.engine.cuda.paged_attention import PagedAttention, span_tables
 from tinsmith_worker.engine.cuda.parity import Inputs
@@ -82,6 +84,28 @@ def test_a_lone_route_covers_any_rows_and_outputs_need_not_be_contiguous(make):
     GroupedLora(SITES, make.device)(routes).at("attn", 5).forward(x, ours)
     LoopedUpdates(routes).at("attn", 5).forward(x, twin)
     torch.testing.assert_close(ours, twin)
+
+
+@torch.no_grad()
+def test_layers_are_joined_only_if_each_gets_the_same_unchanged_tensor_once(make):
+    a, b, changed, other, twice = layers = siblings(make, 8, *[8] * 5)
+
+    def run():
+        x = make.normal(2, 8)
+        twice(x), a(x), other(x + 1), b(x), changed(x.add_(1)), twice(x)
+
+    assert sibling_groups(torch.nn.ModuleList(layers), run) == [[a, b], [other], [changed]]
+
+
+@torch.no_grad()
+def test_a_joined_layer_that_gets_another_input_computes_for_itself(make):
+    layers, (x, other) = siblings(make, 8, 8, 8), make.normal(2, 3, 8)
+    sites = [Site(layer.site, "mlp", 8, 8) for layer in layers]
+    lora = GroupedLora(sites, make.device)
+    joint = JointLinear(layers, lora)
+    with layers[0].router.use(lora([Route(0, 3, make.adapter(LoraSpec(2), sites, 0.1))])):
+        torch.testing.assert_close(joint.forward(0, x), layers[0](x))
+        torch.testing.assert_close(joint.forward(1, other), layers[1](other))
 
 
 def test_routes_that_would_race_for_a_gradient_take_the_loop(make):

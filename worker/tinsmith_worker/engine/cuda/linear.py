@@ -24,7 +24,7 @@ DEPTH, STAGES, EARLY, FINISH = 128, 4, True, 128
 
 
 def sibling_groups(model: nn.Module, run: Callable[[], object]) -> list[list[LoraLinear]]:
-    """The layers that `run` calls once each, with those together that get one tensor in a row."""
+    """The layers that `run` calls once each, with those together that get the same tensor."""
     calls: list[tuple[LoraLinear, Tensor, int]] = []
     with ExitStack() as hooks:
         for layer in model.modules():
