@@ -10,7 +10,7 @@ from tests.support.oracle import relative_error
 from tinsmith_worker.engine import Engine, EngineConfig, TrainJob
 from tinsmith_worker.engine.pieces import PIECES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter would take an hour")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
 
 UNSUITED = {
     "llama": {"grouped_experts"},
@@ -35,7 +35,7 @@ def load(architecture, dtype, pieces=None, **settings):
 
 
 def training_errors(engine, architecture):
-    """The largest error of a logprob and the gradient's relative error, over a pass of few rows and one of many."""
+    """Each logprob's error and the gradient's relative error, over a pass of few rows and one of many."""
     learner = random_learner(engine)
     oracle = oracle_for(learner, architecture)
     jobs = [
@@ -78,7 +78,6 @@ def test_in_bfloat16_the_pieces_are_about_as_near_to_the_oracle_as_their_twins(a
         engine = load(architecture, torch.bfloat16, pieces)
         logprob_errors, gradient_error = training_errors(engine, architecture)
         errors.append([np.median(logprob_errors), gradient_error, np.median(sampling_errors(engine, architecture))])
-    print("ERRORS", architecture, errors)
     np.testing.assert_array_less(errors[0], 2 * np.array(errors[1]))
 
 

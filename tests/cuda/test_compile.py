@@ -92,10 +92,8 @@ def project(make, rows, inputs=4096, sizes=(4096, 1024, 1024), rank=16):
     layers = siblings(make, inputs, *sizes)
     sites = [Site(layer.site, "attn", inputs, size) for layer, size in zip(layers, sizes, strict=True)]
     lora = GroupedLora(sites, CPU)
-    joint = JointLinear(layers, lora)
-    joint._early = True  # As on an H100.
     with layers[0].router.use(lora([Route(0, rows, make.adapter(LoraSpec(rank), sites, 1))])):
-        joint.forward(0, make.normal(rows, inputs))
+        JointLinear(layers, lora).forward(0, make.normal(rows, inputs))
 
 
 def normalize_and_gate(make, rows, size=4096):
@@ -183,6 +181,13 @@ if __name__ == "__main__":
             mix(make, 4)
             mix(make, 300)
         report(f"{dtype}, experts", found)
+        with launches() as found:
+            for rows in (32, 64):
+                project(make, rows)
+                project(make, rows, 12288, (4096,))
+            for size in (128, 4096):
+                normalize_and_gate(make, 100, size)
+        report(f"{dtype}, joint layers, norms and the gate", found)
         shapes = {
             "Qwen3-8B": QWEN3_8B,
             "size 256, window, cap": AttentionShape(16, 8, 256, 256, LayerRules(None, 4096, 50.0, None)),

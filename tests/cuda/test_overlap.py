@@ -1,4 +1,4 @@
-"""What only a GPU shows: the host runs ahead of the device, and one kernel starts before another has ended."""
+"""What only a GPU shows: the host runs ahead of the device, and programs run side by side."""
 
 import numpy as np
 import pytest

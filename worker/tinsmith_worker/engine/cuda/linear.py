@@ -16,11 +16,12 @@ from .linear_kernels import complete, project
 from .lora import GroupedLora, GroupedUpdate, Tables
 
 MAX_ROWS = 64
-"""Beyond this cuBLAS is faster."""
-SIDE, LOW_SPLITS, MAX_SPLITS = 64, 8, 8
+"""One program takes all rows. With more, a launch matters less and cuBLAS takes over."""
+SIDE, RESULT_SIDE = 64, 128
+"""Outputs of a program, in the first launch and in the second."""
+LOW_SPLITS, MAX_SPLITS = 8, 8
 PROGRAMS = 192
 """The sum over inputs is split until about so many programs stream the weights."""
-DEPTH, STAGES, EARLY, FINISH = 128, 4, True, 128
 
 
 def sibling_groups(model: nn.Module, run: Callable[[], object]) -> list[list[LoraLinear]]:
@@ -53,8 +54,6 @@ class JointLinear:
             own = [layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
             self._biases = torch.cat(own)
         (self._matrices,) = upload([np.array([2 * lora.numbers[layer.site] for layer in layers])], lora.device)
-        # From Hopper on, a kernel can start before the one that it follows has ended.
-        self._early = lora.device.type == "cuda" and torch.cuda.get_device_capability(lora.device) >= (9, 0)
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
     def forward(self, index: int, x: Tensor) -> Tensor:
@@ -75,8 +74,8 @@ class JointLinear:
     def _compute(self, x: Tensor, tables: Tables) -> tuple[Tensor, ...]:
         sizes, inputs, width = self._sizes, x.shape[-1], tables.width
         count, blocks = x.numel() // inputs, sum(-(-size // SIDE) for size in sizes)
-        depth = DEPTH if x.itemsize == 2 else 32
-        rows, early = 32 if count <= 32 else 64, self._early and EARLY
+        depth = 128 if x.itemsize == 2 else 32
+        rows, stages = (32, 4) if count <= 32 else (64, 3)  # Either way 96 KiB of shared memory.
         splits = 1 << (min(MAX_SPLITS, -(-PROGRAMS // blocks), -(-inputs // depth)) - 1).bit_length()
         sums = x.new_empty(splits, count, sum(sizes), dtype=torch.float32)
         low = sums.new_empty(len(sizes), LOW_SPLITS, count, width)
@@ -84,11 +83,10 @@ class JointLinear:
         shared = tables.tiles, self._matrices, count, width
         project[blocks * splits + LOW_SPLITS * len(sizes) * (width // 16) * tables.lanes,](
             x.contiguous(), self._weights, sums, low, *shared, tables.lanes,
-            inputs, sizes, sum(sizes), blocks, rows, SIDE, depth, splits, LOW_SPLITS, early,
-            num_stages=STAGES if rows == 32 else 3,
+            inputs, sizes, sum(sizes), blocks, rows, SIDE, depth, splits, LOW_SPLITS, num_stages=stages,
         )  # fmt: skip
-        complete[sum(-(-size // FINISH) for size in sizes), tables.lanes](
-            sums, low, self._biases, results, *shared, sizes, sum(sizes), FINISH, splits, LOW_SPLITS, early,
-            num_stages=1, launch_pdl=early,
+        complete[sum(-(-size // RESULT_SIDE) for size in sizes), tables.lanes](
+            sums, low, self._biases, results, *shared, sizes, sum(sizes), RESULT_SIDE, splits, LOW_SPLITS,
+            num_stages=1,
         )  # fmt: skip
         return results

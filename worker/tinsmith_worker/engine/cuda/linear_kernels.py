@@ -7,7 +7,6 @@ Tuples have an entry for each layer. `sums` is `[SPLITS, count, all layers' outp
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .lora_kernels import matrix_entries, read_line, shrink_lines
 
@@ -37,11 +36,8 @@ def project(
     x, weights, sums, low, table, matrices, count, width, lanes,
     INPUTS: tl.constexpr, SIZES: tl.constexpr, TOTAL: tl.constexpr, BLOCKS: tl.constexpr,
     ROWS: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, LOW_SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
     """The first programs stream the frozen weights into `sums`. The others fill `low` in their shadow."""
-    if EARLY:
-        gdc_launch_dependents()
     program = tl.program_id(0)
     if program < BLOCKS * SPLITS:
         STEPS: tl.constexpr = (INPUTS + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
@@ -71,7 +67,6 @@ def project(
 def complete(
     sums, low, biases, results, table, matrices, count, width,
     SIZES: tl.constexpr, TOTAL: tl.constexpr, SIDE: tl.constexpr, SPLITS: tl.constexpr, LOW_SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
     """`result = sums + bias + scale * low B'`, rounded once. `biases` is None, or all layers' end to end."""
     layer, size, start, before = _locate(tl.program_id(0), SIZES, SIDE)
@@ -80,27 +75,19 @@ def complete(
     lows, matrix = low + layer * LOW_SPLITS * count * width, tl.load(matrices + layer) + 1
     for number in range(tl.program_id(1), tl.load(table).to(tl.int32), tl.num_programs(1)):
         first, end, rank, scale, base = read_line(table, number, matrix)
-        rows, ranks = first + tl.arange(0, 16)[:, None], tl.arange(0, 16)
-        weights = _b_block(base, ranks, outputs, rank, size).to(dtype)
-        if EARLY:  # Up to here nothing was read that `project` writes.
-            gdc_wait()
+        rows = first + tl.arange(0, 16)[:, None]
         wanted = (rows < end) & (outputs < size)
         total = _add_up(sums + rows * TOTAL + before + outputs, wanted, count * TOTAL, SPLITS)
-        block = _add_up(lows + rows * width + ranks[None, :], (rows < end) & (rank > 0), count * width, LOW_SPLITS)
-        update = tl.dot(block.to(dtype), weights, input_precision="ieee")
-        for done in range(16, rank, 16):
-            block = _add_up(lows + rows * width + done + ranks[None, :], rows < end, count * width, LOW_SPLITS)
-            more = _b_block(base, done + ranks, outputs, rank, size).to(dtype)
-            update = tl.dot(block.to(dtype), more, update, input_precision="ieee")
+        update = tl.full([16, SIDE], 0, tl.float32)
+        for done in range(0, rank, 16):
+            ranks = done + tl.arange(0, 16)
+            block = _add_up(lows + rows * width + ranks[None, :], rows < end, count * width, LOW_SPLITS)
+            entries, inside = matrix_entries(base, ranks[:, None], outputs, rank, size, True)
+            weights = tl.load(entries, inside, other=0.0).to(dtype)
+            update = tl.dot(block.to(dtype), weights, update, input_precision="ieee")
         if biases is not None:
             total += tl.load(biases + before + outputs, outputs < size, other=0.0).to(tl.float32)
         tl.store(_pick(results, layer) + rows * size + outputs, total + update * scale, wanted)
-
-
-@triton.jit
-def _b_block(base, ranks, outputs, rank, size):
-    entries, inside = matrix_entries(base, ranks[:, None], outputs, rank, size, True)
-    return tl.load(entries, inside, other=0.0)
 
 
 @triton.jit
