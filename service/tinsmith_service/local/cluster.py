@@ -61,6 +61,10 @@ def run(
         )
         upgrade_store(store)
         flags, logs = [f"--database-pool={size.database_pool}", *as_flags(lease, worker, engine)], backing.folder
+        # OpenMP pools that share cores starve each other.
+        os.environ.setdefault(
+            "OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // (size.workers * len(models)), 1))
+        )
         workers = [
             _worker(f"worker-{number}", model, flags, logs, lease.drain_seconds)
             for number, model in enumerate([model for model in models for _ in range(size.workers)], 1)
