@@ -7,28 +7,32 @@ import pytest
 import torch
 
 from tests.support.engines import count_passes, random_learner, run, sample_job, sft_job, tiny_engine, tokens
+from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
-from tinsmith_worker.engine import NonFiniteError
+from tinsmith_worker.engine import Engine, EngineConfig, NonFiniteError
 
 
 def group(prompt_length=40, replies=8):
     return [np.concatenate([tokens(prompt_length), [reply], tokens(4, reply)]) for reply in range(replies)]
 
 
-def test_a_shared_prompt_is_computed_once_even_across_calls():
-    engine = tiny_engine()
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, [40 + 4 * 4] * 2), (torch.bfloat16, [40 + 8 * 4])])
+def test_a_shared_prompt_is_computed_once_in_a_call_and_in_bfloat16_across_calls(dtype, expected):
+    engine = Engine(tiny_model("llama").to(dtype), config=EngineConfig("cpu", kv_cache_tokens=256))
     passes = count_passes(engine)
     learner = random_learner(engine)
     run(engine, sft_job(learner, group()[:4]), sft_job(learner, group()[4:]))
-    assert passes == [40 + 8 * 4]
+    assert passes == expected
 
 
-def test_the_chunks_of_one_call_never_share_a_pass():
+def test_a_gradient_does_not_depend_on_when_calls_and_their_chunks_arrive():
     engine = tiny_engine()
-    passes = count_passes(engine)
-    learner = random_learner(engine)
-    run(engine, sft_job(learner, [tokens(9)]), sft_job(learner, [tokens(8, 1)], first_index=1))
-    assert passes == [8, 7]
+    together, apart = random_learner(engine), random_learner(engine)
+    calls = [(group(), 0), ([tokens(9)], 0), ([tokens(8, 1)], 1)]
+    run(engine, *(sft_job(together, data, first_index=index) for data, index in calls))
+    for data, index in calls:
+        run(engine, sft_job(apart, data, first_index=index))
+    assert torch.equal(together.state.gradient, apart.state.gradient)
 
 
 def test_logits_exist_in_chunks_and_only_where_needed():

@@ -43,7 +43,7 @@ BULKY = ("SubmitOperations", "Sample")
 UNCOUNTED = ("WaitOperations", "CancelOperations", "ReleaseRun", "ExpireApiKey", "RevokeApiKey")
 """`calls_per_second` must not keep a tenant from giving work back, or from stopping a key that floods."""
 BODIES_PER_TENANT = 6
-"""Bulky requests, and apart from them plain ones, that are read at a time. Flow control holds the others back."""
+"""Read at a time: of bulky requests, and of each role's plain ones, so that a lesser key cannot stall a revocation."""
 READ_SECONDS = 120
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -83,7 +83,7 @@ def _methods(core: Core) -> dict[str, Method]:
 class Servicer:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._places: dict[tuple[str, bool], asyncio.Semaphore] = defaultdict(
+        self._places: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, BODIES_PER_TENANT)
         )
 
@@ -104,7 +104,7 @@ class Servicer:
         async with _reported(context):
             (caller := await self._authenticate(context)).require_member("sample")
             stream = SampleStream(self._core, lambda: self._authenticate(context))
-            await stream.run(bundles(self._places[caller.tenant_id, True]), context.write)
+            await stream.run(bundles(self._places[caller.tenant_id, "bulky"]), context.write)
 
     def _unary(self, name: str, method: Method) -> Callable[[object, Context], Awaitable[bytes]]:
         kind, bulky = GetMessageClass(_SERVICE.methods_by_name[name].input_type), name in BULKY
@@ -116,7 +116,7 @@ class Servicer:
                     await self._core.access.count_call(caller)
                 if bulky:  # Or a read-only key could hold all the places.
                     caller.require_member("train or sample")
-                await place.enter_async_context(self._places[caller.tenant_id, bulky])
+                await place.enter_async_context(self._places[caller.tenant_id, "bulky" if bulky else caller.role])
                 request, size = await _read(context, kind, MAX_MESSAGE_BYTES if bulky else PLAIN_BYTES)
                 if size <= PLAIN_BYTES or name == "Sample":  # A large submission keeps its place until it is stored.
                     await place.aclose()

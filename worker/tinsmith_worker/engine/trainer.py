@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
 from .check import CheckedModel
 from .config import Budgets
@@ -66,10 +67,17 @@ class Trainer:
         self._leader = pieces[0].job.learner
         room = self._pressure.budgets.pass_tokens - pieces[0].tokens if self._checked.backend.shares else 0
         for queue in [*others, first]:
-            while queue and queue[0].tokens <= room and _may_join(queue[0].job, pieces):
+            while queue and queue[0].tokens <= room and self._may_join(queue[0].job, pieces):
                 pieces.append(queue.popleft())
                 room -= pieces[-1].tokens
         return pieces
+
+    def _may_join(self, job: TrainJob, pieces: Sequence[Piece]) -> bool:
+        """A run's calls arrive at their own pace. Float32 promises repeatable sums, so there each is summed alone."""
+        beside_own = any(piece.job is not job and piece.job.learner is job.learner for piece in pieces)
+        return job.backward == pieces[0].job.backward and not (
+            beside_own and self._checked.model.dtype is torch.float32
+        )
 
     def _lanes(self) -> Iterator[deque[Piece]]:
         """Every tenant's first run, then every tenant's second, and so on."""
@@ -151,9 +159,3 @@ class Trainer:
                 del self._queues[tenant]
         if not self._queues:
             self._leader = None
-
-
-def _may_join(job: TrainJob, pieces: Sequence[Piece]) -> bool:
-    # A call's later chunks arrive at their own pace, which must not decide how its sums are rounded.
-    follows = job.first_index and any(p.job is not job and p.job.learner is job.learner for p in pieces)
-    return job.backward == pieces[0].job.backward and not follows
