@@ -86,8 +86,8 @@ class WorkerProcess:
                         await on_change()
                     case messages.LoadFailed(reason):
                         load_error = reason
-                    case messages.Progress(run_id):
-                        self._wakeups.notify(run_id)
+                    case messages.Progress(run_id, position):
+                        self._wakeups.notify(run_id, position)
                     case messages.SampleEnded(ticket, body):
                         self._end_sample(ticket, body)
         finally:

@@ -68,9 +68,10 @@ class Ready:
 
 @dataclass(frozen=True)
 class Progress:
-    """From the worker: an operation of the run has ended."""
+    """From the worker: the run's operation at this position has ended, or without one any may have."""
 
     run_id: str
+    position: int | None = None
 
 
 @dataclass(frozen=True)

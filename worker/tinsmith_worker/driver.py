@@ -47,7 +47,7 @@ class Host:
     isolation: Isolation
     snapshot_seconds: float | None
     on_weights: Callable[[str, Adapter], None]
-    on_progress: Callable[[str], None]
+    on_progress: Callable[[str, int | None], None]
     on_placed: Callable[[str, str], None]
     """Given a run and the other worker that has it."""
 
@@ -192,8 +192,8 @@ class RunDriver:
                 await self._doorbell.wait()
         return self._doorbell.is_set()
 
-    def _report_progress(self) -> None:
-        self._host.on_progress(self._run_id)
+    def _report_progress(self, position: int | None = None) -> None:
+        self._host.on_progress(self._run_id, position)
 
 
 def _next_step(backlog: deque[Operation]) -> list[Operation]:

@@ -34,7 +34,7 @@ class Executor:
         thread: EngineThread,
         writes: WriteBehind,
         on_weights: Callable[[str, Adapter], None],
-        on_progress: Callable[[], None],
+        on_progress: Callable[[int], None],
     ) -> None:
         self._learner, self._failure = Learner(state.train, lease.run.tenant_id), state.failure
         self._lease, self._thread, self._writes = lease, thread, writes
@@ -117,7 +117,7 @@ class Executor:
         if operation.status == Status.PENDING:
             self._on_weights(version, adapter)
             await self._lease.patiently(lambda: self._lease.finish_freeze(operation))
-            self._on_progress()
+            self._on_progress(operation.position)
         elif not await self._lease.patiently(lambda: self._lease.sampler_needs_weights(version)):
             return
         await self._writes.add_sampler(version, adapter)
@@ -136,7 +136,7 @@ class Executor:
         except (ConflictError, QuotaExceededError) as error:
             await self._fail(operation, error)
         else:
-            self._on_progress()
+            self._on_progress(operation.position)
 
     def _clear_gradient(self) -> None:
         self._learner.state, self._failure = self._learner.state.without_gradient(), None
@@ -153,10 +153,10 @@ class Executor:
     async def _finish(self, operation: Operation, result: pb.OperationResult) -> None:
         if operation.status == Status.PENDING:
             await self._lease.finish(operation, result)
-            self._on_progress()
+            self._on_progress(operation.position)
 
     async def _fail(self, operation: Operation, error: TinsmithError) -> None:
         if operation.status != Status.PENDING:
             raise InternalServerError(f"operation {operation.id} could not be repeated: {error}")
         await self._lease.patiently(lambda: self._lease.fail(operation, error))
-        self._on_progress()
+        self._on_progress(operation.position)

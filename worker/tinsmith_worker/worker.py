@@ -98,7 +98,7 @@ class Worker:
             isolation,
             settings.snapshot_seconds,
             on_weights=lambda version, adapter: self._samplers.cache.add(version, adapter),
-            on_progress=lambda run_id: link.send(messages.Progress(run_id)),
+            on_progress=lambda run_id, position: link.send(messages.Progress(run_id, position)),
             on_placed=link.ring,
         )
         self._runs = Runs(host, self._membership)

@@ -91,8 +91,8 @@ class ClusterWorkers:
 
     def _handle(self, message: messages.Message) -> None:
         match message:
-            case messages.Progress(run_id):
-                self._wakeups.notify(run_id)
+            case messages.Progress(run_id, position):
+                self._wakeups.notify(run_id, position)
             case messages.Ready():
                 self._stale.set()
             case messages.SampleEnded(ticket, body) if ticket in self._open and not self._open[ticket].outcome.done():

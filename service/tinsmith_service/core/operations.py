@@ -75,7 +75,9 @@ class Operations:
         with self._wakeups.listen(request.run_id) as progress:
             while True:
                 progress.clear()  # Before the read, so that nothing ends unseen between the two.
-                statuses = await self._statuses.of(*await read(self._rows, caller, request))
+                whereabouts, rows = await read(self._rows, caller, request)
+                progress.position = min(row.position for row in rows)
+                statuses = await self._statuses.of(whereabouts, rows)
                 if loop.time() >= deadline or not all(status.waiting_for for status in statuses):
                     return pb.WaitOperationsResponse(statuses=statuses)
                 with suppress(TimeoutError):
