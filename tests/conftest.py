@@ -14,7 +14,7 @@ from tinsmith_service.local.backing import Backing, missing_programs
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
-LONGEST_FIRST = ["test_demo.py", "test_suite.py", "test_02_durable.py", "test_serve.py"]
+LONGEST_FIRST = ["test_failover.py", "test_demo.py", "test_02_durable.py", "test_suite.py", "test_serve.py"]
 
 
 def pytest_configure(config):

@@ -10,6 +10,7 @@ from tinsmith.recipes.demo.task import Problem, problems
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     output = subprocess.check_output([sys.executable, "-m", "tinsmith", "demo"], cwd=tmp_path, text=True)
     before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", output).groups())

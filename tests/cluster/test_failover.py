@@ -12,6 +12,8 @@ from tests.support.rows import row
 from tests.support.services import ADAM, DEADLY, DEADLY_TOKEN, batch, close, get, probe, probe_sampler, train, wait_for
 from tinsmith_store.tables import Operation, Run, Worker
 
+pytestmark = pytest.mark.slow
+
 SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 
@@ -106,7 +108,6 @@ def test_a_drain_hands_runs_over_unharmed_and_with_no_worker_work_waits_and_says
     assert (probe(trainer), probe_sampler(sampler)) == (probe(train(new_run(), range(4))), weights)
 
 
-@pytest.mark.slow
 def test_a_deadly_operation_fails_after_three_deaths_alone_and_its_neighbours_go_on(service, client, model, new_run):
     expected = probe(train(new_run(), range(12)))
     deadly, *neighbours = (train(new_run(), [0]) for _ in range(3))
@@ -131,7 +132,6 @@ def test_a_deadly_operation_fails_after_three_deaths_alone_and_its_neighbours_go
     assert close(probe(train(deadly, range(1, 12))), expected)
 
 
-@pytest.mark.slow
 def test_a_deadly_sample_fails_after_three_deaths_alone_and_its_neighbours_go_on(service, new_run):
     sampler = train(new_run(), [0]).save_weights_and_get_sampling_client()
     expected = tokens_of(sampler.sample([1], 2, SEEDED))

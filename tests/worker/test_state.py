@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from tinsmith_store.blobs import Blobs
+from tinsmith_store.blobs.folder import FolderBlobs
 from tinsmith_worker.engine import Adapter, EngineError, LoraSpec, TrainState
 from tinsmith_worker.engine.adapter import Layout, Site
 from tinsmith_worker.engine.state_format import read_state
@@ -39,7 +39,7 @@ def test_a_move_copies_every_tensor_exactly(state):
 
 
 def test_storing_and_reading_make_no_copy_of_the_file(state, tmp_path):
-    blobs = Blobs(tmp_path)
+    blobs = FolderBlobs(tmp_path)
     tracemalloc.start()  # It sees bytes and numpy arrays, and not the tensors themselves.
     try:
         with blobs.open(blobs.put("snapshot", state.stream())) as file:
@@ -53,7 +53,7 @@ def test_storing_and_reading_make_no_copy_of_the_file(state, tmp_path):
 
 
 def test_the_safetensors_library_reads_our_files_and_we_read_its(state, tmp_path):
-    path = tmp_path / Blobs(tmp_path).put("snapshot", state.stream())
+    path = tmp_path / FolderBlobs(tmp_path).put("snapshot", state.stream())
     with safetensors.safe_open(path, "pt") as file:
         metadata, stored = file.metadata(), safetensors.torch.load_file(path)
     assert torch.equal(stored["weights/a.lora_B"], state.train.adapter.matrices["a"][1])
@@ -68,7 +68,7 @@ def test_a_write_that_fails_leaves_no_file(tmp_path):
         yield b"half"
         raise OSError
 
-    blobs = Blobs(tmp_path)
+    blobs = FolderBlobs(tmp_path)
     with pytest.raises(OSError):
         blobs.put("snapshot", pieces())
     assert blobs.stored_keys() == set()
