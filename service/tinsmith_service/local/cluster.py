@@ -95,7 +95,7 @@ def _tinsmith(name: str, arguments: Sequence[str], logs: Path, url: str = "", dr
 
 
 async def _watch(workers: Sequence[Program], programs: Sequence[Program], _: object) -> None:
-    """A worker that ends before it was ever ready has met something that a restart would not mend."""
+    """A worker that gives up before it was seen ready has met what a restart would not mend. A killed one has not."""
     unproven = set(workers)
     while True:
         await asyncio.sleep(WATCH_SECONDS)
@@ -104,7 +104,7 @@ async def _watch(workers: Sequence[Program], programs: Sequence[Program], _: obj
                 logger.info("%s is ready", program.name)
                 unproven.remove(program)
             if not program.running:
-                if program in unproven:
+                if program in unproven and program.process.returncode > 0:
                     raise program.failure("did not start")
                 logger.warning("%s has ended (see %s); starting it again", program.name, program.log)
                 await asyncio.to_thread(program.start)
