@@ -95,7 +95,8 @@ def test_tls_on_both_ports_of_a_replica_that_finds_its_models_itself(cluster, mo
 @pytest.mark.slow
 def test_a_backup_of_a_live_cluster_restores_elsewhere(backing, cluster, model, tmp_path):
     def postgres(program, *arguments):
-        subprocess.run([find_postgres() / program, *arguments], check=True)
+        # Beside the server itself, which PATH may have only as a link.
+        subprocess.run([(find_postgres() / "postgres").resolve().with_name(program), *arguments], check=True)
 
     with cluster.client() as client:
         trainer = train(client.create_lora_training_client(model, rank=4, seed=0), range(2))
