@@ -105,9 +105,10 @@ class RunDriver:
             raise
         except Exception as error:
             failure = InternalServerError(f"run {self._run_id} could not be restored: {public_error(error)}")
-            logger.error("%s", failure)
             try:
                 await lease.patiently(lambda: lease.give_up(failure))
+                # Only now: a holder that was shut out may just have missed what its successor's snapshot dropped.
+                logger.error("%s", failure)
             finally:
                 self._report_progress()
         finally:
