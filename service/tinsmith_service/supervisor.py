@@ -13,6 +13,7 @@ from typing import Any
 
 from tinsmith.errors import TinsmithError
 from tinsmith_store import messages
+from tinsmith_store.tables import WorkerRole
 
 from .core.deployment import OnProgress, SampleOrder, Wakeups, WorkerLostError
 
@@ -133,7 +134,7 @@ class EmbeddedWorkers:
         self.models, self._wakeups = models, wakeups
         self.processes = {model: WorkerProcess(model, arguments, wakeups) for model in models}
 
-    def obstacle(self, model: str, worker_id: str | None = None) -> str | None:
+    def obstacle(self, model: str, worker_id: str | None = None, role: WorkerRole | None = None) -> str | None:
         if model not in self.processes:
             return f"the service to be started with --model {model}"
         return self.processes[model].obstacle

@@ -62,6 +62,14 @@ class KeepSamples:
 
 
 @dataclass(frozen=True)
+class WeightsStored:
+    """From a run's worker to all others: a sampler's weights can be fetched."""
+
+    base_model: str
+    version: str
+
+
+@dataclass(frozen=True)
 class Ready:
     """From the embedded worker: the model is loaded."""
 
@@ -139,7 +147,7 @@ class SamplePolled:
     body: bytes = b""
 
 
-ToWorker = Wake | Fenced | Deleted | StartSample | CancelSample | KeepSamples
+ToWorker = Wake | Fenced | Deleted | StartSample | CancelSample | KeepSamples | WeightsStored
 FromWorker = Ready | Draining | LoadFailed | Progress | SampleProgress | SampleEnded | SampleUnknown
 Message = ToWorker | FromWorker | PollSample | SamplePolled
 

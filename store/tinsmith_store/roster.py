@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from .database import Database
 from .dialects import Now, upsert
-from .tables import Model, Operation, Recovery, Run, Sampler, Status, Worker, WorkerState
+from .tables import Model, Operation, Recovery, Run, Sampler, Status, Worker, WorkerRole, WorkerState
 
 MAX_ATTEMPTS = 3
 """Work that has killed this many workers while it ran alone is failed."""
@@ -34,6 +34,16 @@ class Member(NamedTuple):
     silent: bool
     """Its lease has run out."""
     started_at: float
+    role: str
+    ranks: int
+
+
+class Offer(NamedTuple):
+    """What a worker brings to the service."""
+
+    base_model: str
+    role: WorkerRole = WorkerRole.BOTH
+    ranks: int = 1
 
 
 def new_address() -> str:
@@ -50,8 +60,8 @@ def new_id(address: str) -> str:
     return f"{address}.{secrets.token_hex(4)}"
 
 
-def join(db: Database, worker_id: str, base_model: str, state: WorkerState, lease_seconds: float) -> None:
-    columns = {"id": worker_id, "base_model": base_model, "state": state, "expires_at": Now() + lease_seconds}
+def join(db: Database, worker_id: str, offer: Offer, state: WorkerState, lease_seconds: float) -> None:
+    columns = {"id": worker_id, "state": state, "expires_at": Now() + lease_seconds, **offer._asdict()}
     with db.write() as session:
         session.execute(upsert(db.engine.dialect, Worker).values(columns).on_conflict_do_nothing())
 
@@ -105,7 +115,7 @@ def silent_for(seconds: float) -> ColumnElement[bool]:
 
 
 def members(session: Session) -> list[Member]:
-    columns = Worker.id, Worker.base_model, Worker.state, silent_for(0), Worker.started_at
+    columns = Worker.id, Worker.base_model, Worker.state, silent_for(0), Worker.started_at, Worker.role, Worker.ranks
     return [Member(*row) for row in session.execute(select(*columns).where(PRESENT).order_by(Worker.id))]
 
 
@@ -115,13 +125,14 @@ def run_counts(session: Session) -> dict[str | None, int]:
 
 
 def place(session: Session, run: Run, asker: str) -> str | None:
-    """A run stays where it is. One without a worker goes to the one with the fewest runs, in a tie to the asker."""
+    """A run stays where it is. One without a worker goes to the trainer with the fewest runs, in a tie to the asker."""
     if run.worker_id and session.scalar(select(exists().where(Worker.id == run.worker_id, PRESENT))):
         return run.worker_id
     session.get(Model, run.base_model, with_for_update=True)  # So that racing placements count each other.
     ready = Worker.base_model == run.base_model, Worker.state == WorkerState.READY, ~silent_for(0)
+    trainers = select(Worker.id).where(*ready, Worker.role != WorkerRole.SAMPLE)
     load = select(func.count()).where(Run.worker_id == Worker.id).scalar_subquery()
-    run.worker_id = session.scalar(select(Worker.id).where(*ready).order_by(load, Worker.id != asker).limit(1))
+    run.worker_id = session.scalar(trainers.order_by(load, Worker.id != asker).limit(1))
     return run.worker_id
 
 

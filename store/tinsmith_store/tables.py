@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0006"
+REVISION = "0007"
 """The migration that leads to these tables."""
 _NO_TEXT = text("''")
 
@@ -162,6 +162,12 @@ class WorkerState(enum.StrEnum):
     DEAD = "dead"
 
 
+class WorkerRole(enum.StrEnum):
+    TRAIN = "train"
+    SAMPLE = "sample"
+    BOTH = "both"
+
+
 class Worker(Base):
     """A worker's lease, which covers every run that is placed on it."""
 
@@ -176,6 +182,8 @@ class Worker(Base):
     alone: Mapped[str | None]
     """What it runs with all else paused, and so what its death is blamed on: an operation, a replay or a sample."""
     drain_asked: Mapped[bool] = mapped_column(default=False, server_default=false())
+    role: Mapped[str] = mapped_column(server_default=WorkerRole.BOTH.value)
+    ranks: Mapped[int] = mapped_column(server_default=text("1"))
 
 
 class WorkerReport(Base):

@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from tests.support.rows import add_run, join, row
@@ -109,7 +110,7 @@ def test_a_sample_fails_only_for_deaths_that_it_caused(store, ends, alone, fails
             roster.leave(store.db, worker) if end == "drained" else die(store, worker)
             raise WorkerLostError(worker, "ticket")
 
-    outcome = asyncio.run(dispatch(store.db, Mortal(), SampleOrder("m", "t", "r", None, b"", b"")))
+    outcome = asyncio.run(dispatch(store.db, Mortal(), SampleOrder("m", "t", "r:v1", "r", None, np.arange(3), 1, b"")))
     assert (tries, "died 3 times" in outcome.error.message) == (alone, fails)
 
 
@@ -134,13 +135,13 @@ def test_a_worker_that_could_not_renew_gives_the_others_time(store):
         await membership.reap(store.db)
         assert row(store, Worker, second).state == WorkerState.READY
 
-    membership = Membership(store.db, "m", 60)
+    membership = Membership(store.db, roster.Offer("m"), 60)
     asyncio.run(main())
 
 
 def test_writes_of_a_run_that_is_lost_in_an_outage_end(store):
     async def main():
-        writes = WriteBehind(Lease(store, "r", worker := join(store)))
+        writes = WriteBehind(Lease(store, "r", worker := join(store)), print)
         writes.add_snapshot(1, mock.Mock())
         roster.free_runs(store.db, worker)
         await asyncio.wait_for(writes.flush(), 30)

@@ -49,7 +49,18 @@ class Cluster(Deployment):
     """As an orchestrator would, it starts again whatever dies, unless that is `left_down`."""
 
     def __init__(
-        self, backing, model, home, *options, apis=1, workers=1, threads=1, beat=False, places=None, **settings
+        self,
+        backing,
+        model,
+        home,
+        *options,
+        apis=1,
+        workers=1,
+        threads=1,
+        beat=False,
+        places=None,
+        roles=(),
+        **settings,
     ):
         """`settings` are for every process. Those in capitals are other variables."""
         self.backing, self.model, self.home, self._options = backing, model, home, options
@@ -59,7 +70,7 @@ class Cluster(Deployment):
         self.environment |= variables(**settings)
         self.store = connect(self.environment, upgrade=True)
         self.apis = [self._api(number) for number in range(apis)]
-        self.workers = [self._worker(number) for number in range(workers)]
+        self.workers = [self._worker(*each) for each in enumerate(roles or ["both"] * workers)]
         self.programs = [*self.apis, *self.workers, *[self.program("beat", "beat")] * beat]
         self.url, self.http_url = self.apis[0].url, self.apis[0].http_url
         self.urls, self.http_urls = [api.url for api in self.apis], [api.http_url for api in self.apis]
@@ -167,9 +178,9 @@ class Cluster(Deployment):
         api.url, api.http_url = f"grpc://127.0.0.1:{grpc}", f"http://127.0.0.1:{http}"
         return api
 
-    def _worker(self, number):
+    def _worker(self, number, role):
         http_url = f"http://127.0.0.1:{(port := free_port())}"
-        arguments = [f"--model={self.model}", "--device=cpu", f"--health-port={port}", *self._options]
+        arguments = [f"--model={self.model}", "--device=cpu", f"--role={role}", f"--health-port={port}", *self._options]
         worker = self.program(f"worker-{number}", "worker", *arguments, ready=partial(is_ready, http_url))
         worker.http_url = http_url
         return worker

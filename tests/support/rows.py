@@ -21,7 +21,7 @@ def append(store, entries, run_id="r"):
 def join(store, model="m", state=WorkerState.READY):
     id_ = roster.new_id(roster.new_address())
     for _ in range(2):  # As after a lost reply.
-        roster.join(store.db, id_, model, state, 60)
+        roster.join(store.db, id_, roster.Offer(model), state, 60)
     return id_
 
 

@@ -40,6 +40,7 @@ class PipeLink:
 
 def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any]) -> None:
     with importing_torch(engine["device"]):
+        from tinsmith_store.roster import Offer
         from tinsmith_store.store import Store
 
         from .base_model import LoadError
@@ -49,7 +50,7 @@ def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[
     async def serve() -> int:
         link, store = PipeLink(await messages.Pipe.over(socket.socket(fileno=pipe))), Store.in_folder(Path(home))
         try:
-            await Worker(store, link, Membership(store.db, model, None), WorkerSettings(**worker)).run(
+            await Worker(store, link, Membership(store.db, Offer(model), None), WorkerSettings(**worker)).run(
                 EngineSettings(**engine), link.closed, DRAIN_SECONDS
             )
         except LoadError as error:

@@ -27,6 +27,7 @@ class LoadError(TinsmithError):
 
 async def load_and_publish(thread: EngineThread, store: Store, name: str, settings: EngineSettings) -> None:
     options = vars(settings).copy()
+    options.pop("ranks")
     activation_mib = options.pop("activation_mib")
     try:
         await thread.load(name, EngineConfig(**options, activation_bytes=activation_mib and activation_mib << 20))

@@ -12,6 +12,7 @@ from tinsmith_store.settings import (
     ModelSettings,
     ProbeSettings,
     RedisSettings,
+    RoleSettings,
     StoreSettings,
     WorkerSettings,
     server_command,
@@ -23,6 +24,7 @@ from .allocator import restart_with_tunables
 @server_command
 def worker(
     models: ModelSettings,
+    role: RoleSettings,
     store: StoreSettings,
     redis: RedisSettings,
     lease: LeaseSettings,
@@ -30,7 +32,7 @@ def worker(
     settings: WorkerSettings,
     engine: EngineSettings,
 ) -> None:
-    """Join a cluster, and serve one base model on one device."""
+    """Join a cluster, and serve one base model."""
     require_extra("worker")
     model, *more = models.require_some()
     if more:
@@ -38,7 +40,7 @@ def worker(
     restart_with_tunables()
     from .cluster import run
 
-    run(model, store, redis, lease, probe, settings, engine)
+    run(model, role.role, store, redis, lease, probe, settings, engine)
 
 
 @json_option

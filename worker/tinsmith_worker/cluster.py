@@ -18,7 +18,7 @@ from tinsmith_store.settings import (
     StoreSettings,
     WorkerSettings,
 )
-from tinsmith_store.tables import WorkerState
+from tinsmith_store.tables import WorkerRole, WorkerState
 
 from .membership import Membership
 from .probes import Readings, serve_probes
@@ -30,16 +30,20 @@ logger = logging.getLogger(__name__)
 class QueueLink:
     unwanted_seconds = 30.0
 
-    def __init__(self, redis_url: str, address: str) -> None:
+    def __init__(self, redis_url: str, address: str, role: WorkerRole) -> None:
         app, loop = queues.make_app(redis_url), asyncio.get_running_loop()
         self._workers, self._apis = queues.to_workers(app), replies.to_apis(redis_url)
         self.inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
         queues.receive(app, address, lambda message: loop.call_soon_threadsafe(self.inbox.put_nowait, message))
+        if role != WorkerRole.TRAIN:
+            self._news = asyncio.create_task(replies.subscribe(redis_url, replies.SAMPLERS, self.inbox.put_nowait))
 
     def send(self, message: messages.Message) -> None:
         match message:
             case messages.SampleProgress(ticket) | messages.SampleEnded(ticket) | messages.SampleUnknown(ticket):
                 self._apis.send(ticket.partition("/")[0], message)
+            case messages.WeightsStored():
+                self._apis.send(replies.SAMPLERS, message)
             case _:
                 self._apis.send(replies.EVERYONE, message)
 
@@ -53,6 +57,7 @@ class QueueLink:
 
 def run(
     model: str,
+    role: str,
     store_settings: StoreSettings,
     redis: RedisSettings,
     lease: LeaseSettings,
@@ -64,7 +69,8 @@ def run(
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     check_redis(redis)
     store = open_store(store_settings)
-    membership = Membership(Postgres(store_settings.database_url, 1), model, lease.lease_seconds)
+    offer = roster.Offer(model, WorkerRole(role))
+    membership = Membership(Postgres(store_settings.database_url, 1), offer, lease.lease_seconds)
     readings = Readings(model)
     if probe.health_port is not None:
         serve_probes(probe.host, probe.health_port, lambda: membership.state == WorkerState.READY, readings)
@@ -73,7 +79,7 @@ def run(
         from .worker import Worker
 
     async def serve() -> int:
-        link, stop = QueueLink(redis.redis_url, membership.address), asyncio.Event()
+        link, stop = QueueLink(redis.redis_url, membership.address, offer.role), asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stop.set)
         worker = Worker(store, link, membership, settings)

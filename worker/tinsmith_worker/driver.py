@@ -25,6 +25,7 @@ from .isolation import Isolation
 from .residency import Residency
 from .suspicion import Suspicion, verdict
 from .translate import public_error
+from .write_behind import WriteBehind
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ class Host:
     isolation: Isolation
     snapshot_seconds: float | None
     on_weights: Callable[[str, Adapter], None]
+    on_stored: Callable[[str], None]
+    """Given a weight version that other workers can now fetch."""
     on_progress: Callable[[str, int | None], None]
     on_placed: Callable[[str, str], None]
     """Given a run and the other worker that has it."""
@@ -99,7 +102,8 @@ class RunDriver:
 
     async def _hold(self, lease: Lease) -> None:
         host, suspicion = self._host, Suspicion(lease.run)
-        self._held = HeldState(host.store, lease, host.thread, lambda: self._in_gate(suspicion.of_replay()))
+        writes = WriteBehind(lease, host.on_stored)
+        self._held = HeldState(host.store, lease, host.thread, writes, lambda: self._in_gate(suspicion.of_replay()))
         try:
             await self._follow(lease, self._held, suspicion)
             await lease.patiently(lease.release)

@@ -154,10 +154,11 @@ class Executor:
         if (request := await self._request(operation)) is None:
             return
         save, state = request.save_checkpoint, self.state
+        version = weight_version(operation.run_id, operation.position)
         if save.kind != runs_pb2.CHECKPOINT_KIND_TRAINING:
             state = RunState.of_weights(state.train.adapter)
         if save.kind == runs_pb2.CHECKPOINT_KIND_SAMPLER:
-            self._on_weights(weight_version(operation.run_id, operation.position), state.train.adapter)
+            self._on_weights(version, state.train.adapter)
         try:
             await self._lease.patiently(
                 lambda: self._lease.finish_save(operation, save, state.stream(), state.size_bytes)
@@ -166,6 +167,8 @@ class Executor:
             await self._fail(operation, error)
         else:
             self._done(operation)
+            if save.kind == runs_pb2.CHECKPOINT_KIND_SAMPLER:
+                self._writes.on_stored(version)
 
     def _clear_gradient(self) -> None:
         self._learner.state, self._failure, self._tally = self._learner.state.without_gradient(), None, {}

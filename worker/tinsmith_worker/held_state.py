@@ -20,10 +20,10 @@ Guard = Callable[[], AbstractAsyncContextManager[None]]
 
 
 class HeldState:
-    def __init__(self, store: Store, lease: Lease, thread: EngineThread, guard: Guard) -> None:
+    def __init__(self, store: Store, lease: Lease, thread: EngineThread, writes: WriteBehind, guard: Guard) -> None:
         """Each restore from storage happens inside `guard()`."""
         self._store, self._lease, self._thread, self._guard = store, lease, thread, guard
-        self.writes = WriteBehind(lease)
+        self.writes = writes
         self.position = lease.run.state_position
         """Of the last operation that the state includes."""
         self._state: RunState | None = None

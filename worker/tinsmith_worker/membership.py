@@ -23,12 +23,12 @@ FOR_GOOD = 1e10
 class Membership:
     id: str
 
-    def __init__(self, db: Database, model: str, lease_seconds: float | None) -> None:
+    def __init__(self, db: Database, offer: roster.Offer, lease_seconds: float | None) -> None:
         """Without `lease_seconds` this is the model's only worker, as in embedded mode.
 
         In a cluster `db` is a connection of its own, so that a renewal never queues behind other work.
         """
-        self._db, self.model = db, model
+        self._db, self.offer, self.model = db, offer, offer.base_model
         self._sole, self._seconds = lease_seconds is None, lease_seconds or FOR_GOOD
         self.address, self.state = roster.new_address(), WorkerState.LOADING
         self._renewed_at = self._wary_until = time.monotonic()
@@ -36,7 +36,7 @@ class Membership:
 
     async def join(self) -> None:
         id_ = roster.new_id(self.address)
-        await patiently(lambda: self._db.call(roster.join, self._db, id_, self.model, self.state, self._seconds))
+        await patiently(lambda: self._db.call(roster.join, self._db, id_, self.offer, self.state, self._seconds))
         self.id, self._renewed_at = id_, time.monotonic()
         if self._sole:
             await patiently(lambda: self._declare_dead(self._db, true()))

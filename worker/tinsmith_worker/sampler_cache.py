@@ -14,6 +14,8 @@ T = TypeVar("T")
 CREDIT = 3
 """An older version leaves when its run has opened this many samplers without using it."""
 IDLE_SECONDS = 300
+QUIET_SECONDS = 30
+"""A run that has not sampled for this long gives way to one that may be about to."""
 
 
 @dataclass
@@ -55,6 +57,15 @@ class SamplerCache(Generic[T]):
                 entry.newest = False
         self._entries[version] = _Entry(weights, run_id, position, time.monotonic(), newest, 0 if newest else CREDIT)
         self.trim()
+
+    def welcomes(self, version: str, new_runs: bool) -> bool:
+        """Whether weights that nobody has asked for yet are new, and would displace no other run's that are in use."""
+        run_id, position = parse_weight_version(version)
+        if own := [entry.position for entry in self._entries.values() if entry.run_id == run_id]:
+            return position > max(own)
+        since = time.monotonic() - QUIET_SECONDS
+        busy = sum(entry.newest and entry.used_at > since for entry in self._entries.values())
+        return new_runs and busy < self._room
 
     def get(self, version: str) -> T | None:
         if (entry := self._entries.pop(version, None)) is None:

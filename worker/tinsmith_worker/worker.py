@@ -13,10 +13,11 @@ from tinsmith_store.outage import STORAGE_ERRORS, cause_of
 from tinsmith_store.reports import Report
 from tinsmith_store.settings import EngineSettings, WorkerSettings
 from tinsmith_store.store import Store
-from tinsmith_store.tables import WorkerState
+from tinsmith_store.tables import WorkerRole, WorkerState
 
 from .base_model import load_and_publish
 from .driver import Host
+from .engine import Adapter
 from .engine.config import total_memory
 from .engine_thread import EngineThread
 from .isolation import Isolation
@@ -55,7 +56,7 @@ class Worker:
 
     def __init__(self, store: Store, link: Link, membership: Membership, settings: WorkerSettings) -> None:
         self._store, self._link, self._membership, self._settings = store, link, membership, settings
-        self._thread = EngineThread()
+        self._thread, self._role = EngineThread(), membership.offer.role
         self._serving = False
 
     @property
@@ -112,7 +113,8 @@ class Worker:
             residency,
             isolation,
             settings.snapshot_seconds,
-            on_weights=lambda version, adapter: self._samplers.cache.add(version, adapter),
+            on_weights=self._keep_weights,
+            on_stored=lambda version: link.send(messages.WeightsStored(self._membership.model, version)),
             on_progress=lambda run_id, position: link.send(messages.Progress(run_id, position)),
             on_placed=link.ring,
         )
@@ -121,6 +123,10 @@ class Worker:
         self._samples = OpenSamples(thread, self._samplers, isolation, link.send)
         self._reporter = Reporter(thread, residency, self._samplers, self._samples)
         self._serving = True
+
+    def _keep_weights(self, version: str, adapter: Adapter) -> None:
+        if self._role != WorkerRole.TRAIN:
+            self._samplers.cache.add(version, adapter)
 
     def _handle(self, message: messages.Message) -> None:
         match message:
@@ -137,6 +143,8 @@ class Worker:
                 self._samples.cancel(ticket)
             case messages.KeepSamples(tickets):
                 self._samples.keep(tickets)
+            case messages.WeightsStored(model, version) if model == self._membership.model:
+                self._samplers.note_stored(version, new_runs=self._role == WorkerRole.SAMPLE)
 
     async def _keep_sweeping(self, stop: asyncio.Event) -> None:
         while True:
@@ -149,7 +157,8 @@ class Worker:
         db = self._store.db
         try:
             await self._membership.reap(db)
-            await self._runs.sweep()
+            if self._role != WorkerRole.SAMPLE:
+                await self._runs.sweep()
             if await db.call(roster.is_asked_to_drain, db, self._membership.id):
                 stop.set()
             await self._reporter.publish_if_due(db, self._membership.id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -24,8 +25,8 @@ _WRITERS = ThreadPoolExecutor(2, "write-behind")
 class WriteBehind:
     """Samplers go first: once a snapshot has passed one, no replay could rebuild it."""
 
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
+    def __init__(self, lease: Lease, on_stored: Callable[[str], None]) -> None:
+        self._lease, self.on_stored = lease, on_stored
         self.samplers: dict[str, Adapter] = {}
         self._snapshot: tuple[int, RunState] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -76,6 +77,7 @@ class WriteBehind:
             version, adapter = next(iter(self.samplers.items()))
             await run(_WRITERS, lease.store_sampler, version, RunState.of_weights(adapter).stream())
             del self.samplers[version]
+            self.on_stored(version)
         elif snapshot := self._snapshot:
             position, state = snapshot
             await run(_WRITERS, lease.store_snapshot, position, state.stream())

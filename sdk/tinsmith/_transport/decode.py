@@ -229,7 +229,9 @@ def worker(message: admin_pb2.Worker) -> types.Worker:
         types.WorkerLoad(**readings) if message.HasField("load") else None,
         message.start_time.ToDatetime(UTC),
     )
-    return types.Worker(message.id, message.base_model, message.state, message.runs, started_at, load)
+    return types.Worker(
+        message.id, message.base_model, message.state, message.runs, started_at, load, message.role, message.ranks
+    )
 
 
 def _time_if_set(time: Timestamp) -> datetime | None:

@@ -19,6 +19,8 @@ COLUMNS: Columns[Worker] = {
     "id": attrgetter("worker_id"),
     "model": attrgetter("base_model"),
     "state": attrgetter("state"),
+    "role": attrgetter("role"),
+    "ranks": attrgetter("ranks"),
     "runs": attrgetter("runs"),
     "device": _reading(attrgetter("device")),
     "busy": _reading(lambda load: f"{load.busy_ratio:.0%}"),

@@ -106,3 +106,7 @@ class Worker:
     started_at: datetime
     load: WorkerLoad | None = None
     """None until it has loaded its model."""
+    role: str = "both"
+    """`train`, `sample` or `both`."""
+    ranks: int = 1
+    """The processes that share its model. The load is that of the first."""

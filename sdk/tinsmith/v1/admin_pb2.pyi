@@ -316,6 +316,8 @@ class Worker(_message.Message):
     RUNS_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New each time that a worker joins."""
     base_model: _builtins.str
@@ -324,6 +326,10 @@ class Worker(_message.Message):
     """loading, ready, draining, or silent once its lease has run out."""
     runs: _builtins.int
     """The runs placed on it."""
+    role: _builtins.str
+    """train, sample or both."""
+    ranks: _builtins.int
+    """The processes that share its model. The load is that of the first."""
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """When it joined."""
@@ -341,10 +347,12 @@ class Worker(_message.Message):
         runs: _builtins.int = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         load: Global___WorkerLoad | None = ...,
+        role: _builtins.str = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "id", b"id", "load", b"load", "runs", b"runs", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "id", b"id", "load", b"load", "ranks", b"ranks", "role", b"role", "runs", b"runs", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

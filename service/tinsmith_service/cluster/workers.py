@@ -3,12 +3,10 @@
 import asyncio
 import itertools
 import random
-import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import blake2b
 
 from sqlalchemy import select
 
@@ -17,11 +15,12 @@ from tinsmith_store.cluster import queues, replies
 from tinsmith_store.database import Database
 from tinsmith_store.outage import STORAGE_ERRORS
 from tinsmith_store.roster import Member
-from tinsmith_store.tables import Model, WorkerState
+from tinsmith_store.tables import Model, WorkerRole, WorkerState
 
 from ..core.deployment import OnProgress, SampleOrder, Wakeups, WorkerLostError
 from ..serving import OnChange
 from .peers import RedisPeers
+from .spreading import Spreader
 
 REFRESH_SECONDS = 1
 REMIND_SECONDS = 2
@@ -45,18 +44,20 @@ class ClusterWorkers:
         self._open: dict[str, _OpenSample] = {}
         self._stale, self._changed = asyncio.Event(), asyncio.Event()
         self.models, self._members = self._read()
+        self._by_role, self._spreader = _ready_by_role(self._members.values()), Spreader()
 
-    def obstacle(self, model: str, worker_id: str | None = None) -> str | None:
-        if self._ready(model):
+    def obstacle(self, model: str, worker_id: str | None = None, role: WorkerRole | None = None) -> str | None:
+        if self._ready(model, role):
             holder = self._members.get(worker_id or "")
             return "another worker to take over from one that is silent" if holder and holder.silent else None
+        worker = f"a worker for {model} that {role}s" if self._ready(model, None) else f"a worker for {model}"
         coming = (member for member in self._members.values() if member.base_model == model and not member.silent)
-        if any(member.state == WorkerState.LOADING for member in coming):
-            return f"a worker for {model} to load it"
-        return f"a worker for {model} to join; there is none now"
+        if any(member.state == WorkerState.LOADING and role in _takes(member) for member in coming):
+            return f"{worker} to load it"
+        return f"{worker} to join; there is none now"
 
     def tell(self, model: str, worker_id: str | None, message: messages.ToWorker) -> None:
-        if worker_id is None and (ready := self._ready(model)):
+        if worker_id is None and (ready := self._ready(model, WorkerRole.TRAIN)):
             worker_id = random.choice(ready)  # It places the run, and passes the message on.
         if worker_id is not None:
             self._send(worker_id, message)
@@ -66,9 +67,19 @@ class ClusterWorkers:
         self._to_apis.send(replies.EVERYONE, messages.Progress(run_id))
 
     async def sample(self, order: SampleOrder) -> bytes:
-        while not (ready := self._ready(order.model)):
+        while not (pool := self._pool(order)):
             await self._changed.wait()
-        worker_id = order.worker_id if order.worker_id in ready else _nearest(ready, order.affinity)
+        with self._spreader.place(order, pool) as worker_id:
+            return await self._sample_on(worker_id, order)
+
+    def _pool(self, order: SampleOrder) -> list[str]:
+        """A run's samples leave its own worker only for workers that do nothing else, or if it takes none."""
+        ready = self._ready(order.model, WorkerRole.SAMPLE)
+        if order.run_id is None:
+            return ready
+        return [id_ for id_ in ready if id_ == order.worker_id or self._members[id_].role == WorkerRole.SAMPLE] or ready
+
+    async def _sample_on(self, worker_id: str, order: SampleOrder) -> bytes:
         ticket = f"{self._address}/{next(self._tickets)}"
         self._open[ticket] = sample = _OpenSample(worker_id, order.message(ticket), asyncio.Future(), order.on_progress)
         self._send(worker_id, sample.message)
@@ -111,7 +122,7 @@ class ClusterWorkers:
         self.models, members = await self._db.call(self._read)
         if members == self._members:
             return
-        self._members = members
+        self._members, self._by_role = members, _ready_by_role(members.values())
         for ticket, sample in self._open.items():
             if sample.worker_id not in members and not sample.outcome.done():
                 sample.outcome.set_exception(WorkerLostError(sample.worker_id, ticket))
@@ -134,15 +145,22 @@ class ClusterWorkers:
             for worker_id, waiting in tickets.items():
                 self._send(worker_id, messages.KeepSamples(waiting))
 
-    def _ready(self, model: str) -> list[str]:
-        fit = (member for member in self._members.values() if member.state == WorkerState.READY and not member.silent)
-        return [member.id for member in fit if member.base_model == model]
+    def _ready(self, model: str, role: WorkerRole | None) -> list[str]:
+        return self._by_role.get((model, role), [])
 
     def _send(self, worker_id: str, message: messages.ToWorker) -> None:
         self._to_workers.send(roster.address_of(worker_id), message)
 
 
-def _nearest(worker_ids: Sequence[str], affinity: bytes) -> str:
-    """Rendezvous hashing: every replica chooses alike, and a worker that comes or goes moves only its own share."""
-    key = zlib.crc32(affinity).to_bytes(4)
-    return max(worker_ids, key=lambda id_: blake2b(id_.encode(), key=key).digest())
+def _takes(member: Member) -> tuple[str | None, ...]:
+    """None stands for any role."""
+    return (None, WorkerRole.TRAIN, WorkerRole.SAMPLE) if member.role == WorkerRole.BOTH else (None, member.role)
+
+
+def _ready_by_role(members: Iterable[Member]) -> dict[tuple[str, str | None], list[str]]:
+    ready = defaultdict(list)
+    for member in members:
+        if member.state == WorkerState.READY and not member.silent:
+            for role in _takes(member):
+                ready[member.base_model, role].append(member.id)
+    return ready

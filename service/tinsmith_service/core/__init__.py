@@ -62,4 +62,4 @@ class Core:
         self.timelines = Timelines(db)
         self.curves = Curves(db)
         self.overview = Overview(db, self.models, workers, self.sampling)
-        self.vitals = Vitals(db, workers)
+        self.vitals = Vitals(db, workers, self.sampling)

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from tinsmith_store import messages
+from tinsmith_store.tables import WorkerRole
 
 OnProgress = Callable[[messages.SampleProgress], None]
 
@@ -16,15 +19,21 @@ OnProgress = Callable[[messages.SampleProgress], None]
 class SampleOrder:
     model: str
     tenant_id: str
+    sampler_id: str
     run_id: str | None
     """Whose adapter it uses."""
     worker_id: str | None
     """Where that run is placed, and so where its weights are at hand."""
-    affinity: bytes
-    """Otherwise, orders with equal affinity should meet on one worker, to share its caches."""
+    prompt: np.ndarray
+    new_tokens: int
+    """The most that it can draw."""
     body: bytes
     alone: bool = False
     on_progress: OnProgress | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.new_tokens
 
     def message(self, ticket: str) -> messages.StartSample:
         has_adapter, streamed = self.run_id is not None, self.on_progress is not None
@@ -42,11 +51,11 @@ class Workers(Protocol):
     @property
     def models(self) -> Sequence[str]: ...
 
-    def obstacle(self, model: str, worker_id: str | None = None) -> str | None:
-        """What the model's work waits for, if it is placed on that worker. None if it can go on now."""
+    def obstacle(self, model: str, worker_id: str | None = None, role: WorkerRole | None = None) -> str | None:
+        """What the model's work for that role waits for, if it is placed on that worker. None if it can go on now."""
 
     def tell(self, model: str, worker_id: str | None, message: messages.ToWorker) -> None:
-        """To the worker that a run is placed on, or if there is none to any. The message may be lost."""
+        """To the worker that a run is placed on, or if there is none to any that trains. The message may be lost."""
 
     def announce(self, run_id: str) -> None:
         """Wake the calls that wait on a run, on every replica."""

@@ -27,7 +27,7 @@ from tinsmith_store.database import Database
 from tinsmith_store.dialects import Now, upsert
 from tinsmith_store.settings import IdleSettings
 from tinsmith_store.statement import Direct, Statement
-from tinsmith_store.tables import Checkpoint, Model, Run, Sampler, weight_version
+from tinsmith_store.tables import Checkpoint, Model, Run, Sampler, WorkerRole, weight_version
 from tinsmith_store.usage import Account
 
 from .access import Caller
@@ -85,6 +85,8 @@ class Sampling:
         self._db, self._models, self._workers = db, models, workers
         self._idle_seconds, self._ledger = idle.sampler_idle_seconds, Ledger(db, idle)
         self._open: Counter[str] = Counter()
+        self.open_tokens: Counter[str] = Counter()
+        """The most that this replica's open requests count, by model, with those that no worker has yet."""
         self._long = LongSamples(db)
 
     @threaded
@@ -157,7 +159,8 @@ class Sampling:
         return self._open.copy()
 
     def waiting_for(self, sample: StartedSample) -> str:
-        return self._workers.obstacle(sample.base_model) or f"the worker for {sample.base_model} to generate it"
+        obstacle = self._workers.obstacle(sample.base_model, role=WorkerRole.SAMPLE)
+        return obstacle or f"the worker for {sample.base_model} to generate it"
 
     async def _verdicts(
         self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]
@@ -178,6 +181,7 @@ class Sampling:
             return refused(request, verdict)
         task = asyncio.create_task(self._run(request.sampler_id, verdict))
         self._open[verdict.order.tenant_id] += 1
+        self.open_tokens[verdict.order.model] += verdict.order.most_tokens
         task.add_done_callback(lambda _: self._close(verdict))
         if verdict.feed:
             verdict.feed.follow(task)
@@ -185,6 +189,7 @@ class Sampling:
 
     def _close(self, admitted: _Admitted) -> None:
         self._open[admitted.order.tenant_id] -= 1
+        self.open_tokens[admitted.order.model] -= admitted.order.most_tokens
         self._ledger.close(admitted.charge, admitted.feed.sampled_tokens if admitted.feed else 0)
 
     async def _run(self, sampler_id: str, admitted: _Admitted) -> sampling_pb2.SampleOutcome:
@@ -252,11 +257,19 @@ def _verdict(
         complete_sample(request, source.model, seed=int.from_bytes(digest[:8]) >> 1)
     except TinsmithError as error:
         return error
-    model, length = source.model.name, len(unpack_tensor(request.prompt))
-    affinity = source.run_id.encode() if source.run_id else request.prompt.data
-    order = SampleOrder(model, caller.tenant_id, source.run_id, source.worker_id, affinity, request.SerializeToString())
+    model, prompt = source.model.name, unpack_tensor(request.prompt)
+    order = SampleOrder(
+        model=model,
+        tenant_id=caller.tenant_id,
+        sampler_id=request.sampler_id,
+        run_id=source.run_id,
+        worker_id=source.worker_id,
+        prompt=prompt,
+        new_tokens=request.num_samples * request.params.max_tokens,
+        body=request.SerializeToString(),
+    )
     account = Account(caller.tenant_id, caller.key_id, model)
-    return _Admitted(order, Charge(digest[16:].hex(), account, length, _most_tokens(request)))
+    return _Admitted(order, Charge(digest[16:].hex(), account, len(prompt), order.most_tokens))
 
 
 def _most_tokens(request: sampling_pb2.SampleRequest) -> int:

@@ -9,7 +9,7 @@ from tinsmith.v1 import common_pb2
 from tinsmith.v1 import operations_pb2 as ops
 from tinsmith_store.blobs import Blobs, DamagedBlobError, Payload
 from tinsmith_store.journal import Standing
-from tinsmith_store.tables import Status
+from tinsmith_store.tables import Status, WorkerRole
 
 from .common import SMALL_BYTES
 from .deployment import Workers
@@ -25,7 +25,7 @@ class Statuses:
 
     async def of(self, where: Whereabouts, rows: Sequence[Standing], whole: bool = False) -> list[ops.OperationStatus]:
         """Unless `whole`, large results may cut the list short."""
-        obstacle = self._workers.obstacle(*where)
+        obstacle = self._workers.obstacle(*where, WorkerRole.TRAIN)
         if any(row.result_blob for row in rows) or sum(len(row.result or b"") for row in rows) > SMALL_BYTES:
             return await asyncio.to_thread(self._list, where.base_model, obstacle, rows, whole)
         return self._list(where.base_model, obstacle, rows, whole)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from tinsmith._launch import is_ready
@@ -61,13 +62,13 @@ def run(
         )
         upgrade_store(store)
         flags, logs = [f"--database-pool={size.database_pool}", *as_flags(lease, worker, engine)], backing.folder
+        roles = ["train" if size.samplers else "both"] * size.workers + ["sample"] * size.samplers
+        processes = len(models) * len(roles) * (engine.ranks or 1)
         # OpenMP pools that share cores starve each other.
-        os.environ.setdefault(
-            "OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // (size.workers * len(models)), 1))
-        )
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // processes, 1)))
         workers = [
-            _worker(f"worker-{number}", model, flags, logs, lease.drain_seconds)
-            for number, model in enumerate([model for model in models for _ in range(size.workers)], 1)
+            _worker(f"worker-{number}", model, [f"--role={role}", *flags], logs, lease.drain_seconds)
+            for number, (model, role) in enumerate(product(models, roles), 1)
         ]
         children = [*workers, _tinsmith("beat", ["beat", *as_flags(retention)], logs)]
         stack.callback(_stop_all, children)

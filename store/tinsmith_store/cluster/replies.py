@@ -1,4 +1,4 @@
-"""The way back to the APIs, in Redis: progress is published to all, and a sample's outcome goes to its asker's list.
+"""The way back from a worker, in Redis. Progress and weights' news are published; an outcome goes to its asker's list.
 
 Outcomes are not published, since Redis drops a subscriber to whom it owes more than some megabytes.
 """
@@ -17,8 +17,12 @@ from .outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
-EVERYONE = ""
-CHANNEL = "tinsmith.progress"
+OnMessage = Callable[[messages.Message], None]
+
+EVERYONE = "tinsmith.progress"
+"""The address of all APIs."""
+SAMPLERS = "tinsmith.weights"
+"""The address of all workers that sample."""
 KEEP_SECONDS = 60
 """The list of an API that has died goes by itself."""
 WAIT_SECONDS = 2
@@ -40,8 +44,8 @@ def to_apis(redis_url: str) -> Outbox:
     client = redis.Redis.from_url(redis_url, **OPTIONS)
 
     def deliver(address: str, frames: bytes) -> None:
-        if address == EVERYONE:
-            client.publish(CHANNEL, frames)
+        if address in (EVERYONE, SAMPLERS):
+            client.publish(address, frames)
         else:
             pipeline = client.pipeline()
             pipeline.rpush(_list_of(address), frames)
@@ -51,35 +55,43 @@ def to_apis(redis_url: str) -> Outbox:
     return Outbox(deliver)
 
 
-async def listen(
-    redis_url: str, address: str, on_message: Callable[[messages.Message], None], on_gap: Callable[[], None]
-) -> None:
-    """Runs until cancelled. `on_gap` is called whenever progress may have been missed."""
+async def listen(redis_url: str, address: str, on_message: OnMessage, on_gap: Callable[[], None]) -> None:
+    """For an API. Runs until cancelled. `on_gap` is called whenever progress may have been missed."""
     client: Any = redis.asyncio.Redis.from_url(redis_url, **OPTIONS)
 
-    def hand_over(frames: bytes) -> None:
-        for message in messages.decode(frames):
-            on_message(message)
+    async def collect() -> None:
+        while True:
+            if popped := await client.blpop([_list_of(address)], WAIT_SECONDS):
+                _hand_over(popped[1], on_message)
 
-    async def subscribe() -> None:
+    async with client, asyncio.TaskGroup() as group:
+        group.create_task(subscribe(redis_url, EVERYONE, on_message, on_gap))
+        group.create_task(_reconnecting(collect))
+
+
+async def subscribe(
+    redis_url: str, channel: str, on_message: OnMessage, on_gap: Callable[[], None] = lambda: None
+) -> None:
+    client: Any = redis.asyncio.Redis.from_url(redis_url, **OPTIONS)
+
+    async def read() -> None:
         async with client.pubsub() as subscription:
-            await subscription.subscribe(CHANNEL)
+            await subscription.subscribe(channel)
             while True:
                 if (event := await subscription.get_message(timeout=WAIT_SECONDS)) is None:
                     continue
                 if event["type"] == "subscribe":
                     on_gap()
                 elif event["type"] == "message":
-                    hand_over(event["data"])
+                    _hand_over(event["data"], on_message)
 
-    async def collect() -> None:
-        while True:
-            if popped := await client.blpop([_list_of(address)], WAIT_SECONDS):
-                hand_over(popped[1])
+    async with client:
+        await _reconnecting(read)
 
-    async with client, asyncio.TaskGroup() as group:
-        group.create_task(_reconnecting(subscribe))
-        group.create_task(_reconnecting(collect))
+
+def _hand_over(frames: bytes, on_message: OnMessage) -> None:
+    for message in messages.decode(frames):
+        on_message(message)
 
 
 async def _reconnecting(read: Callable[[], Awaitable[None]]) -> None:

@@ -13,6 +13,7 @@ from .groups import (
     ProbeSettings,
     RedisSettings,
     Retention,
+    RoleSettings,
     StoreSettings,
     WorkerSettings,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "ProbeSettings",
     "RedisSettings",
     "Retention",
+    "RoleSettings",
     "StoreSettings",
     "WorkerSettings",
     "server_command",

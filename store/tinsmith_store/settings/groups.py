@@ -104,6 +104,12 @@ class EngineSettings:
     dtype: str | None = setting(
         click.Choice(["float32", "bfloat16"]), None, "Of the base model.", show_default="by device"
     )
+    ranks: int | None = setting(
+        click.IntRange(1, 1024),
+        None,
+        "Processes that share the model, each with a device of its own.",
+        show_default="1, or as many as torchrun started",
+    )
     pass_tokens: int | None = setting(COUNT, None, "New tokens in one pass.", show_default="by device")
     kv_cache_tokens: int | None = setting(click.IntRange(2), None, "The KV cache's size.", show_default="by memory")
     activation_mib: int | None = setting(
@@ -158,6 +164,11 @@ class LeaseSettings:
 
 
 @dataclass(frozen=True)
+class RoleSettings:
+    role: str = setting(click.Choice(["train", "sample", "both"]), "both", "Which work it takes.")
+
+
+@dataclass(frozen=True)
 class ProbeSettings(HostSettings):
     health_port: int | None = setting(PORT, None, "Serve /healthz, /readyz and /metrics here.", show_default="off")
 
@@ -165,3 +176,4 @@ class ProbeSettings(HostSettings):
 @dataclass(frozen=True)
 class LocalClusterSettings(PoolSettings):
     workers: int = setting(COUNT, 1, "Workers for each model.")
+    samplers: int = setting(click.IntRange(0), 0, "Further workers for each model, which take over all sampling.")

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from tinsmith.v1 import runs_pb2 as pb
 from tinsmith_store import reports
 from tinsmith_store.statement import Statement
-from tinsmith_store.tables import SERVICE_METRICS, Metric, Operation, Run, Sampler, Status
+from tinsmith_store.tables import SERVICE_METRICS, Metric, Operation, Run, Sampler, Status, WorkerRole
 
 from ..common import timestamp
 from ..deployment import Workers
@@ -95,7 +95,7 @@ def _backlogs(session: Session, workers: Workers, which: ColumnElement[bool]) ->
     for id_, model, worker_id, count, tokens, since, delay in rows:
         # A run that is not placed yet waits for any worker, so it is stuck only if all of them ail.
         holder = worker_id or (next(iter(ailing), None) if len(ailing) == len(latest) else None)
-        cause = workers.obstacle(model, worker_id) or delay
+        cause = workers.obstacle(model, worker_id, WorkerRole.TRAIN if count else WorkerRole.SAMPLE) or delay
         cause = cause or (f"its worker, which {ailing[holder]}" if holder in ailing else None)
         reason = cause or f"the worker for {model} to {'compute it' if count else 'generate its samples'}"
         backlogs[id_] = Backlog(model, count, int(tokens), since, reason, stuck=bool(cause))

@@ -54,6 +54,8 @@ def describe_workers(session: Session) -> list[pb.Worker]:
             id=member.id,
             base_model=member.base_model,
             state="silent" if member.silent else WorkerState.DRAINING if member.id in asked else member.state,
+            role=member.role,
+            ranks=member.ranks,
             runs=runs.get(member.id, 0),
             start_time=timestamp(member.started_at),
             load=_load(*latest[member.id]) if member.id in latest else None,

@@ -19,6 +19,7 @@ from ..access import Caller
 from ..common import threaded
 from ..deployment import Workers
 from ..ownership import overseen
+from ..sampling import Sampling
 from .activity import Activity
 from .fleet import describe_workers
 from .overview import RECENT_SECONDS, deaths, failed_since
@@ -28,14 +29,17 @@ _RUN_STATES = {code: name.rpartition("_")[2].lower() for name, code in runs_pb2.
 
 
 class Vitals:
-    """They come from the database, so every replica gives the same."""
+    def __init__(self, db: Database, workers: Workers, sampling: Sampling) -> None:
+        self._db, self._workers, self._sampling = db, workers, sampling
 
-    def __init__(self, db: Database, workers: Workers) -> None:
-        self._db, self._workers = db, workers
+    async def read(self, caller: Caller) -> list[Metric]:
+        caller.require_operator("read the service's metrics")
+        about = "The most tokens that this replica's open samples count, whether or not a worker has them."
+        return [*await self._stored(caller), self._by_model("replica_sample_tokens", about, self._sampling.open_tokens)]
 
     @threaded
-    def read(self, caller: Caller) -> list[Metric]:
-        caller.require_operator("read the service's metrics")
+    def _stored(self, caller: Caller) -> list[Metric]:
+        """These come from the database, so every replica gives the same."""
         with self._db.read() as session:
             return [*self._of_work(session, caller), *self._of_workers(session), self._tokens(session)]
 
@@ -47,6 +51,8 @@ class Vitals:
             tokens[backlog.base_model] += backlog.tokens
             waits[backlog.base_model] = max(waits[backlog.base_model], now - backlog.since)
         yield self._by_model("queued_operations", "Operations that have not ended.", operations)
+        waiting = Counter(backlog.base_model for backlog in activity.backlogs.values() if backlog.operations)
+        yield self._by_model("queued_runs", "Runs that have such operations.", waiting)
         yield self._by_model("queued_tokens", "The tokens of those operations.", tokens)
         yield self._by_model("queue_wait_seconds", "The age of the oldest of them, or of runs' open samples.", waits)
         failed = select(Run.base_model, func.count()).where(Operation.run_id == Run.id, failed_since(RECENT_SECONDS))
