@@ -14,6 +14,14 @@ from tests.support.services import close, probe, probe_sampler, train, wait_for
 pytestmark = pytest.mark.slow
 
 LONG = tinsmith.SamplingParams(max_tokens=40, seed=1, stop=[])
+REWARD = """
+import itertools, pathlib
+calls = itertools.count()
+def low(tokens):
+    if next(calls) == 200:  # A quarter into the run.
+        pathlib.Path({fault!r}).touch()
+    return sum(token < 64 for token in tokens) / len(tokens)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -92,15 +100,15 @@ def test_without_a_sampler_training_goes_on_and_the_queue_shows(service, new_run
 def test_asynchronous_rl_learns_and_survives_the_loss_of_a_sampler(service, new_run, tmp_path):
     start = new_run().save_state("start").result().path  # With an unembedding adapter, which a tiny model needs.
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}?"} for n in range(64)])
+    victim = service.workers[2]
     (tmp_path / "mine.py").write_text(
-        "def low(tokens):\n    return sum(token < 64 for token in tokens) / len(tokens)\n"
+        REWARD.format(fault=str(service.faults / f"{service.worker(victim).pid}.sampling"))
     )
     flags = [f"--model={start}", f"--data={data}", f"--out={tmp_path}/out", f"--reward={tmp_path}/mine.py:low"]
     flags += ["--no-chat-template", "--steps=24", "--steps-ahead=1", "--batch-size=4", "--group-size=8"]
     flags += ["--max-tokens=6", "--learning-rate=1e-2", "--eval-share=0", "--json"]
-    metrics, victim = tmp_path / "out/metrics.jsonl", service.workers[2]
+    metrics = tmp_path / "out/metrics.jsonl"
     with service.left_down(victim):
-        (service.faults / f"{service.worker(victim).pid}.sampling").touch()
         tinsmith_command(service, "train", "grpo", *flags)
         assert not victim.running, "it died in the middle of a request"
     lines = [line for line in read_rows(metrics) if "loss" in line]

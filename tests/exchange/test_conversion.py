@@ -45,7 +45,7 @@ def engine(architecture):
 
 @pytest.fixture(scope="module")
 def anatomy(engine):
-    return Anatomy.of(Model(name="tiny", anatomy=json.loads(json.dumps(describe_anatomy(engine.model)))))
+    return Anatomy.of(Model(name="tiny", anatomy=json.loads(json.dumps(describe_anatomy(engine)))))
 
 
 def logprobs(engine, learner):

@@ -2,13 +2,13 @@ import asyncio
 
 from tests.support.engines import tokens
 from tinsmith_worker import engine_thread
-from tinsmith_worker.engine import EngineConfig, SampleJob, SamplingOptions
+from tinsmith_worker.engine import Engine, EngineConfig, SampleJob, SamplingOptions
 
 
 def test_jobs_that_trickle_in_start_in_one_pass(model, monkeypatch):
     async def main():
         thread = engine_thread.EngineThread()
-        await thread.load(model, EngineConfig(device="cpu"))
+        await thread.load(lambda: Engine.load(model, EngineConfig(device="cpu")))
         options = SamplingOptions(max_tokens=1)
         await thread.submit(SampleJob(tokens(5), 1, options))
         monkeypatch.setattr(engine_thread, "QUIET_SHARE", 1e6)

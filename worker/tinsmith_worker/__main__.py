@@ -5,6 +5,7 @@ import json
 import math
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tinsmith_store.settings import EngineSettings, WorkerSettings
 
 from .allocator import restart_with_tunables
 from .process import importing_torch, run_and_exit
+from .ranks.place import take_place
 
 DRAIN_SECONDS = 15
 
@@ -39,22 +41,26 @@ class PipeLink:
 
 
 def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any]) -> None:
-    with importing_torch(engine["device"]):
+    place = take_place(model, settings := EngineSettings(**engine), under_torchrun=False)
+    with importing_torch(settings.device):
         from tinsmith_store.roster import Offer
         from tinsmith_store.store import Store
 
-        from .base_model import LoadError
+        from .base_model import LoadError, load_and_publish
         from .membership import Membership
+        from .ranks.team import Team
         from .worker import Worker
 
     async def serve() -> int:
         link, store = PipeLink(await messages.Pipe.over(socket.socket(fileno=pipe))), Store.in_folder(Path(home))
+        membership, team = Membership(store.db, Offer(model, ranks=place.ranks), None), Team(place, settings)
         try:
-            await Worker(store, link, Membership(store.db, Offer(model), None), WorkerSettings(**worker)).run(
-                EngineSettings(**engine), link.closed, DRAIN_SECONDS
+            await Worker(store, link, membership, WorkerSettings(**worker)).run(
+                partial(load_and_publish, team), link.closed, DRAIN_SECONDS
             )
         except LoadError as error:
             link.send(messages.LoadFailed(error.message))
+        team.part()
         return 0
 
     run_and_exit(serve)

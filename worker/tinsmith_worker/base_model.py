@@ -10,13 +10,13 @@ from tinsmith.errors import TinsmithError
 from tinsmith.v1 import service_pb2
 from tinsmith_store.dialects import upsert
 from tinsmith_store.outage import patiently
-from tinsmith_store.settings import EngineSettings
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Model
 
 from .anatomy import describe_anatomy
-from .engine import Engine, EngineConfig
+from .engine import Engine
 from .engine_thread import EngineThread
+from .ranks.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +25,11 @@ class LoadError(TinsmithError):
     pass
 
 
-async def load_and_publish(thread: EngineThread, store: Store, name: str, settings: EngineSettings) -> None:
-    options = vars(settings).copy()
-    options.pop("ranks")
-    activation_mib = options.pop("activation_mib")
+async def load_and_publish(team: Team, thread: EngineThread, store: Store, name: str) -> None:
     try:
-        await thread.load(name, EngineConfig(**options, activation_bytes=activation_mib and activation_mib << 20))
+        await thread.load(lambda: Engine.load(name, *team.prepare(name)))
         tokenizer = await asyncio.to_thread(_tokenizer_files, thread.engine)
-        anatomy = await thread.call(describe_anatomy, thread.engine.model)
+        anatomy = await thread.call(describe_anatomy, thread.engine)
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from None
     await patiently(lambda: asyncio.to_thread(_publish, store, name, thread.engine, tokenizer, anatomy))

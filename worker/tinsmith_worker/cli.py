@@ -1,9 +1,12 @@
-"""`tinsmith worker` and `doctor`. They join the CLI through entry points, and import the rest only when they run."""
+"""`tinsmith worker`, `doctor` and `plan`. They join the CLI by entry points, and import the rest only as they run."""
+
+from typing import Any
 
 import click
 
 from tinsmith._requirements import require_extra
 from tinsmith.cli._output import json_option, print_json, printable
+from tinsmith.errors import TinsmithError
 from tinsmith_store.settings import (
     DoctorSettings,
     EngineSettings,
@@ -19,6 +22,9 @@ from tinsmith_store.settings import (
 )
 
 from .allocator import restart_with_tunables
+from .capacity.devices import GPU_GIB, gpu_bytes
+
+SIZE = click.IntRange(1, 10**9)
 
 
 @server_command
@@ -32,7 +38,10 @@ def worker(
     settings: WorkerSettings,
     engine: EngineSettings,
 ) -> None:
-    """Join a cluster, and serve one base model."""
+    """Join a cluster, and serve one base model.
+
+    Started by torchrun, all its processes together are one worker.
+    """
     require_extra("worker")
     model, *more = models.require_some()
     if more:
@@ -64,3 +73,41 @@ def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) 
     if context.params["as_json"]:
         print_json(findings)
     context.exit(int(any(finding.state == "failed" for finding in findings)))
+
+
+@click.command()
+@click.option("--model", required=True, metavar="NAME_OR_FOLDER", help="Only its config.json is read.")
+@click.option("--gpu", default="cpu", show_default=True, help=f"{', '.join(GPU_GIB)}, a size such as 48GiB, or cpu.")
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), show_default="by device")
+@click.option("--ranks", type=click.IntRange(1, 1024), help="Estimate for this many.", show_default="1, 2, 4 and so on")
+@click.option("--role", type=click.Choice(["train", "sample", "both"]), default="both", show_default=True)
+@click.option("--runs", type=SIZE, default=4, show_default=True, help="Runs that are on the device together.")
+@click.option("--lora-rank", type=SIZE, default=32, show_default=True, help="Of each run.")
+@click.option("--context", type=SIZE, default=4096, show_default=True, help="Tokens of the longest sequence.")
+@click.option(
+    "--kv-cache-tokens", type=SIZE, show_default="8 times the context", help="Of all that is sampled at once."
+)
+@json_option
+def plan(
+    model: str, gpu: str, dtype: str | None, ranks: int | None, as_json: bool, kv_cache_tokens: int | None, **work: Any
+) -> None:
+    """Estimate a model's memory, and the ranks it needs.
+
+    With --gpu cpu, each rank is taken to have a host like this one. It exits with 1 if the model does not fit.
+    """
+    if (gpu := gpu.lower()) != "cpu" and not gpu_bytes(gpu):
+        known = f"one of {', '.join(GPU_GIB)} or cpu, or a size such as 48GiB"
+        raise click.BadParameter(f"{gpu!r} is not {known}.", param_hint="--gpu")
+    require_extra("worker")
+    from .capacity.estimate import Work
+    from .capacity.plan import describe_plan, make_plan
+
+    try:
+        made = make_plan(model, gpu, dtype, ranks, Work(**work, kv_cache_tokens=kv_cache_tokens or 8 * work["context"]))
+    except Exception as error:  # A config can be wrong in any way.
+        raise TinsmithError(f"cannot plan for {model}: {type(error).__name__}: {error}") from None
+    if as_json:
+        print_json(made)
+    else:
+        click.echo(describe_plan(made))
+    click.get_current_context().exit(0 if made["ranks"] else 1)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+from functools import partial
 from typing import NoReturn
 
 from tinsmith_store import messages, roster
@@ -23,6 +24,8 @@ from tinsmith_store.tables import WorkerRole, WorkerState
 from .membership import Membership
 from .probes import Readings, serve_probes
 from .process import importing_torch, run_and_exit
+from .ranks.follower import follow
+from .ranks.place import take_place
 
 logger = logging.getLogger(__name__)
 
@@ -67,29 +70,34 @@ def run(
 ) -> NoReturn:
     # Until the worker has joined there is nothing to drain. A container's first process would ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    place = take_place(model, engine, under_torchrun="TORCHELASTIC_RUN_ID" in os.environ)
+    if place.rank:
+        follow(model, engine, place)
     check_redis(redis)
     store = open_store(store_settings)
-    offer = roster.Offer(model, WorkerRole(role))
+    offer = roster.Offer(model, WorkerRole(role), place.ranks)
     membership = Membership(Postgres(store_settings.database_url, 1), offer, lease.lease_seconds)
     readings = Readings(model)
     if probe.health_port is not None:
         serve_probes(probe.host, probe.health_port, lambda: membership.state == WorkerState.READY, readings)
     with importing_torch(engine.device):
-        from .base_model import LoadError
+        from .base_model import LoadError, load_and_publish
+        from .ranks.team import Team
         from .worker import Worker
 
     async def serve() -> int:
         link, stop = QueueLink(redis.redis_url, membership.address, offer.role), asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stop.set)
-        worker = Worker(store, link, membership, settings)
+        worker, team = Worker(store, link, membership, settings), Team(place, engine)
         readings.report = lambda: worker.report
         try:
-            await worker.run(engine, stop, lease.drain_seconds)
+            await worker.run(partial(load_and_publish, team), stop, lease.drain_seconds)
         except LoadError as error:
             logger.error("cannot load %s: %s", model, error)
             return 1
         link.flush()
+        team.part()
         return 0
 
     run_and_exit(serve)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, overload
 
 from .allocator import return_freed_memory, reuse_freed_memory
-from .engine import Engine, EngineConfig, SampleJob, SampleResult, TrainJob, TrainResult
+from .engine import Engine, SampleJob, SampleResult, TrainJob, TrainResult
 from .engine.errors import settle
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,8 @@ class EngineThread:
         """The time in passes that have ended, and when the present one began. One value, for other threads to read."""
         threading.Thread(target=self._loop, name="engine", daemon=True).start()
 
-    async def load(self, model: str, config: EngineConfig) -> None:
-        self.engine = await self.call(Engine.load, model, config)
+    async def load(self, make: Callable[[], Engine]) -> None:
+        self.engine = await self.call(make)
         reuse_freed_memory()
         self._loaded = True
 

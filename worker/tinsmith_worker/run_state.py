@@ -51,5 +51,5 @@ class RunState:
     @classmethod
     def read(cls, store: Store, blob: str, engine: Engine, weights_only: bool) -> "RunState":
         with store.blobs.open(blob) as file:
-            train, notes = read_state(file, engine.model.sites, engine.model.device, weights_only)
+            train, notes = read_state(file, engine.sites, engine.model.device, weights_only)
         return cls(train, notes.get("failure"))

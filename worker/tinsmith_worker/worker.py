@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Protocol
@@ -11,11 +12,10 @@ import torch
 from tinsmith_store import messages, roster
 from tinsmith_store.outage import STORAGE_ERRORS, cause_of
 from tinsmith_store.reports import Report
-from tinsmith_store.settings import EngineSettings, WorkerSettings
+from tinsmith_store.settings import WorkerSettings
 from tinsmith_store.store import Store
 from tinsmith_store.tables import WorkerRole, WorkerState
 
-from .base_model import load_and_publish
 from .driver import Host
 from .engine import Adapter
 from .engine.config import total_memory
@@ -33,6 +33,9 @@ logger = logging.getLogger(__name__)
 SWEEP_SECONDS = 1
 STORAGE_THREADS = 16
 LEAVE_SECONDS = 3
+
+Load = Callable[[EngineThread, Store, str], Awaitable[None]]
+"""Gives the thread an engine for the named model, and tells the service of it."""
 
 
 class Link(Protocol):
@@ -63,17 +66,17 @@ class Worker:
     def report(self) -> Report | None:
         return self._reporter.latest if self._serving else None
 
-    async def run(self, engine: EngineSettings, stop: asyncio.Event, drain_seconds: float) -> None:
+    async def run(self, load: Load, stop: asyncio.Event, drain_seconds: float) -> None:
         """Work until `stop` is set or an operator asks, then hand the runs over.
 
-        Raises `LoadError` if the model does not load.
+        Raises what `load` does.
         """
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORAGE_THREADS, "storage"))
         await self._membership.join()
         keep = asyncio.create_task(self._membership.keep(self._drop_all))
         tasks = [
             keep,
-            asyncio.create_task(self._serve(engine, stop)),
+            asyncio.create_task(self._serve(load, stop)),
             asyncio.create_task(self._drain(stop, drain_seconds)),
         ]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -86,8 +89,8 @@ class Worker:
         for task in done:
             task.result()
 
-    async def _serve(self, engine: EngineSettings, stop: asyncio.Event) -> None:
-        await load_and_publish(self._thread, self._store, self._membership.model, engine)
+    async def _serve(self, load: Load, stop: asyncio.Event) -> None:
+        await load(self._thread, self._store, self._membership.model)
         self._assemble()
         await self._membership.become(WorkerState.READY)
         await self._sweep(stop)

@@ -128,7 +128,8 @@ class Finder:
         return spec
 
 
-is_worker = "tinsmith_worker" in sys.orig_argv or sys.orig_argv[2:5] == ["-m", "tinsmith", "worker"]
+is_worker = sys.orig_argv[3:4] in (["tinsmith_worker"], ["tinsmith_worker.ranks"])
+is_worker |= sys.orig_argv[2:5] == ["-m", "tinsmith", "worker"]
 if is_worker and "WARM_START_SOCKET" in os.environ:
     import warm_start
 

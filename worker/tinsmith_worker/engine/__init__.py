@@ -11,6 +11,7 @@ from .engine import Engine
 from .errors import EngineError, NonFiniteError
 from .generation import Completion, Part, SampleJob, SampleResult, SamplingOptions, TopK
 from .optimizer import AdamSettings, TrainState
+from .sharded.orders import Group
 from .training import Example, Learner, TrainJob, TrainResult
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "EngineConfig",
     "EngineError",
     "Example",
+    "Group",
     "Learner",
     "LoraSpec",
     "NonFiniteError",

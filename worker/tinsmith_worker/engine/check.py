@@ -21,6 +21,8 @@ from .errors import EngineError
 from .model import AdaptedModel
 from .pieces import Pieces
 from .routes import Route
+from .sharded.shards import Shards
+from .sites import table_rows
 from .tree import pack
 from .tree_attention import TreeAttention
 
@@ -41,10 +43,13 @@ class CheckedModel:
     pieces: Pieces
 
 
-def adapt_and_check(stock: Any, wanted_pieces: Collection[str] = ()) -> CheckedModel:
-    """Adapt a model that was loaded with eager attention, and choose its backend and its fast pieces."""
+def adapt_and_check(stock: Any, wanted_pieces: Collection[str] = (), shards: Shards | None = None) -> CheckedModel:
+    """Adapt a model that was loaded with eager attention, and choose its backend and its fast pieces.
+
+    With `shards`, all ranks must call this together.
+    """
     probe = _Probe(stock)
-    model = AdaptedModel(stock)
+    model = AdaptedModel(stock, shards)
     backend, reason, kv_bytes = _checked_backend(model, probe)
     pieces = Pieces(model, backend, probe, wanted_pieces)
     return CheckedModel(model, backend, reason, kv_bytes, probe.activation_bytes(model, backend), pieces)
@@ -91,7 +96,7 @@ class _Probe:
 
     @torch.no_grad()
     def __init__(self, stock: Any) -> None:
-        vocab = stock.get_input_embeddings().weight.shape[0]
+        vocab = table_rows(stock.get_input_embeddings())
         self.sequences = list(np.random.default_rng(0).integers(vocab, size=(3, LENGTH)))
         self.sequences[1][: LENGTH // 2] = self.sequences[0][: LENGTH // 2]
         self.tolerance = TOLERANCE[stock.dtype]

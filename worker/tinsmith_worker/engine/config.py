@@ -50,19 +50,24 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int)
     device = config.pick_device()
     gpu = device.type == "cuda"
     # On a CPU total memory counts, not free memory: a restarted worker must cut passes as its predecessor did.
-    spare = _free_device_memory(device) if gpu else max(total_memory(device) - weight_bytes, 1 << 30)
-    kv_bytes = spare // (3 if gpu else 8)
+    spare = free_device_memory(device) if gpu else max(total_memory(device) - weight_bytes, 1 << 30)
+    kv_bytes, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
     return Budgets(
-        # A CPU's products are at full speed by a few hundred rows, so a larger pass would only cost memory.
-        pass_tokens=config.pass_tokens or (8192 if gpu else 512),
+        pass_tokens=config.pass_tokens or pass_tokens,
         kv_cache_tokens=config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20),
         max_sequences=config.max_sequences or (256 if gpu else 128),
         activation_bytes=config.activation_bytes or (spare // 3 if gpu else min(spare // 6, 2 << 30)),
-        logit_rows=config.logit_rows or (1024 if gpu else 96),
+        logit_rows=config.logit_rows or logit_rows,
     )
 
 
-def _free_device_memory(device: torch.device) -> int:
+def default_rows(gpu: bool) -> tuple[int, int]:
+    """A pass's tokens, and the rows of logits that exist at a time."""
+    # A CPU's products are at full speed by a few hundred rows, so a larger pass would only cost memory.
+    return (8192, 1024) if gpu else (512, 96)
+
+
+def free_device_memory(device: torch.device) -> int:
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

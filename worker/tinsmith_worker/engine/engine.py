@@ -1,14 +1,16 @@
 """The engine's front door."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 
 from .adapter import Adapter, Layout, LoraSpec, initial_adapter
-from .check import adapt_and_check
+from .check import CheckedModel, adapt_and_check
+from .checksums import describe_tables
 from .config import EngineConfig, choose_budgets
 from .errors import EngineError
 from .generation import SampleJob
@@ -18,6 +20,10 @@ from .pieces import PIECES
 from .prefix_cache import PrefixCache
 from .pressure import require_device
 from .sampler import Sampler
+from .sharded.lead import LeadBackend
+from .sharded.orders import Group
+from .sharded.rank import Rank
+from .sharded.shards import Shards
 from .trainer import Trainer
 from .training import TrainJob
 
@@ -31,16 +37,19 @@ class Engine:
         tokenizer: Any = None,
         config: EngineConfig | None = None,
         pieces: Collection[str] | None = None,
+        part: tuple[Group, Shards] | None = None,
     ) -> None:
         """Take over a causal language model that has eager attention and is on the config's device.
 
         `pieces` names the fast pieces to try: by default all of them on CUDA, and none elsewhere.
+        `part` is for `load`, where the model is rank 0's part.
         """
         config = config or EngineConfig()
-        if pieces is None:
-            pieces = PIECES if model.device.type == "cuda" else ()
-        with _current(model.device):
-            checked = adapt_and_check(model, pieces)
+        checked = _checked(model, pieces, part and part[1])
+        self._lead = part and LeadBackend(checked, part[0])
+        if self._lead:
+            checked = replace(checked, backend=self._lead)
+        self.sites = checked.model.whole_sites
         self.pieces = checked.pieces
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
@@ -54,19 +63,49 @@ class Engine:
         self._sampling_paused = False
 
     @classmethod
-    def load(cls, name: str, config: EngineConfig | None = None) -> "Engine":
-        """Load a model from the Hugging Face hub or a folder, without remote code or pickles."""
-        config = config or EngineConfig()
-        return cls(load_model(name, config), load_tokenizer(name), config)
+    def load(
+        cls,
+        name: str,
+        config: EngineConfig | None = None,
+        group: Group | None = None,
+        pieces: Collection[str] | None = None,
+    ) -> "Engine":
+        """Load a model from the Hugging Face hub or a folder, without remote code or pickles.
+
+        In a group this is for rank 0, and the others call `follow` with the same arguments.
+        """
+        config, part = config or EngineConfig(), (group, Shards(group.mesh)) if group else None
+        with _current(config.pick_device()):
+            return cls(load_model(name, config, part and part[1]), load_tokenizer(name), config, pieces, part)
+
+    @staticmethod
+    def follow(
+        name: str, config: EngineConfig, group: Group, pieces: Collection[str] | None = None
+    ) -> Callable[[], NoReturn]:
+        """Load this rank's part. What it returns computes that part of every pass, and raises when rank 0 is gone."""
+        device, shards = config.pick_device(), Shards(group.mesh)
+        with _current(device):
+            rank = Rank(_checked(load_model(name, config, shards), pieces, shards), shards)
+
+        def run() -> NoReturn:
+            with _current(device):
+                while True:
+                    rank.perform(group.receive(device))
+
+        return run
+
+    def describe_tables(self) -> dict[str, Any]:
+        with _current(self.model.device):
+            return self._lead.describe_tables() if self._lead else describe_tables(self.model)
 
     def new_state(self, spec: LoraSpec, seed: int) -> TrainState:
-        return TrainState(initial_adapter(Layout(spec, self.model.sites), seed, self.model.device))
+        return TrainState(initial_adapter(Layout(spec, self.sites), seed, self.model.device))
 
     def conform(self, state: TrainState, spec: LoraSpec) -> TrainState:
         """A run may start from a checkpoint's weights with a head added or left out."""
         if state.adapter.layout.spec.scalar_head == spec.scalar_head:
             return state
-        return TrainState(state.adapter.with_layout(Layout(spec, self.model.sites)))
+        return TrainState(state.adapter.with_layout(Layout(spec, self.sites)))
 
     def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
         """The next state, and the gradient's norm before clipping."""
@@ -131,6 +170,14 @@ class Engine:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _checked(model: Any, pieces: Collection[str] | None, shards: Shards | None) -> CheckedModel:
+    if pieces is None:
+        # A graph would have to hold the exchanges between ranks, and no check covers that.
+        pieces = {*PIECES} - ({"decode_graphs"} if shards else set()) if model.device.type == "cuda" else ()
+    with _current(model.device):
+        return adapt_and_check(model, pieces, shards)
 
 
 def _require_head(adapter: Adapter | None, what: str) -> None:

@@ -11,6 +11,8 @@ from .frozen import FrozenWeight
 from .lora import lora_linear
 from .routes import LoopedUpdate, Router, Term, terms_at
 
+PROJECTIONS = ("gate_up_proj", "down_proj")
+
 
 def is_expert_stack(module: nn.Module) -> bool:
     """Whether `LoraExperts` can stand in for this module."""
@@ -21,6 +23,17 @@ def is_expert_stack(module: nn.Module) -> bool:
     )
 
 
+def expert_sites(name: str, stock: Any) -> list[Site]:
+    shapes = {projection: _stack(stock, projection).shape for projection in PROJECTIONS}
+    return [Site(f"{name}.{own}", "mlp", inputs, outputs, (count,)) for own, (count, outputs, inputs) in shapes.items()]
+
+
+def _stack(stock: Any, projection: str) -> Tensor:
+    """`[experts, outputs, inputs]`."""
+    stack: Tensor = getattr(stock, projection).detach()
+    return stack.transpose(1, 2) if stock.is_transposed else stack
+
+
 class LoraExperts(nn.Module):
     """Gives every expert its own A and B on both of its projections."""
 
@@ -28,19 +41,16 @@ class LoraExperts(nn.Module):
         super().__init__()
         self.router = router
         self.gate = stock._apply_gate
-        self.sites: list[Site] = []
+        self.sites = expert_sites(name, stock)
         self.frozen: dict[str, list[FrozenWeight]] = {}
         self.stacks: dict[str, tuple[Tensor, Tensor | None]] = {}
         """The same weights and biases, whole."""
-        for projection in ("gate_up_proj", "down_proj"):
-            stack = getattr(stock, projection).detach()
-            stack = stack.transpose(1, 2) if stock.is_transposed else stack
-            count, outputs, inputs = stack.shape
+        for projection, site in zip(PROJECTIONS, self.sites, strict=True):
+            stack = _stack(stock, projection)
             biases = getattr(stock, f"{projection}_bias").detach().contiguous() if stock.has_bias else None
-            self.sites.append(Site(f"{name}.{projection}", "mlp", inputs, outputs, (count,)))
-            self.stacks[self.sites[-1].name] = stack, biases
-            self.frozen[self.sites[-1].name] = [
-                FrozenWeight(stack[expert], None if biases is None else biases[expert]) for expert in range(count)
+            self.stacks[site.name] = stack, biases
+            self.frozen[site.name] = [
+                FrozenWeight(matrix, None if biases is None else biases[expert]) for expert, matrix in enumerate(stack)
             ]
 
     def forward(self, hidden_TD: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -5,27 +5,56 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, modeling_utils
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, modeling_utils
 
 from .config import EngineConfig
 from .errors import EngineError
+from .sharded.shards import Shards
 
 
-def load_model(name: str, config: EngineConfig) -> Any:
+def load_model(name: str, config: EngineConfig, shards: Shards | None = None) -> Any:
+    """With `shards`, only this rank's part of each weight is read."""
+    options = {"dtype": config.pick_dtype(), "attn_implementation": "eager", "use_safetensors": True}
+    with _found(name), _without_mapping():
+        if shards is None:
+            model: Any = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
+        else:
+            model = _load_part(name, shards, options)
+    return model.to(config.pick_device())
+
+
+def outline_model(name: str) -> Any:
+    """The model without its weights, from its config alone."""
+    with _found(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
+
+
+def _load_part(name: str, shards: Shards, options: dict[str, Any]) -> Any:
+    """`from_pretrained` builds a model and fills it in one call, so a subclass places the weights in between."""
+    stock: Any = type(outline := outline_model(name))
+
+    def post_init(model: Any) -> None:
+        stock.post_init(model)
+        shards.place(model)
+
+    placing: Any = type(stock.__name__, (stock,), {"post_init": post_init, "__module__": stock.__module__})
+    model = placing.from_pretrained(name, config=outline.config, **options)
+    model.__class__ = stock
+    shards.take_over(model)
+    return model
+
+
+@contextmanager
+def _found(name: str) -> Iterator[None]:
     try:
-        with _without_mapping():
-            model: Any = AutoModelForCausalLM.from_pretrained(
-                name,
-                dtype=config.pick_dtype(),
-                attn_implementation="eager",
-                trust_remote_code=False,
-                use_safetensors=True,
-            )
+        yield
     except OSError as error:
         if Path(name).is_dir():
             raise
         raise EngineError(f"there is no such folder, and loading it from the hub failed: {error}") from error
-    return model.to(config.pick_device())
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from .adapter import Part, Site
 from .cpu.check import checked_library
 from .cpu.grouped import GroupedLora
 from .cpu.library import Library
@@ -21,31 +20,31 @@ from .frozen import FrozenWeight
 from .lean import make_lean
 from .lora import LoraLinear
 from .routes import Router
+from .sharded.shards import Shards
+from .sites import decoder_modules, find_sites, is_site, table_rows
 
-ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
-ATTENTION_NAMES = ("attn", "attention", "mixer", "mamba", "conv")
 UNSTATED_CONTEXT = 8192
 
 
 class AdaptedModel:
     """A causal language model whose linear layers follow `router`. It takes over the model it is given."""
 
-    def __init__(self, model: Any) -> None:
-        self.stock = model.eval().requires_grad_(False)
+    def __init__(self, model: Any, shards: Shards | None = None) -> None:
+        self.stock, self.shards = model.eval().requires_grad_(False), shards
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.weight_bytes: int = sum(p.nbytes for p in model.parameters())
-        self.vocab_size: int = min(
-            model.get_input_embeddings().weight.shape[0], model.get_output_embeddings().weight.shape[0]
-        )
+        self.vocab_size = min(table_rows(model.get_input_embeddings()), table_rows(model.get_output_embeddings()))
         self.router = Router()
-        self.sites: list[Site] = []
+        self.sites = find_sites(model)
+        """With the sizes of this rank's parts."""
         self.recompute = 0.0
         """The share of layers, from the first on, that drop their activations and compute them again later."""
         self._layer_count = 0
         self.cpu_library = checked_library() if self.device.type == "cpu" and self.dtype == torch.float32 else None
         self._install(self.cpu_library)
+        self.whole_sites = list(map(shards.whole, self.sites)) if shards else self.sites
 
     @property
     def context_length(self) -> int:
@@ -67,10 +66,8 @@ class AdaptedModel:
     def _install(self, library: Library | None) -> None:
         head, embedding = self.stock.get_output_embeddings(), self.stock.get_input_embeddings()
         freeze = partial(PanelWeight, library) if library else FrozenWeight
-        decoder = {id(module) for module in self.stock.get_decoder().modules()}
         # By name, so that each stock weight is freed as soon as it is replaced.
-        names = [name for name, module in self.stock.named_modules() if id(module) in decoder or module is head]
-        for name in names:
+        for name in decoder_modules(self.stock):
             if (module := self._stock_module(name)) is None:
                 continue
             make_lean(module)
@@ -80,21 +77,24 @@ class AdaptedModel:
                 module.forward = partial(self._run_layer, self._layer_count, module.forward)
                 self._layer_count += 1
             elif is_expert_stack(module):
-                experts = LoraExperts(name, module, self.router)
-                self.sites += experts.sites
-                self.stock.set_submodule(name, experts)
-            elif type(module) in (nn.Linear, Conv1D) and name.rpartition(".")[2] not in ROUTER_NAMES:
+                self._replace(name, LoraExperts(name, module, self.router))
+            elif is_site(name, module):
                 matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
                 weight = freeze(matrix, None if module.bias is None else module.bias.detach())
-                self.sites.append(Site(name, "unembed" if module is head else _part(name), *matrix.shape[::-1]))
-                self.stock.set_submodule(name, LoraLinear(name, weight, self.router))
+                self._replace(name, LoraLinear(name, weight, self.router))
         if library:
             self.router.prepare = GroupedLora(library, self.sites)
             if type(embedding) is nn.Embedding:
                 table = self.stock.get_output_embeddings().frozen
                 if embedding.weight is not head.weight:
                     table = PanelWeight(library, embedding.weight.detach(), None)
-                self.stock.set_input_embeddings(PanelEmbedding(table))
+                for name in [name for name, module in self.stock.named_modules() if module is embedding]:
+                    self._replace(name, PanelEmbedding(table))
+
+    def _replace(self, name: str, module: nn.Module) -> None:
+        self.stock.set_submodule(name, module)
+        if self.shards:
+            self.shards.connect(name, module)
 
     def _stock_module(self, name: str) -> Any:
         """None for a part of a module that was replaced."""
@@ -114,7 +114,3 @@ class AdaptedModel:
                 return forward(*args, **kwargs)
 
         return checkpoint(routed, *args, use_reentrant=False, preserve_rng_state=False)
-
-
-def _part(name: str) -> Part:
-    return "attn" if any(word in name.lower() for word in ATTENTION_NAMES) else "mlp"

@@ -1,0 +1,104 @@
+"""An engine on several gloo ranks against the same engine on one."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from tests.support.engines import random_learner, run, sample_job, sft_job, tokens
+from tests.support.models import CONFIGS, tiny_model
+from tests.support.oracle import relative_error
+from tests.support.ranks import SETTINGS, gloo_ranks
+from tinsmith_worker.anatomy import describe_anatomy
+from tinsmith_worker.capacity.footprint import Footprint
+from tinsmith_worker.engine import Engine, EngineConfig, Example, TrainJob
+from tinsmith_worker.engine.loading import outline_model
+
+ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
+BRADLEY_TERRY = {"margin": 0, "center_coeff": 0, "scale": 1}
+SEQUENCES = [np.r_[tokens(9), tokens(length, seed=length)] for length in (3, 7, 12)]
+
+
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
+def ranks(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def load(ranks):
+    with gloo_ranks(ranks) as load:
+        yield load
+
+
+def saved(architecture, folder, **changes):
+    """With biases that are not zero, or one that is added twice would not show."""
+    model = tiny_model(architecture, **changes)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def results(engine, **spec):
+    """Two runs of different ranks share every pass."""
+    learners = [random_learner(engine, rank, seed=rank, **spec) for rank in (2, 5)]
+    trained = run(engine, *(sft_job(learner, SEQUENCES) for learner in learners))
+    jobs = [sample_job(SEQUENCES[1], 2, own, f"v{n}", temperature=0) for n, own in enumerate([*learners, None])]
+    samples = [completion for result in run(engine, *jobs) for completion in result.completions]
+    return {
+        "logprobs": np.concatenate([row for result in trained for row in result.logprobs]),
+        "gradients": [learner.state.gradient for learner in learners],
+        "tokens": [list(sample.tokens) for sample in samples],
+        "sampled": np.concatenate([sample.logprobs for sample in samples]),
+    }
+
+
+def assert_alike(ours, expected):
+    assert ours["tokens"] == expected["tokens"]
+    assert max(np.abs(ours[name] - expected[name]).max() for name in ("logprobs", "sampled")) < 1e-4
+    assert max(map(relative_error, ours["gradients"], expected["gradients"])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [*((name, {}) for name in CONFIGS), ("llama", ODD_HEADS | {"mlp_bias": True})],
+    ids=[*CONFIGS, "odd-heads"],
+)
+def test_ranks_match_one(load, ranks, architecture, changes, tmp_path):
+    folder = saved(architecture, tmp_path, **changes)
+    single = Engine.load(folder, EngineConfig(**SETTINGS))
+    with load(folder) as engine:
+        assert bool(engine.fallback_reason) == bool(single.fallback_reason), engine.fallback_reason
+        assert_alike(results(engine), results(single))
+        assert describe_anatomy(engine) == describe_anatomy(single)
+        assert engine.model.weight_bytes == 4 * Footprint.of(outline_model(folder), ranks).parameters
+        assert engine.model.weight_bytes < (1 / ranks + 0.15) * single.model.weight_bytes
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("spec", [{}, {"train_attn": False}, {"train_attn": False, "train_mlp": False}], ids=str)
+def test_recomputed_layers_and_partial_adapters(load, architecture, spec, tmp_path):
+    folder = saved(architecture, tmp_path)
+    with load(folder, activation_bytes=1, logit_rows=5) as engine:
+        assert_alike(results(engine, **spec), results(Engine.load(folder, EngineConfig(**SETTINGS)), **spec))
+        assert engine.model.recompute > 0.9
+
+
+def test_a_scalar_head(load, model):
+    def gradient(engine):
+        learner, examples = random_learner(engine, scalar_head=True), [Example(s, {}) for s in SEQUENCES[:2]]
+        run(engine, TrainJob(learner, examples, "bradley_terry", BRADLEY_TERRY))
+        return learner.state.gradient
+
+    with load(model) as engine:
+        assert relative_error(gradient(engine), gradient(Engine.load(model, EngineConfig(**SETTINGS)))) < 1e-4
+
+
+def test_ranks_let_go_of_what_rank_0_has_dropped(load, model):
+    with load(model) as engine:
+        for _ in range(3):
+            results(engine)
+            gc.collect()
+        run(engine, sample_job([1, 2]))
+        assert len(engine._lead._rank._held) == 1, "only the KV cache"

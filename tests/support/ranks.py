@@ -1,0 +1,67 @@
+"""A group of gloo ranks whose first is the test's own process, for one engine after another."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from tinsmith_worker.engine import Engine, EngineConfig, Group
+from tinsmith_worker.engine.sharded.orders import Order
+
+SETTINGS = {"device": "cpu", "kv_cache_tokens": 4096}
+
+
+def _join(path, rank, ranks):
+    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=60), ranks, rank)
+    return Group(init_device_mesh("cpu", (ranks,)), dist.new_group(timeout=timedelta(minutes=10), backend="gloo"))
+
+
+@contextmanager
+def gloo_ranks(ranks):
+    """Gives `load(folder, pieces, **settings)`, a context with an engine on all of them."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"))
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
+        others = []
+        for rank in range(1, ranks):
+            command = [sys.executable, "-m", __name__, path, str(rank), str(ranks)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
+            others.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        group = _join(path, 0, ranks)
+        stack.callback(dist.destroy_process_group)
+
+        @contextmanager
+        def load(folder, pieces=(), **settings):
+            for other in others:
+                print(json.dumps([folder, pieces, settings]), file=other.stdin, flush=True)
+            engine = Engine.load(folder, EngineConfig(**SETTINGS | settings), group, pieces)
+            try:
+                yield engine
+            finally:
+                group.send(Order("no_such_order", {}))
+
+        yield load
+
+
+def _follow(path, rank, ranks):
+    from benchmarks.gpu.interpreter import interpreted
+
+    group = _join(path, int(rank), int(ranks))
+    for folder, pieces, settings in map(json.loads, sys.stdin):
+        with interpreted() if pieces else nullcontext():
+            run = Engine.follow(folder, EngineConfig(**SETTINGS | settings), group, pieces)
+            with suppress(AttributeError):
+                run()
+
+
+if __name__ == "__main__":
+    _follow(*sys.argv[1:])

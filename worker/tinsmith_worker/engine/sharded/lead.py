@@ -1,0 +1,124 @@
+"""Rank 0's backend. It turns each call into an order for all ranks, so the rest of the engine knows of none."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..adapter import Adapter
+from ..cached_attention import KvCache, Span
+from ..check import CheckedModel
+from ..pressure import DeviceLost
+from ..routes import Route
+from ..tree import Forest
+from .orders import Group, Order
+from .rank import Rank
+
+
+class _Token:
+    """The ranks hold something for as long as this lives."""
+
+
+class LeadBackend:
+    def __init__(self, checked: CheckedModel, group: Group) -> None:
+        assert checked.model.shards is not None
+        self._model, self._own, self._group = checked.model, checked.backend, group
+        self._rank, self.shares = Rank(checked, checked.model.shards), checked.backend.shares
+        self._names: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._numbers, self._unused = itertools.count(), deque[int]()
+
+    def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
+        def collect() -> None:
+            for route in routes:
+                if route.gradient is not None:
+                    route.gradient.flat.add_(self._order("collect", gradient=self._name(route.gradient)))
+
+        sequences = [forest.tokens[path] for paths in forest.paths for path in paths]
+        about = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
+        return self._differentiable("encode", sequences, None, collect, routes=self._routes(routes), **about)
+
+    def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
+        named = [(int(span.start), int(span.wanted), self._adapter(span.adapter), self._memo(span)) for span in spans]
+        arrays = [array for span in spans for array in (span.tokens, span.slots)]
+        return cast(
+            Tensor, self._order("extend", arrays, cache=self._name(cache), capacity=cache.capacity, spans=named)
+        )
+
+    def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
+        if not self.shares:  # The plain backend's features hold the logits already.
+            return self._own.logits(features_RD, routes)
+        return self._differentiable("logits", (), features_RD, lambda: None, routes=self._routes(routes))
+
+    def hidden(self, features_RD: Tensor) -> Tensor:
+        return self._own.hidden(features_RD)
+
+    def describe_tables(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self._order("tables"))
+
+    def _differentiable(
+        self, kind: str, arrays: Sequence[np.ndarray], x: Tensor | None, then: Callable[[], None], **about: Any
+    ) -> Tensor:
+        if not torch.is_grad_enabled():
+            return cast(Tensor, self._order(kind, arrays, x, graph=None, **about))
+        graph = _Token()
+
+        def forward() -> Any:
+            return self._order(kind, arrays, x, graph=self._name(graph), **about)
+
+        def backward(dy: Tensor) -> Any:
+            dx = self._order("backward", (), dy, graph=self._name(graph))
+            then()
+            return dx
+
+        source = torch.empty(0, requires_grad=True) if x is None else x
+        return cast(Tensor, _OnAllRanks.apply(source, forward, backward))  # type: ignore[no-untyped-call]
+
+    def _order(self, kind: str, arrays: Sequence[np.ndarray] = (), tensor: Tensor | None = None, **about: Any) -> Any:
+        forget = [self._unused.popleft() for _ in range(len(self._unused))]
+        order = Order(kind, about, arrays, None if tensor is None else tensor.detach(), forget)
+        try:
+            self._group.send(order)
+            return self._rank.perform(order)
+        except Exception as error:  # The others wait in an exchange that this rank will never reach.
+            raise DeviceLost(f"the ranks are out of step: {type(error).__name__}: {error}") from error
+
+    def _routes(self, routes: Sequence[Route]) -> list[Any]:
+        return [
+            (int(r.start), int(r.end), self._adapter(r.adapter), r.gradient and self._name(r.gradient)) for r in routes
+        ]
+
+    def _adapter(self, adapter: Adapter | None) -> int | None:
+        """Its weights travel once, before their first use."""
+        if adapter is None:
+            return None
+        if adapter not in self._names:
+            self._order("adapter", (), adapter.flat, name=self._name(adapter), spec=asdict(adapter.layout.spec))
+        return self._name(adapter)
+
+    def _memo(self, span: Span) -> int | None:
+        return None if self.shares else self._name(span.memo.setdefault("token", _Token()))
+
+    def _name(self, thing: object) -> int:
+        if thing not in self._names:
+            self._names[thing] = name = next(self._numbers)
+            weakref.finalize(thing, self._unused.append, name)
+        return self._names[thing]
+
+
+class _OnAllRanks(torch.autograd.Function):
+    """To rank 0's autograd, what the ranks compute together is one step."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, forward: Callable[[], Tensor], backward: Callable[[Tensor], Any]) -> Tensor:
+        ctx.go_back = backward
+        return forward()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None]:
+        return ctx.go_back(dy), None, None

@@ -1,0 +1,109 @@
+"""What every rank, the first too, does with an order. They all do the same, so their exchanges meet."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..adapter import Adapter, Layout, LoraSpec
+from ..cached_attention import KvCache, Span
+from ..check import CheckedModel
+from ..checksums import describe_tables
+from ..routes import Route
+from ..tree import pack
+from .adapters import add_gradient, own_part
+from .orders import Order
+from .shards import Shards
+
+MOST_LAYOUTS = 64
+
+
+class _Graph(NamedTuple):
+    """A forward call that may yet go back."""
+
+    result: Tensor
+    source: Tensor | None
+
+
+class Rank:
+    """Has a method for each kind of order. Orders give numbers as names to what it holds."""
+
+    def __init__(self, checked: CheckedModel, shards: Shards) -> None:
+        self._model, self._backend, self._shards = checked.model, checked.backend, shards
+        self._layouts: dict[LoraSpec, tuple[Layout, Layout]] = {}
+        self._held: dict[int, Any] = {}
+
+    def perform(self, order: Order) -> Any:
+        for name in order.forget:
+            self._held.pop(name, None)
+        return getattr(self, f"_{order.kind}")(order, **order.about)
+
+    @torch.inference_mode(False)
+    def _adapter(self, order: Order, name: int, spec: dict[str, Any]) -> None:
+        assert order.tensor is not None
+        whole, own = self._layouts_of(LoraSpec(**spec))
+        self._held[name] = own_part(Adapter(whole, order.tensor), own, self._shards)
+
+    def _encode(
+        self, order: Order, graph: int | None, counts: list[int], routes: list[Any], recompute: float
+    ) -> Tensor:
+        sequences = iter(order.arrays)
+        forest = pack([list(islice(sequences, count)) for count in counts])
+        self._model.recompute = recompute
+        with torch.set_grad_enabled(graph is not None):
+            return self._keep(graph, self._backend.encode(forest, self._routes(routes)), None)
+
+    @torch.inference_mode()
+    def _extend(self, order: Order, cache: int, capacity: int, spans: list[Any]) -> Tensor:
+        held, arrays = self._held, order.arrays
+        own = [
+            Span(tokens, start, wanted, held.get(adapter), slots, {} if memo is None else held.setdefault(memo, {}))
+            for (start, wanted, adapter, memo), tokens, slots in zip(spans, arrays[::2], arrays[1::2], strict=True)
+        ]
+        return self._backend.extend(own, held.setdefault(cache, KvCache(capacity)))
+
+    def _logits(self, order: Order, graph: int | None, routes: list[Any]) -> Tensor:
+        assert order.tensor is not None
+        features_RD = order.tensor if graph is None else order.tensor.detach().requires_grad_()
+        with torch.set_grad_enabled(graph is not None):
+            return self._keep(graph, self._backend.logits(features_RD, self._routes(routes)), features_RD)
+
+    def _backward(self, order: Order, graph: int) -> Tensor | None:
+        result, source = self._held.pop(graph)
+        if result.requires_grad:  # It does not where only the unembedding is trained.
+            result.backward(order.tensor)
+        return None if source is None else source.grad
+
+    def _collect(self, _: Order, gradient: int) -> Tensor:
+        """The whole gradient, on rank 0."""
+        part: Adapter = self._held.pop(gradient)
+        layout = self._layouts_of(part.layout.spec)[0]
+        whole = Adapter(layout, part.flat.new_zeros(layout.size))
+        add_gradient(whole, part, self._shards)
+        dist.reduce(whole.flat, 0, group=self._shards.mesh.get_group())
+        return whole.flat
+
+    def _tables(self, _: Order) -> dict[str, Any]:
+        return describe_tables(self._model)
+
+    def _keep(self, graph: int | None, result: Tensor, source: Tensor | None) -> Tensor:
+        if graph is not None:
+            self._held[graph] = _Graph(result, source)
+        return result.detach()
+
+    def _routes(self, named: Sequence[Any]) -> list[Route]:
+        for _, _, adapter, gradient in named:
+            if gradient is not None and gradient not in self._held:
+                self._held[gradient] = self._held[adapter].zeros_like()
+        return [Route(start, end, *map(self._held.get, names)) for start, end, *names in named]
+
+    def _layouts_of(self, spec: LoraSpec) -> tuple[Layout, Layout]:
+        """The whole adapter's, and this rank's."""
+        if spec not in self._layouts:
+            if len(self._layouts) >= MOST_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[spec] = Layout(spec, self._model.whole_sites), Layout(spec, self._model.sites)
+        return self._layouts[spec]

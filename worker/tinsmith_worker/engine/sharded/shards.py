@@ -1,0 +1,107 @@
+"""One rank's part of the model: its weights are placed as DTensors, which also move what flows between the ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+from transformers.pytorch_utils import Conv1D
+
+from ..adapter import Site
+from ..cpu.panels import PanelEmbedding
+from .cuts import Cut, choose_cuts, parameter_axes
+
+
+class Shards:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh, self.rank, self.ranks = mesh, mesh.get_local_rank(), mesh.size()
+        self.cuts: dict[str, Cut] = {}
+        self._last_shared: tuple[Tensor, Tensor] | None = None
+
+    def place(self, model: Any) -> None:
+        """For a model without weights. transformers then reads only this rank's part of each."""
+        self.cuts = choose_cuts(model, self.ranks)
+        for name, (cut, axis) in parameter_axes(model, self.cuts).items():
+            if axis is not None:
+                placement = _StridedShard(axis, split_factor=2) if cut.halves else Shard(axis)
+                placed = distribute_tensor(model.get_parameter(name), self.mesh, [placement], src_data_rank=None)
+                _set_parameter(model, name, nn.Parameter(placed))
+
+    def take_over(self, model: Any) -> None:
+        """Once it is loaded. Its layers get plain tensors, which our kernels can read."""
+        own: dict[int, nn.Parameter] = {}
+        for name, (_, axis) in parameter_axes(model, self.cuts).items():
+            whole = model.get_parameter(name)
+            if id(whole) not in own:  # Tied weights stay tied.
+                part = whole.to_local() if axis is not None else whole * (self.rank == 0)  # So that a sum has it once.
+                own[id(whole)] = nn.Parameter(_alone(part.detach()), requires_grad=False)
+            _set_parameter(model, name, own[id(whole)])
+        for name, module in model.named_modules():
+            if isinstance(module, Conv1D):
+                module.nf = module.weight.shape[1]
+            self.connect(name, module)
+
+    def connect(self, name: str, module: Any) -> None:
+        """Surround a module that has only its part of a weight with the exchanges that make its result whole."""
+        cut = self.cuts.get(name)
+        if f"{name}.gate_up_proj" in self.cuts and "gate_up_proj" not in dict(module.named_children()):  # Experts.
+            module.register_forward_pre_hook(self._share_all, with_kwargs=True)
+            module.register_forward_hook(lambda _, __, y: self._sum(y))
+        elif cut is None:
+            return
+        elif isinstance(module, nn.Embedding | PanelEmbedding):
+            vars(module)["padding_idx"] = None  # It only steers a gradient, and may lie on another rank.
+            vars(module)["forward"] = partial(self._embed, cut.spans(self.rank, self.ranks)[0], module.forward)
+        elif cut.side == "inputs":
+            module.register_forward_hook(lambda _, __, y: self._sum(y))
+        else:
+            module.register_forward_pre_hook(lambda _, args: (self._share(args[0]),))
+            if cut.gathered:
+                module.register_forward_hook(lambda _, __, y: self._gather(y, cut.size))
+
+    def whole(self, site: Site) -> Site:
+        return cut.with_size(site, cut.size) if (cut := self.cuts.get(site.name)) else site
+
+    def _embed(self, own: slice, look_up: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        foreign = (tokens < own.start) | (tokens >= own.stop)
+        return self._sum(look_up((tokens - own.start).masked_fill(foreign, 0)).masked_fill(foreign[..., None], 0))
+
+    def _share(self, x: Tensor) -> Tensor:
+        """All ranks have `x`, and each finds only a part of its gradient. Layers with one input sum theirs together."""
+        if not x.requires_grad:
+            return x
+        if self._last_shared is None or self._last_shared[0] is not x:
+            everywhere = DTensor.from_local(x, self.mesh, [Replicate()], run_check=False)
+            self._last_shared = x, everywhere.to_local(grad_placements=[Partial()])
+        return self._last_shared[1]
+
+    def _share_all(self, _: nn.Module, args: Any, named: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+        return tuple(map(self._share, args)), {name: self._share(x) for name, x in named.items()}
+
+    def _sum(self, y: Tensor) -> Tensor:
+        return self._replicate(y, Partial(), y.shape)
+
+    def _gather(self, y: Tensor, size: int) -> Tensor:
+        return self._replicate(y, Shard(y.dim() - 1), torch.Size((*y.shape[:-1], size)))
+
+    def _replicate(self, y: Tensor, placement: Placement, shape: torch.Size) -> Tensor:
+        stride = torch.empty(shape, device="meta").stride()
+        spread = DTensor.from_local(y.contiguous(), self.mesh, [placement], run_check=False, shape=shape, stride=stride)
+        whole = spread.redistribute(placements=[Replicate()]).to_local()
+        # Autograd forbids writing to DTensor's result, and callers may.
+        return whole.clone(memory_format=torch.contiguous_format) if whole.requires_grad else whole.contiguous()
+
+
+def _set_parameter(model: nn.Module, name: str, value: nn.Parameter) -> None:
+    owner, _, leaf = name.rpartition(".")
+    model.get_submodule(owner).register_parameter(leaf, value)
+
+
+def _alone(part: Tensor) -> Tensor:
+    """A slice would keep the whole weight in memory."""
+    whole = part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes
+    return part if whole else part.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,28 @@
+"""A rank that rank 0 has started: `python -m tinsmith_worker.ranks SETTINGS_JSON`."""
+
+import json
+import os
+import sys
+import threading
+from typing import Any
+
+from tinsmith_store.log_lines import start_logging
+from tinsmith_store.settings import EngineSettings
+
+from .follower import follow
+from .place import Place
+
+
+def main(model: str, engine: dict[str, Any], rank: int, port: int) -> None:
+    threading.Thread(target=_end_with_input, name="rank", daemon=True).start()
+    follow(model, EngineSettings(**engine), Place(rank, engine["ranks"], rank, engine["ranks"], port))
+
+
+def _end_with_input() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    start_logging("worker")
+    main(**json.loads(sys.argv[1]))

@@ -1,0 +1,42 @@
+"""The life of a rank other than the first."""
+
+import logging
+import os
+import signal
+import time
+from typing import NoReturn
+
+from tinsmith_store.settings import EngineSettings
+
+from ..allocator import return_freed_memory, reuse_freed_memory
+from ..process import importing_torch
+from .place import Place
+
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 5
+"""A model that does not load fails on rank 0 too, which must live to tell the service why."""
+
+
+def follow(model: str, settings: EngineSettings, place: Place) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):  # All ranks may get these, and rank 0 needs the others to drain.
+        signal.signal(number, signal.SIG_IGN)
+    with importing_torch(settings.device):
+        from ..engine import Engine
+        from .team import Team
+
+    try:
+        config, group = Team(place, settings).prepare(model)
+        assert group is not None
+        run = Engine.follow(model, config, group)
+    except Exception as error:
+        time.sleep(REPORT_SECONDS)
+        logger.error("rank %d cannot load %s: %s: %s", place.rank, model, type(error).__name__, error)
+        os._exit(1)
+    return_freed_memory()
+    reuse_freed_memory()
+    try:
+        run()
+    except BaseException:
+        logger.exception("rank %d failed", place.rank)
+    os._exit(1)

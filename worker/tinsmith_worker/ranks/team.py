@@ -1,0 +1,91 @@
+"""Connects the ranks, and keeps a pulse between them that no pass can hold up."""
+
+import logging
+import os
+import threading
+import time
+from dataclasses import replace
+from datetime import timedelta
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed.device_mesh import init_device_mesh
+
+from tinsmith_store.settings import EngineSettings
+
+from ..capacity.refusal import require_fit
+from ..engine import EngineConfig, EngineError, Group
+from .place import Place
+
+logger = logging.getLogger(__name__)
+
+PULSE_SECONDS = 0.25
+SILENCE = timedelta(seconds=30)
+"""A rank that dies closes its connections at once. This is for one that freezes, or whose host vanishes."""
+EXCHANGE = timedelta(hours=2)
+"""One rank may load for much longer than another."""
+IDLE = timedelta(days=36_500)
+
+
+class Team:
+    """Of one rank or more."""
+
+    def __init__(self, place: Place, settings: EngineSettings) -> None:
+        self.place, self._settings = place, settings
+        self._parted: threading.Event | None = None
+
+    def prepare(self, model: str) -> tuple[EngineConfig, Group | None]:
+        """Raises if the model cannot fit, and else waits for the other ranks."""
+        config = self._config()
+        require_fit(model, config, self.place.ranks, self.place.local_ranks)
+        return config, self._connect(config.pick_device()) if self.place.ranks > 1 else None
+
+    def _config(self) -> EngineConfig:
+        """Each rank on a host takes the next GPU, from the one that the settings name."""
+        given, mib = self._settings, self._settings.activation_mib
+        config = EngineConfig(
+            given.device, given.dtype, given.pass_tokens, given.kv_cache_tokens, activation_bytes=mib and mib << 20
+        )
+        if (first := config.pick_device()).type != "cuda":
+            return config
+        start, ranks, count = first.index or 0, self.place.local_ranks, torch.cuda.device_count()
+        if ranks > 1 and start + ranks > count:
+            raise EngineError(f"{ranks} ranks from cuda:{start} on need a GPU each, and there are {count}")
+        return replace(config, device=f"cuda:{start + self.place.local_rank}")
+
+    def _connect(self, device: torch.device) -> Group:
+        place, store = self.place, None
+        if place.port is not None:
+            store = TCPStore("127.0.0.1", place.port, place.ranks, place.rank == 0, master_listen_fd=place.listener)
+        gpu = device if device.type == "cuda" else None
+        if gpu:
+            torch.cuda.set_device(gpu)
+        dist.init_process_group(
+            "nccl" if gpu else "gloo", None, EXCHANGE, place.ranks, place.rank, store, device_id=gpu
+        )
+        control, pulse = (cast(dist.ProcessGroup, dist.new_group(None, limit, "gloo")) for limit in (IDLE, SILENCE))
+        self._parted = threading.Event()
+        threading.Thread(target=self._beat, args=(pulse, self._parted), name="pulse", daemon=True).start()
+        return Group(init_device_mesh(device.type, (place.ranks,)), control)
+
+    def part(self) -> None:
+        """For rank 0 as it ends in order, so that the others report no failure to torchrun."""
+        self.place.leaving.set()
+        if self._parted:
+            self._parted.wait(SILENCE.total_seconds())
+
+    def _beat(self, pulse: dist.ProcessGroup, parted: threading.Event) -> None:
+        leaving = torch.zeros(1)
+        while not leaving.item():
+            time.sleep(PULSE_SECONDS)
+            try:
+                dist.all_reduce(leaving.fill_(self.place.leaving.is_set()), group=pulse)
+            except RuntimeError as error:
+                logger.error("a rank is gone, and so rank %d ends: %s", self.place.rank, error)
+                time.sleep(PULSE_SECONDS)  # If rank 0 has started it, that tells how it ended.
+                os._exit(1)
+        if self.place.rank:
+            os._exit(0)
+        parted.set()
