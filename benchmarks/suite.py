@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -93,6 +93,13 @@ class Suite(ExitStack):
             if shared:
                 ending.pop_all()
         return measurement
+
+    def measure_alone(self, job: Job) -> Measurement:
+        """For a job that starts and stops services of its own."""
+        self._end_cluster()
+        with closing(SideProcess()) as side:
+            side.start(job)
+            return alone(side, warm_up=False)
 
     def _end_cluster(self) -> None:
         if self._cluster:

@@ -105,6 +105,9 @@ class Sizes:
     open_runs: int = 200
     resident_runs: int = 16
     samplers: int = 1000
+    pool_samples: Groups = Groups(16, 64, 8, 32)
+    planned: tuple[tuple[int, int, int], ...] = ((1, 1, 256), (1, 4, 1024), (2, 2, 512))
+    """Ranks, runs and tokens of a sequence."""
     listed_runs: int = 1000
     curve_points: int = 100_000
     failover_seconds: tuple[float, ...] = (2, 2, 5, 5, 45)

@@ -90,6 +90,12 @@ def embedded(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sharded(model, tmp_path_factory):
+    with Service(model, tmp_path_factory.mktemp("sharded"), "--pass-tokens=256", "--ranks=2") as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
 def cluster(backing, model, tmp_path_factory):
     """The same in cluster mode. The lease is long, since tests freeze its worker without meaning to lose it."""
     home = tmp_path_factory.mktemp("cluster")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..results import Result
 from ..suite import Suite
-from . import cluster, dashboard, decode, growth, overhead, recipes, tenants, training
+from . import cluster, dashboard, decode, growth, overhead, recipes, scaling, tenants, training
 
 SPEED: dict[str, Callable[[Suite], Result]] = {
     "rl-step": training.rl_step,
@@ -33,5 +33,10 @@ CLUSTER: dict[str, Callable[[Suite], Result]] = {
     "burst": cluster.burst,
     "soak": cluster.soak,
 }
-WORKLOADS = SPEED | GROWTH | CLUSTER | {"dashboard": dashboard.dashboard}
+SCALING: dict[str, Callable[[Suite], Result]] = {
+    "ranks": scaling.ranks,
+    "sampler-pool": scaling.sampler_pool,
+    "plan": scaling.plan,
+}
+WORKLOADS = SPEED | GROWTH | CLUSTER | SCALING | {"dashboard": dashboard.dashboard}
 GROUPS = {"speed": list(SPEED), "growth": list(GROWTH), "all": [*SPEED, *GROWTH], "cluster": list(CLUSTER)}

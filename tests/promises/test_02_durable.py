@@ -28,8 +28,9 @@ SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 @pytest.fixture(scope="module")
 def deploy(mode, model, request, tmp_path_factory):
     def deploy(*options, **more):
-        if mode == "embedded":
-            return Service(model, tmp_path_factory.mktemp("fragile"), *options, **more)
+        if mode != "cluster":
+            ranks = f"--ranks={2 if mode == 'sharded' else 1}"
+            return Service(model, tmp_path_factory.mktemp("fragile"), ranks, *options, **more)
         backing = request.getfixturevalue("backing")
         return Cluster(backing, model, tmp_path_factory.mktemp("fragile"), *options, lease_seconds=4, **more)
 

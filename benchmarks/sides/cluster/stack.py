@@ -22,11 +22,11 @@ PATIENCE_SECONDS = 180
 
 
 class Cluster(Stack):
-    def __init__(self, model: str, *options: str, workers: int = 1) -> None:
+    def __init__(self, model: str, *options: str, workers: int = 1, samplers: int = 0) -> None:
         # The tiny model has no use for a second thread, which would spin on a core that the other programs need.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-        super().__init__(model, (f"--workers={workers}", *options), "cluster")
-        self._size = workers
+        super().__init__(model, (f"--workers={workers}", f"--samplers={samplers}", *options), "cluster")
+        self._size = workers + samplers
         self.wait_for_workers()
 
     @property

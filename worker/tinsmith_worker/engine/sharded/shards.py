@@ -1,6 +1,5 @@
 """One rank's part of the model: its weights are placed as DTensors, which also move what flows between the ranks."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ class Shards:
         self.mesh, self.rank, self.ranks = mesh, mesh.get_local_rank(), mesh.size()
         self.cuts: dict[str, Cut] = {}
         self._last_shared: tuple[Tensor, Tensor] | None = None
+        self._foreign = torch.empty(0)
 
     def place(self, model: Any) -> None:
         """For a model without weights. transformers then reads only this rank's part of each."""
@@ -55,7 +55,8 @@ class Shards:
             return
         elif isinstance(module, nn.Embedding | PanelEmbedding):
             vars(module)["padding_idx"] = None  # It only steers a gradient, and may lie on another rank.
-            vars(module)["forward"] = partial(self._embed, cut.spans(self.rank, self.ranks)[0], module.forward)
+            module.register_forward_pre_hook(partial(self._own_tokens, cut.spans(self.rank, self.ranks)[0]))
+            module.register_forward_hook(lambda _, __, y: self._sum(y.masked_fill(self._foreign[..., None], 0)))
         elif cut.side == "inputs":
             module.register_forward_hook(lambda _, __, y: self._sum(y))
         else:
@@ -66,9 +67,10 @@ class Shards:
     def whole(self, site: Site) -> Site:
         return cut.with_size(site, cut.size) if (cut := self.cuts.get(site.name)) else site
 
-    def _embed(self, own: slice, look_up: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-        foreign = (tokens < own.start) | (tokens >= own.stop)
-        return self._sum(look_up((tokens - own.start).masked_fill(foreign, 0)).masked_fill(foreign[..., None], 0))
+    def _own_tokens(self, own: slice, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+        """Another rank's token is looked up as any row, and its result set to zero."""
+        self._foreign = (args[0] < own.start) | (args[0] >= own.stop)
+        return (args[0] - own.start).masked_fill(self._foreign, 0)
 
     def _share(self, x: Tensor) -> Tensor:
         """All ranks have `x`, and each finds only a part of its gradient. Layers with one input sum theirs together."""

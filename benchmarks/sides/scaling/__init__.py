@@ -1,0 +1,1 @@
+"""Workers of several ranks, and a pool of samplers."""

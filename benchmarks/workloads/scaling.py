@@ -1,0 +1,71 @@
+"""A worker on two ranks, a pool of samplers, and `tinsmith plan` against measured memory."""
+
+from tinsmith_worker.capacity.estimate import Work
+from tinsmith_worker.capacity.plan import make_plan
+
+from ..measure import Job
+from ..results import Figure, Result, Target
+from ..suite import OURS, Suite
+from ..work import RANK
+
+
+def ranks(suite: Suite) -> Result:
+    groups = suite.sizes.rl_step
+    prompts = [suite.inputs.prompts(groups.prompts, groups.prompt_tokens) for _ in range(1 + suite.turns)]
+    job = Job("scaling.ranks.parity", model=suite.model, tiny_model=suite.tiny_model, groups=groups, prompts=prompts)
+    side = suite.measure_alone(job)
+    figures = [
+        Figure(f"{title} on {count}", [side.median(f"{name}_{count}") / scale], unit)
+        for name, title, scale, unit in [
+            ("held", "Weights of the fullest rank", 1e6, "MB"),
+            ("peak", "The same at the height of loading", 1e6, "MB"),
+            ("seconds", "rl-step", 1, "s"),
+        ]
+        for count in (1, 2)
+    ]
+    targets = [
+        Target("Largest difference of a logprob", side.median("logprobs"), "under", 1e-4, ""),
+        Target("Difference of the gradient, against its norm", side.median("gradient"), "under", 1e-4, ""),
+        Target("Greedy tokens that differ", side.median("other_tokens"), "at most", 0, ""),
+        *(
+            Target(
+                f"A rank's weights {when}", 100 * side.median(f"{name}_2") / side.median(f"{name}_1"), "under", 65, "%"
+            )
+            for name, when in [("held", "at rest"), ("peak", "while loading")]
+        ),
+    ]
+    work = f"one rank against two gloo ranks on {groups}; weights are resident memory less that on a tiny model"
+    return Result(work, {OURS: side}, figures, targets)
+
+
+def sampler_pool(suite: Suite) -> Result:
+    groups = suite.sizes.pool_samples
+    job = Job("scaling.pool.run", model=suite.model, groups=groups, prompts=suite.prompts(groups))
+    side, titles = suite.measure_cluster(job, warm_up=True), {1: "one sampler", 2: "two samplers"}
+    for count in titles:
+        side.require(f"tokens_{count}", [groups.generated_tokens] * suite.settings.repeats)
+    ready = [Figure(f"New weights to a token on {title}", side.each(f"ready_{n}"), "s") for n, title in titles.items()]
+    one, two = (Figure(f"Sampling on {title}", side.each(f"rate_{n}"), "tokens/s") for n, title in titles.items())
+    targets = [
+        Target("New weights to a token on every sampler", max(each.median for each in ready), "under", 0.5, "s"),
+        Target("Two samplers against one", two.median / one.median, "at least", 1.6, "x"),
+    ]
+    slowest = max(seconds for count in titles for seconds in side.each(f"slowest_{count}"))
+    work = f"{groups}, prefill included, with an adapter of rank {RANK} from a worker that only trains"
+    return Result(work, {OURS: side}, [*ready, one, two], targets, [f"The slowest handover took {slowest:.2f} s."])
+
+
+def plan(suite: Suite) -> Result:
+    sides, figures, targets = {}, [], []
+    for count, runs, context in suite.sizes.planned:
+        title, cache = f"ranks {count}, runs {runs}, context {context}", 2 * runs * context
+        prompts = suite.inputs.prompts(3 * runs, context)
+        job = Job("scaling.ranks.peak", model=suite.model, ranks=count, runs=runs, prompts=prompts, cache_tokens=cache)
+        sides[title] = suite.measure_alone(job)
+        measured = sides[title].median("peak_bytes")
+        [planned] = make_plan(suite.model, "cpu", None, count, Work(runs, RANK, context, cache))["estimates"]
+        figures += [Figure(f"{title}: measured", [measured / 1e6], "MB")]
+        figures += [Figure(f"{title}: planned", [planned["total"] / 1e6], "MB")]
+        targets.append(Target(f"{title}: error", 100 * abs(planned["total"] / measured - 1), "at most", 20, "%"))
+    work = "the fullest rank's peak resident memory, from its start through three steps of sampling and training"
+    return Result(work, sides, figures, targets)
