@@ -36,6 +36,15 @@ def test_three_clients_take_the_same_steps_in_both_modes(each_service, model):
     assert plain == ours == theirs != untrained
 
 
+def test_a_run_that_tinker_made_is_polled(api, service, model):
+    with tinker_client.tinker_wire(service) as http:
+        session = {"session_id": ok(http.post("create_session", json={}))["session_id"], "model_seq_id": 0}
+        run_id = ok(http.post("create_model", json=session | {"base_model": model}))["model_id"]
+        numbered = ok(http.post("save_weights_for_sampler", json={"model_id": run_id, "seq_id": 1}))["request_id"]
+    named = ok(api.post(f"/runs/{run_id}/freeze_weights"))["id"]
+    assert all(ok(api.get(f"/operations/{id_}"))["result"]["sampler_id"] for id_ in (numbered, named))
+
+
 @pytest.mark.parametrize(("replies", "train_on"), [(None, "assistant"), ("last", "last")])
 def test_a_chat_is_trained_on_as_by_the_sdk(api, run, new_run, replies, train_on):
     expected = new_run().forward([tinsmith.datum_from_messages(byte_tokenizer(), CHAT, train_on)], "cross_entropy")

@@ -77,6 +77,11 @@ def new_run_id() -> str:
     return f"run-{secrets.token_hex(8)}"
 
 
+def run_of(operation_id: str) -> str:
+    """An operation's id is `RUN:op-NAME` or `RUN:EPOCH:SEQUENCE`, and a session's run has colons of its own."""
+    return operation_id.rsplit(":", 1 if ":op-" in operation_id else 2)[0]
+
+
 def no_such_run(run_id: str) -> NotFoundError:
     return NotFoundError(f"there is no run {show(run_id)}; it never existed or was deleted")
 

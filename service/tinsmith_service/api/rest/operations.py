@@ -13,6 +13,7 @@ from tinsmith.v1.operations_pb2 import Operation, OperationStatus
 
 from ...core.errors import PASSING_ERRORS
 from ...core.operations import MAX_BUNDLE
+from ...core.ownership import run_of
 from ...core.validation.checks import check_request, in_range
 from ..gate import BULKY_JSON, UNCOUNTED
 from ..web import Visit, read_body
@@ -148,7 +149,7 @@ def _read(reader: TextReader, operation: Operation, body: Any) -> None:
 
 
 async def _outcome(visit: Visit, id_: str, seconds: float) -> Response:
-    request = pb.WaitOperationsRequest(run_id=id_.partition(":")[0], operation_ids=[id_], timeout_seconds=seconds)
+    request = pb.WaitOperationsRequest(run_id=run_of(id_), operation_ids=[id_], timeout_seconds=seconds)
     [status] = (await visit.wait(visit.call("WaitOperations", request))).statuses
     return await _reply(status)
 

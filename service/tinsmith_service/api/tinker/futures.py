@@ -13,6 +13,7 @@ from tinsmith.v1 import service_pb2 as pb
 
 from ...core.common import sized
 from ...core.errors import SampleLostError
+from ...core.ownership import run_of
 from ..gate import UNCOUNTED
 from ..web import Visit, Visiting, takes
 from .batches import batch_result
@@ -87,7 +88,7 @@ async def _sample(visit: Visit, ticket: Ticket) -> Response:
 
 async def _operation(visit: Visit, operation_id: str) -> Response:
     request = pb.WaitOperationsRequest(
-        run_id=operation_id.rsplit(":", 2)[0], operation_ids=[operation_id], timeout_seconds=POLL_SECONDS
+        run_id=run_of(operation_id), operation_ids=[operation_id], timeout_seconds=POLL_SECONDS
     )
     status: ops.OperationStatus = (await visit.wait(visit.call("WaitOperations", request))).statuses[0]
     if status.waiting_for:
