@@ -1,6 +1,7 @@
 """Finding, listing, changing and deleting checkpoints. Saving one is an operation of its run."""
 
 import time
+from collections.abc import Sequence
 
 from sqlalchemy import Select, or_, select
 from sqlalchemy.orm import Session
@@ -17,7 +18,7 @@ from . import audit
 from .access import Caller
 from .common import paged, threaded, timestamp
 from .ownership import find_run
-from .validation.checks import MAX_TTL_SECONDS, in_range
+from .validation.checks import MAX_TTL_SECONDS, check_text, in_range
 
 _KINDS = {name: kind for kind, name in CHECKPOINT_KINDS.items()}
 
@@ -28,15 +29,18 @@ class Checkpoints:
 
     @threaded
     def list(self, caller: Caller, request: pb.ListCheckpointsRequest) -> pb.ListCheckpointsResponse:
-        query = owned_checkpoints(caller)
         with self._db.read() as session:
-            if request.run_id:
-                # A deleted run still answers here, since its checkpoints may have been kept.
-                run = find_run(session, caller, request.run_id, even_deleted=True)
-                query = query.where(Checkpoint.run_id == run.id)
-            rows, cursor = paged(session, query, request.page)
+            rows, cursor = paged(session, _listed(session, caller, request.run_id), request.page)
             checkpoints = [describe_checkpoint(row, session.get_one(Run, row.run_id)) for row in rows]
         return pb.ListCheckpointsResponse(checkpoints=checkpoints, cursor=cursor)
+
+    @threaded
+    def unpaged(self, caller: Caller, run_id: str = "") -> Sequence[runs_pb2.Checkpoint]:
+        """For protocols whose lists have no pages."""
+        check_text("run_id", run_id)
+        with self._db.read() as session:
+            rows = session.execute(_listed(session, caller, run_id).add_columns(Run))
+            return [describe_checkpoint(*row) for row in rows]
 
     @threaded
     def get(
@@ -80,10 +84,26 @@ class Checkpoints:
         return pb.DeleteCheckpointResponse()
 
 
+def is_checkpoint(model: str) -> bool:
+    """Where one field names what to sample, it holds a base model or a checkpoint's path."""
+    return "://" in model
+
+
+def sampler_for(model: str) -> pb.OpenSamplerRequest:
+    return pb.OpenSamplerRequest(**{"checkpoint_path" if is_checkpoint(model) else "base_model": model})
+
+
 def owned_checkpoints(caller: Caller) -> Select[Checkpoint]:
     """Newest first."""
     query = select(Checkpoint).join(Run).where(Run.tenant_id == caller.tenant_id, unexpired())
     return query.order_by(Checkpoint.created_at.desc(), Checkpoint.run_id, Checkpoint.position)
+
+
+def _listed(session: Session, caller: Caller, run_id: str) -> Select[Checkpoint]:
+    if not run_id:
+        return owned_checkpoints(caller)
+    # A deleted run still answers here, since its checkpoints may have been kept.
+    return owned_checkpoints(caller).where(Run.id == find_run(session, caller, run_id, even_deleted=True).id)
 
 
 def find_checkpoint(session: Session, caller: Caller, path: str) -> tuple[Checkpoint, Run]:

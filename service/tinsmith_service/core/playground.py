@@ -12,12 +12,12 @@ from sqlalchemy.orm import Session
 from tinsmith._wire import pack_tensor, show, unpack_tensor
 from tinsmith.errors import APIConnectionError, BadRequestError, ConflictError, NotFoundError
 from tinsmith.v1 import sampling_pb2, text_pb2
-from tinsmith.v1.service_pb2 import OpenSamplerRequest
 from tinsmith_store import usage
 from tinsmith_store.database import Database
 from tinsmith_store.tables import Comparison, Vote
 
 from .access import Caller
+from .checkpoints import sampler_for
 from .common import threaded
 from .models import Models
 from .sampling import Sampling, response_of
@@ -129,8 +129,7 @@ class Playground:
         self, caller: Caller, prompt: str, model: str, params: sampling_pb2.SamplingParams, chat: bool
     ) -> sampling_pb2.SampleRequest:
         check_text("model", model)
-        named = {"checkpoint_path" if "://" in model else "base_model": model}
-        sampler = await self._sampling.open(caller, OpenSamplerRequest(**named))
+        sampler = await self._sampling.open(caller, sampler_for(model))
         if obstacle := self._models.obstacles().get(sampler.base_model):  # Someone is watching, so it does not wait.
             raise APIConnectionError(f"waiting for {obstacle}")
         text = text_pb2.TokenizeRequest(base_model=sampler.base_model)

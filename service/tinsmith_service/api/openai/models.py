@@ -4,26 +4,18 @@ from tinsmith._wire import show
 from tinsmith.errors import NotFoundError
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.checkpoints_pb2 import GetCheckpointRequest
-from tinsmith.v1.common_pb2 import Page
 from tinsmith.v1.runs_pb2 import CHECKPOINT_KIND_SAMPLER, Checkpoint
 
-from ..served import is_checkpoint
+from ...core.checkpoints import is_checkpoint
 from ..web import Visit
 from .shapes import ServedModel
-
-PAGE = 1000
 
 
 async def list_served(visit: Visit) -> list[ServedModel]:
     bases = await _base_models(visit)
-    served, offset, total = dict(bases), 0, 1
-    while offset < total:
-        page = await visit.call("ListCheckpoints", pb.ListCheckpointsRequest(page=Page(limit=PAGE, offset=offset)))
-        for checkpoint in page.checkpoints:
-            if checkpoint.kind == CHECKPOINT_KIND_SAMPLER and checkpoint.base_model in bases:
-                served[checkpoint.path] = _describe(checkpoint, bases[checkpoint.base_model])
-        offset, total = offset + PAGE, page.cursor.total_count
-    return list(served.values())
+    saved = await visit.core.checkpoints.unpaged(visit.caller)
+    samplers = (each for each in saved if each.kind == CHECKPOINT_KIND_SAMPLER and each.base_model in bases)
+    return [*bases.values(), *(_describe(each, bases[each.base_model]) for each in samplers)]
 
 
 async def find_served(visit: Visit, model: str) -> ServedModel:

@@ -9,12 +9,12 @@ from fastapi import APIRouter, Path, Response
 from tinsmith.errors import APIConnectionError, RateLimitError, TinsmithError
 from tinsmith.v1.sampling_pb2 import SampleRequest, SampleResponse
 
+from ...core.checkpoints import sampler_for
 from ...core.common import sized
 from ...core.feed import Feed
 from ...core.sampling import StartedSample, response_of
 from ...core.text import Tokenizer
 from ..gate import BULKY_JSON
-from ..served import open_sampler
 from ..web import KeyedRoute, Visit, Visiting, takes
 from . import models, shapes
 from .bodies import Body, ChatBody, CompletionBody
@@ -73,7 +73,7 @@ async def get_served_model(
 
 
 async def _complete(visit: Visit, body: B, read: Callable[[B, Tokenizer], Order], form: type[Form]) -> Response:
-    sampler, sampling = await open_sampler(visit, body.model), visit.core.sampling
+    sampler, sampling = await visit.call("OpenSampler", sampler_for(body.model)), visit.core.sampling
     tokenizer = await visit.core.texts.tokenizer(sampler.base_model)
 
     def translate() -> tuple[Order, list[SampleRequest]]:

@@ -11,10 +11,10 @@ from tinsmith._wire import pack_tensor
 from tinsmith.errors import BadRequestError, NotFoundError
 from tinsmith.v1.sampling_pb2 import SampleOutcome, SampleRequest, SampleResponse
 
+from ...core.checkpoints import sampler_for
 from ...core.common import sized
 from ...core.text import Tokenizer
 from ..gate import BULKY_JSON, UNCOUNTED
-from ..served import open_sampler
 from ..web import Visit
 from . import plain, schemas
 from .routing import WAIT, Route, failure, idempotency_key, json_object, new_router, respond, wait_seconds
@@ -44,7 +44,9 @@ async def start_sample(visit: Visit) -> Response:
     if ((model := fields.pop("model", None)) is None) == (fields.get("sampler_id") is None):
         raise BadRequestError("give sampler_id or model, and not both")
     if model is not None:
-        fields["sampler_id"] = (await open_sampler(visit, plain.expect(str, model, "model"))).sampler_id
+        fields["sampler_id"] = (
+            await visit.call("OpenSampler", sampler_for(plain.expect(str, model, "model")))
+        ).sampler_id
     sampler_id = plain.expect(str, fields["sampler_id"], "sampler_id")
     reader = TextReader(await _tokenizer(visit, sampler_id) if needs_tokenizer(fields) else None)
 

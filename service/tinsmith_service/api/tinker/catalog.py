@@ -19,7 +19,6 @@ from .protocol import Body, Int, Json, check_project, new_router, tinker_path
 router = new_router()
 
 _CHECKPOINT = "/training_runs/{run_id}/checkpoints/{kind}/{name}"
-_LARGEST_PAGE = 1000
 _TYPES = {
     runs_pb2.CHECKPOINT_KIND_TRAINING: "training",
     runs_pb2.CHECKPOINT_KIND_SAMPLER: "sampler",
@@ -84,13 +83,7 @@ async def get_run(visit: Visiting, run_id: str, query: Annotated[Scope, Query()]
 @router.get("/training_runs/{run_id}/checkpoints")
 async def list_checkpoints_of_run(visit: Visiting, run_id: str) -> Json:
     """The SDK expects them all at once."""
-    found: list[Json] = []
-    while True:
-        page = common_pb2.Page(limit=_LARGEST_PAGE, offset=len(found))
-        response = await visit.call("ListCheckpoints", pb.ListCheckpointsRequest(run_id=run_id, page=page))
-        found += map(_checkpoint, response.checkpoints)
-        if len(response.checkpoints) < _LARGEST_PAGE:
-            return {"checkpoints": found}
+    return {"checkpoints": [_checkpoint(each) for each in await visit.core.checkpoints.unpaged(visit.caller, run_id)]}
 
 
 @router.get("/checkpoints")
