@@ -117,6 +117,8 @@ def test_a_bundle_is_journalled_in_order_and_polled(api, run, service):
         ({"messages": CHAT[:1], "completion": "Tin"}, "add it as a message"),
         ({"text": "Tin", "loss_fn_inputs": {"weights": [1]}}, "'weights' has shape [1], but 2 tokens are trained on"),
         ({"text": "Tin", "loss_fn_inputs": {"weights": 1e39}}, "weights[0] is inf"),
+        ({"text": "Tin", "loss_fn_inputs": dict.fromkeys(map(str, range(99)), 1)}, "entries, which no loss takes"),
+        ({"text": "Tin", "loss_fn_inputs": {"target_tokens": [1, 2]}}, "from text it is made for you"),
         ({"model_input": [[1], [2, 3]]}, "the rows of model_input differ"),
         ({"model_input": [1, True]}, "must be a list of numbers"),
         ({"model_input": [2**70]}, "too large"),

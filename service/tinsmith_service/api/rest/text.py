@@ -1,16 +1,17 @@
 """Text and chat messages in place of token ids, in prompts and in datums."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from tinsmith._wire import pack_tensor, show
+from tinsmith._wire import show
 from tinsmith.errors import BadRequestError
 from tinsmith.v1.operations_pb2 import Datum
 from tinsmith.v1.text_pb2 import REPLIES_ALL, TokenizeRequest
 
 from ...core.text import Tokenizer
-from ...core.validation.losses import LOSSES
+from ...core.text.datums import MAX_INPUTS, fill_datum, through_last_mark
 from .plain import Reader, expect, to_array
 from .schemas import Schema, of_message, reference
 
@@ -56,8 +57,7 @@ class TextReader:
         if (prompt is None) == (messages is None):
             raise BadRequestError("give prompt or messages, and not both")
         if messages is not None and scored:
-            tokens, marked = self._marked({"messages": messages, "replies": "last"})
-            return tokens[: np.flatnonzero(marked).max(initial=0) + 1]
+            return through_last_mark(*self._marked({"messages": messages, "replies": "last"}))
         if messages is not None:
             return self._tokenize(messages=messages)[0]
         return self._tokenize(text=prompt)[0] if isinstance(prompt, str) else _ids(prompt, "prompt")
@@ -70,26 +70,9 @@ class TextReader:
         if unknown := sorted(fields.keys() - _WRITTEN.keys()):
             raise BadRequestError(f"unknown field {show(unknown[0])}")
         given = expect(dict, fields.pop("loss_fn_inputs", {}), "loss_fn_inputs")
-        if "target_tokens" in given:
-            raise BadRequestError("target_tokens goes with model_input; from text it is made for you")
-        tokens, marked = self._marked(fields)
-        if not marked[1:].any():
-            raise BadRequestError("it has no token to train on; the first of a sequence cannot be one")
-        end = int(np.flatnonzero(marked)[-1]) + 1
-        required = LOSSES.get(loss_fn, LOSSES["cross_entropy"]).required
-        if loss_fn == "bradley_terry":  # It scores the last token, which no other loss reads.
-            datum.model_input.CopyFrom(pack_tensor(tokens[:end]))
-            inputs = given
-        else:
-            datum.model_input.CopyFrom(pack_tensor(tokens[: end - 1]))
-            inputs = {"weights" if loss_fn == "cross_entropy" else "mask": 1} | given
-        if "target_tokens" in required:
-            datum.loss_fn_inputs["target_tokens"].CopyFrom(pack_tensor(tokens[1:end]))
-        if len(inputs) > 16:  # Each is spread over the whole sequence before the core can refuse its name.
-            raise BadRequestError(f"loss_fn_inputs has {len(given)} entries, which no loss takes")
-        for name, values in inputs.items():
-            rows = np.ones(1, bool) if name == "label" else marked[1:end]
-            datum.loss_fn_inputs[name].CopyFrom(pack_tensor(_spread(values, rows, show(name))))
+        # One more than may be given is enough to be refused, and reading a million would take seconds.
+        inputs = {name: _numbers(item, show(name)) for name, item in islice(given.items(), MAX_INPUTS + 1)}
+        fill_datum(datum, loss_fn, *self._marked(fields), inputs)
 
     def _marked(self, fields: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         if fields.keys() not in _FORMS:
@@ -124,10 +107,5 @@ def _ids(value: object, where: str) -> np.ndarray:
     return ids
 
 
-def _spread(value: object, marked: np.ndarray, where: str) -> np.ndarray:
-    values = to_array(value if isinstance(value, list) else [value], where)
-    if isinstance(value, list) and values.shape != (marked.sum(),):
-        raise BadRequestError(f"{where} has shape {list(values.shape)}, but {marked.sum()} tokens are trained on")
-    row = np.zeros(len(marked), np.float32)
-    row[marked] = values
-    return row
+def _numbers(value: object, where: str) -> np.ndarray:
+    return to_array(value, where) if isinstance(value, list) else to_array([value], where).reshape(())
