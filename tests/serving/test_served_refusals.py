@@ -1,7 +1,12 @@
 """What the completion routes refuse, whom they serve, and what they list."""
 
+import asyncio
 import re
+import threading
+from functools import partial
+from types import SimpleNamespace
 
+import httpx
 import openai
 import pytest
 from openai.types import Model
@@ -9,7 +14,12 @@ from sqlalchemy import select, update
 
 from tests.support.models import CONTEXT
 from tinsmith.v1.checkpoints_pb2 import UpdateCheckpointRequest
+from tinsmith_service.api.gate import Gate
+from tinsmith_service.api.http import create_app
 from tinsmith_service.api.openai import bodies
+from tinsmith_service.core import Core, Wakeups
+from tinsmith_service.embedded import LocalCalls
+from tinsmith_store.settings import Retention
 from tinsmith_store.tables import Sampler
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -137,6 +147,26 @@ def test_a_quota_says_whether_to_retry(service, connect, model, tenant_name):
     with service.client() as client:
         [usage] = client.create_admin_client().get_usage(tenant_name).result()
     assert usage.prefill_tokens == 10
+
+
+@pytest.mark.parametrize("route", ["completions", "samples"])
+def test_a_long_prompt_waits_for_its_tenants_turn_to_tokenize(service, model, route):
+    """Or two such requests would hold both threads on which every tenant's requests are checked."""
+    workers = SimpleNamespace(models=[model], obstacle=lambda _: None)
+    core, free = Core(service.store, workers, Wakeups(), LocalCalls(), Retention()), threading.Event()
+
+    async def main():
+        caller, transport = await core.access.authenticate(service.key), httpx.ASGITransport(create_app(Gate(core)))
+        async with httpx.AsyncClient(transport=transport, headers={"X-API-Key": service.key}) as http:
+            ask = partial(http.post, f"http://127.0.0.1/v1/{route}", json={"model": model, "prompt": "x" * 5000})
+            assert "has 5000 tokens" in (await ask()).text
+            earlier = asyncio.create_task(core.texts.in_turn(caller, 1 << 20, free.wait))
+            done, _ = await asyncio.wait([later := asyncio.create_task(ask())], timeout=0.2)
+            free.set()
+            await asyncio.gather(earlier, later)
+            assert not done
+
+    asyncio.run(main())
 
 
 def test_a_checkpoint_in_use_is_opened_without_a_write(service, checkpoint, sampler):

@@ -80,7 +80,7 @@ async def _complete(visit: Visit, body: B, read: Callable[[B, Tokenizer], Order]
         order = read(body, tokenizer)
         return order, order.requests(sampler.sampler_id)
 
-    order, requests = await sized(len(await visit.request.body()), translate)
+    order, requests = await visit.core.texts.in_turn(visit.caller, len(await visit.request.body()), translate)
     reply, feeds = Reply(form(order), sampler.sampler_id), [Feed() for _ in requests if body.stream]
     started = await sampling.start_all(visit.caller, requests, feeds)
     if body.stream:

@@ -12,7 +12,6 @@ from tinsmith.errors import BadRequestError, NotFoundError
 from tinsmith.v1.sampling_pb2 import SampleOutcome, SampleRequest, SampleResponse
 
 from ...core.checkpoints import sampler_for
-from ...core.common import sized
 from ...core.text import Tokenizer
 from ..gate import BULKY_JSON, UNCOUNTED
 from ..web import Visit
@@ -57,7 +56,7 @@ async def start_sample(visit: Visit) -> Response:
         return reader.plain.fill(SampleRequest(prompt=pack_tensor(prompt), request_id=key), fields)
 
     held = visit.core.held_samples
-    sample_id = await held.start(visit.caller, await sized(len(body), read))
+    sample_id = await held.start(visit.caller, await visit.core.texts.in_turn(visit.caller, len(body), read))
     try:
         return await _reply(visit, sample_id, await visit.wait(held.wait(visit.caller, sample_id, seconds)))
     except ClientDisconnect:
