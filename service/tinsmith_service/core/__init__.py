@@ -57,7 +57,7 @@ class Core:
         self.sampling = Sampling(db, self.models, workers, idle)
         self.sessions = Sessions(db, self.runs, self.sampling)
         self.held_samples = HeldSamples(self.sampling, peers)
-        self.playground = Playground(db, self.models, self.texts, self.sampling)
+        self.playground = Playground(db, self.access, self.models, self.texts, self.sampling)
         self.fleet = Fleet(db)
         self.timelines = Timelines(db)
         self.curves = Curves(db)

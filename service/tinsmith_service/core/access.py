@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, select
 
 from tinsmith.errors import AuthenticationError, PermissionDeniedError, RateLimitError
+from tinsmith.v1.runs_pb2 import Run
 from tinsmith_store import log_lines
 from tinsmith_store.database import Database
 from tinsmith_store.statement import Statement
@@ -40,15 +41,27 @@ class Caller:
     quotas: Quotas
 
     @property
+    def is_member(self) -> bool:
+        return self.role in (Role.MEMBER, Role.ADMIN)
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role == Role.ADMIN
+
+    @property
     def is_operator(self) -> bool:
-        return self.role == Role.ADMIN and self.tenant_name == OPERATORS
+        return self.is_admin and self.tenant_name == OPERATORS
+
+    def owns(self, run: Run) -> bool:
+        """An operator also watches other tenants' runs, but reads none of their weights or rollouts."""
+        return run.owner == self.tenant_name
 
     def require_member(self, to: str) -> None:
-        if self.role not in (Role.MEMBER, Role.ADMIN):
+        if not self.is_member:
             raise PermissionDeniedError(f"a read-only key cannot {to}")
 
     def require_admin(self, to: str) -> None:
-        if self.role != Role.ADMIN:
+        if not self.is_admin:
             raise PermissionDeniedError(f"only an admin key can {to}")
 
     def require_operator(self, to: str) -> None:

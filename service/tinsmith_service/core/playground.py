@@ -16,7 +16,7 @@ from tinsmith_store import usage
 from tinsmith_store.database import Database
 from tinsmith_store.tables import Comparison, Vote
 
-from .access import Caller
+from .access import Access, Caller
 from .checkpoints import sampler_for
 from .common import threaded
 from .models import Models
@@ -61,13 +61,14 @@ class Preference(NamedTuple):
 
 
 class Playground:
-    def __init__(self, db: Database, models: Models, texts: Texts, sampling: Sampling) -> None:
-        self._db, self._models, self._texts, self._sampling = db, models, texts, sampling
+    def __init__(self, db: Database, access: Access, models: Models, texts: Texts, sampling: Sampling) -> None:
+        self._db, self._access, self._models, self._texts, self._sampling = db, access, models, texts, sampling
 
     async def compare(
         self, caller: Caller, prompt: str, models: tuple[str, str], params: sampling_pb2.SamplingParams, chat: bool
     ) -> str:
         """A model is a base model or a checkpoint's path. Returns the comparison's id."""
+        await self._access.count_call(caller)  # Unlike the dashboard's other requests, this one is work.
         in_range("the length of the prompt", len(prompt.strip()), 1, MAX_PROMPT)
         shown = secrets.SystemRandom().sample(models, 2)
         requests = [await self._request(caller, prompt, model, params, chat) for model in shown]

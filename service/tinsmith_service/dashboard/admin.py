@@ -12,6 +12,8 @@ from tinsmith.errors import BadRequestError
 from tinsmith.v1 import admin_pb2 as pb
 
 from ..core.access import Quotas
+from ..core.quotas import DAY
+from ..core.validation.checks import MAX_TTL_SECONDS
 from .formats import role_name
 from .routing import View, Viewing, done, new_router
 from .runs import tenant_names
@@ -19,7 +21,7 @@ from .runs import tenant_names
 router = new_router()
 
 ROLES = {role_name(role): role for role in (pb.ROLE_MEMBER, pb.ROLE_READ_ONLY, pb.ROLE_ADMIN)}
-DAY = 24 * 3600
+MOST_DAYS = MAX_TTL_SECONDS // DAY
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[-+=@\uff1d\uff0b\uff0d\uff20])")
 
 
@@ -46,15 +48,15 @@ async def set_quotas(view: Viewing) -> Response:
 @router.get("/admin/keys")
 async def keys(view: Viewing) -> Response:
     found = await view.call("ListApiKeys", pb.ListApiKeysRequest(tenant=view.text("tenant"), page=view.paging()))
-    now = datetime.now(UTC).timestamp()
-    return await view.page("keys.html", found=found, roles=ROLES, tenants=await tenant_names(view), now=now)
+    now, tenants = datetime.now(UTC).timestamp(), await tenant_names(view)
+    return await view.page("keys.html", found=found, roles=ROLES, most_days=MOST_DAYS, tenants=tenants, now=now)
 
 
 @router.post("/admin/keys")
 async def create_key(view: Viewing) -> Response:
     if (role := ROLES.get(view.text("role"))) is None:
         raise BadRequestError(f"role is {show(view.text('role'))}; it must be {' or '.join(ROLES)}")
-    days = view.whole("days", 3650)
+    days = view.whole("days", MOST_DAYS)
     named = {"tenant": view.text("tenant"), "name": view.text("name")}
     request = pb.CreateApiKeyRequest(role=role, ttl_seconds=None if days is None else days * DAY, **named)
     return done(secret=(await view.call("CreateApiKey", request)).key)

@@ -26,7 +26,6 @@ async def form(view: Viewing) -> Response:
 
 @router.post("/playground")
 async def compare(view: Viewing) -> Response:
-    await view.core.access.count_call(view.caller)
     try:
         temperature = float(view.text("temperature"))
     except ValueError:

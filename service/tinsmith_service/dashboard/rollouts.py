@@ -18,7 +18,7 @@ PER_PAGE = 64
 @router.get("/runs/{run_id}/rollouts")
 async def rollouts(view: Viewing, run_id: str) -> Response:
     run, wanted = await get_run(view, run_id), view.whole("step")
-    steps = await view.core.logs.rollout_steps(view.caller, run_id) if run.owner == view.caller.tenant_name else None
+    steps = await view.core.logs.rollout_steps(view.caller, run_id) if view.caller.owns(run) else None
     step = max(steps or [0]) if wanted is None else wanted
     groups = _grouped(await view.core.logs.rollouts_at(view.caller, run_id, step) if steps else [])
     page = view.paging(rows=max(PER_PAGE // max(map(len, groups), default=1), 1))

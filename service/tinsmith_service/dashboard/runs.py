@@ -11,6 +11,7 @@ from tinsmith.v1.checkpoints_pb2 import CreateDownloadLinksRequest
 from tinsmith.v1.common_pb2 import Page
 from tinsmith.v1.runs_pb2 import RUN_STATE_UNSPECIFIED, Run, RunState
 
+from ..core.common import MAX_PAGE
 from ..core.watch.curves import ALARMS
 from .curves import charts
 from .formats import state_name
@@ -58,7 +59,7 @@ async def run_page(view: Viewing, run_id: str) -> Response:
         warnings=[(step, WARNINGS.get(kind, f"{kind} rose with the reward")) for kind, step in alarms.items()],
         timeline=await view.call("ListOperations", timeline),
         errors=await view.call("ListOperations", errors),
-        checkpoints=await view.call("ListCheckpoints", checkpoints) if run.owner == view.caller.tenant_name else None,
+        checkpoints=await view.call("ListCheckpoints", checkpoints) if view.caller.owns(run) else None,
     )
 
 
@@ -84,4 +85,6 @@ async def tenant_names(view: View) -> list[str]:
     """For a filter, which only an operator needs."""
     if not view.caller.is_operator:
         return []
-    return [each.name for each in (await view.call("ListTenants", ListTenantsRequest(page=Page(limit=1000)))).tenants]
+    return [
+        each.name for each in (await view.call("ListTenants", ListTenantsRequest(page=Page(limit=MAX_PAGE)))).tenants
+    ]
