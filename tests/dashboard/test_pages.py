@@ -136,6 +136,8 @@ def test_rollouts_are_paged_in_whole_groups(visitor, team):
         return re.findall(r"mean reward ([\d.]+)", page), page.count("<article")
 
     assert [shown(step=0), shown(step=0, offset=6), shown()] == [(["0.1"] * 6, 60), (["0.1"] * 2, 20), (["1"], 4)]
+    trainer.log_rollouts(1, [tinsmith.Rollout([("context", "b"), ("action", "!")], 5)]).result()
+    assert (shown(), shown(step=2)) == ((["1", "3"], 5), ([], 0)), "a step that has grown is grouped anew"
 
 
 def test_a_mistyped_address_is_a_page_for_browsers_only(visitor):

@@ -14,6 +14,7 @@ from .logs import Logs
 from .models import Models
 from .operations import Operations
 from .playground import Playground
+from .rollout_groups import RolloutGroups
 from .runs import Runs
 from .sampling import Sampling
 from .sessions import Sessions
@@ -51,6 +52,7 @@ class Core:
         self.texts = Texts(store, self.models)
         self.checkpoints = Checkpoints(db)
         self.logs = Logs(db)
+        self.rollout_groups = RolloutGroups(db)
         self.exchange = Exchange(store, self.models, self.access)
         self.runs = Runs(db, self.models, workers, idle)
         self.operations = Operations(store, self.models, workers, wakeups, idle)

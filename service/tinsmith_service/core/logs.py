@@ -105,20 +105,6 @@ class Logs:
             bodies, cursor = paged(session, query.order_by(Rollout.step.desc(), Rollout.end_byte), request.page)
         return pb.ListRolloutsResponse(rollouts=map(pb.Rollout.FromString, bodies), cursor=cursor)
 
-    @threaded
-    def rollout_steps(self, caller: Caller, run_id: str) -> list[int]:
-        with self._db.read() as session:
-            steps = select(Rollout.step).where(Rollout.run_id == find_run(session, caller, run_id).id)
-            return list(session.scalars(steps.distinct().order_by(Rollout.step)))
-
-    @threaded
-    def rollouts_at(self, caller: Caller, run_id: str, step: int) -> list[pb.Rollout]:
-        """All of them, since only their bodies say which belong together."""
-        with self._db.read() as session:
-            own = Rollout.run_id == find_run(session, caller, run_id).id, Rollout.step == step
-            bodies = session.scalars(select(Rollout.body).where(*own).order_by(Rollout.end_byte))
-            return list(map(pb.Rollout.FromString, bodies))
-
 
 def _check_number(what: str, name: str, value: float) -> None:
     if not (0 < len(name) <= MAX_NAME and name.isprintable()):
