@@ -85,7 +85,7 @@ def redis(settings: DoctorSettings) -> str:
     return "Redis answers"
 
 
-def s3(settings: DoctorSettings) -> str:
+def s3(settings: DoctorSettings, database_works: bool) -> str:
     from tinsmith_store.blobs.s3 import S3Blobs
 
     url = _given(settings.s3_url, "--s3-url")
@@ -97,17 +97,14 @@ def s3(settings: DoctorSettings) -> str:
     except (OSError, TinsmithError) as error:
         fix = f"check --s3-endpoint-url, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; for a missing bucket, {_UPGRADE}"
         raise Problem(f"cannot use {url}: {error.__cause__ or error}", fix) from None
-    _require_one_installation(settings)
+    if database_works:
+        _require_one_installation(settings)
     return f"{url} can be written, read and cleaned"
 
 
 def _require_one_installation(settings: DoctorSettings) -> None:
     from tinsmith_store.cluster.connect import open_store
 
-    try:
-        postgres(settings)
-    except Problem:
-        return  # That has a line of its own.
     assert settings.database_url and settings.s3_url
     store = StoreSettings(1, settings.database_url, settings.s3_url, settings.s3_endpoint_url)
     try:
