@@ -1,10 +1,9 @@
-import json
 import uuid
+from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 
-from tinsmith.cli import main
+from tests.support.commands import tinsmith_command
 
 
 @pytest.fixture
@@ -12,13 +11,7 @@ def command(service):
     """Gives what `tinsmith checkpoint` prints, parsed if it is JSON, or its complaint if it is to `fail`."""
 
     def command(*arguments, key=service.key, fail=False, group="checkpoint"):
-        environment = {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": key}
-        arguments = [group, *map(str, arguments)]
-        result = CliRunner().invoke(main, arguments, env=environment, catch_exceptions=False)
-        assert bool(result.exit_code) == fail, result.output
-        if fail:
-            return result.stderr
-        return json.loads(result.stdout) if "--json" in arguments else result.stdout.strip()
+        return tinsmith_command(SimpleNamespace(url=service.url, key=key), group, *arguments, fail=fail)
 
     return command
 

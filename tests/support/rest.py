@@ -2,7 +2,7 @@
 
 import httpx
 
-from tests.support.engines import tokens
+from tests.support import services
 
 
 def rest_client(service, key=None, replica=0):
@@ -21,13 +21,14 @@ def refusal(response, status=400):
     return ok(response, status)["error"]["message"]
 
 
+def converted(datum):
+    inputs = {name: values.tolist() for name, values in datum.loss_fn_inputs.items()}
+    return {"model_input": datum.model_input.to_ints(), "loss_fn_inputs": inputs}
+
+
 def sft_datum(sequence):
-    sequence = [int(token) for token in sequence]
-    inputs = {"target_tokens": sequence[1:], "weights": [1] * (len(sequence) - 1)}
-    return {"model_input": sequence[:-1], "loss_fn_inputs": inputs}
+    return converted(services.sft_datum(sequence))
 
 
-def batch(seed, size=3, length=16):
-    """The body with the datums of its namesake in services.py."""
-    data = [sft_datum(tokens(length, seed=1000 * seed + row)) for row in range(size)]
-    return {"loss_fn": "cross_entropy", "data": data}
+def batch(seed):
+    return {"loss_fn": "cross_entropy", "data": [converted(datum) for datum in services.batch(seed)]}

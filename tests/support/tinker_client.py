@@ -3,13 +3,12 @@
 from contextlib import contextmanager
 
 import httpx
-import numpy as np
 import tinker
 
-from tests.support.engines import tokens
+from tests.support import services
 from tests.support.services import PROBE
 
-ADAM = tinker.AdamParams(learning_rate=1e-2, eps=1e-8)
+ADAM = tinker.AdamParams(learning_rate=services.ADAM.learning_rate, eps=services.ADAM.eps)
 
 
 def tinker_client(service, key=None, **options):
@@ -38,14 +37,17 @@ def text(sequence):
     return tinker.ModelInput.from_ints([int(token) for token in sequence])
 
 
+def converted(datum):
+    inputs = {name: values.to_numpy() for name, values in datum.loss_fn_inputs.items()}
+    return tinker.Datum(text(datum.model_input.to_ints()), inputs)
+
+
 def sft_datum(sequence):
-    sequence = np.asarray(sequence)
-    return tinker.Datum(text(sequence[:-1]), {"target_tokens": sequence[1:], "weights": np.ones(len(sequence) - 1)})
+    return converted(services.sft_datum(sequence))
 
 
-def batch(seed, size=3, length=16):
-    """This, `train` and `probe` do what their namesakes in services.py do."""
-    return [sft_datum(tokens(length, seed=1000 * seed + row)) for row in range(size)]
+def batch(seed):
+    return [converted(datum) for datum in services.batch(seed)]
 
 
 def train(trainer, seeds):
