@@ -8,6 +8,12 @@ from benchmarks.browser import chromium, find_chromium, sign_in
 from tests.support.needs import lacking
 from tests.support.visitor import Visitor
 
+HURRY = """{
+  const later = window.setTimeout;
+  window.setTimeout = (work, ms, ...rest) => later(work, work.name === "refresh" ? ms / 10 : ms, ...rest);
+}"""
+"""Live pages refresh ten times as often, since tests would spend most of their time waiting for that."""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -32,6 +38,7 @@ def open_page(browser, service):
     def open_page(key, path="/", url=service.http_url, **options):
         contexts.append(context := browser.new_context(base_url=url, **options))
         context.set_default_timeout(60_000)
+        context.add_init_script(HURRY)
         context.on("request", lambda request: request.url.startswith(url + "/") or trouble.append(request.url))
         context.on("console", on_console)
         context.on("weberror", lambda error: trouble.append(error.error))
