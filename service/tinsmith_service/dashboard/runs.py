@@ -85,6 +85,5 @@ async def tenant_names(view: View) -> list[str]:
     """For a filter, which only an operator needs."""
     if not view.caller.is_operator:
         return []
-    return [
-        each.name for each in (await view.call("ListTenants", ListTenantsRequest(page=Page(limit=MAX_PAGE)))).tenants
-    ]
+    found = await view.call("ListTenants", ListTenantsRequest(page=Page(limit=MAX_PAGE)))
+    return [each.name for each in found.tenants]

@@ -43,9 +43,8 @@ async def start_sample(visit: Visit) -> Response:
     if ((model := fields.pop("model", None)) is None) == (fields.get("sampler_id") is None):
         raise BadRequestError("give sampler_id or model, and not both")
     if model is not None:
-        fields["sampler_id"] = (
-            await visit.call("OpenSampler", sampler_for(plain.expect(str, model, "model")))
-        ).sampler_id
+        opened = await visit.call("OpenSampler", sampler_for(plain.expect(str, model, "model")))
+        fields["sampler_id"] = opened.sampler_id
     sampler_id = plain.expect(str, fields["sampler_id"], "sampler_id")
     reader = TextReader(await _tokenizer(visit, sampler_id) if needs_tokenizer(fields) else None)
 
