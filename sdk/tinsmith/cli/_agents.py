@@ -1,10 +1,10 @@
 """`tinsmith env`, `eval`, `optimize` and `train agent`."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from operator import methodcaller
 from pathlib import Path
 
 import click
@@ -16,8 +16,8 @@ from ..models import is_endpoint
 from ..recipes.agents import evaluate, optimize, train
 from ..recipes.agents.scores import Score
 from ..recipes.parts.config import FileSettings, Settings, option
-from ._options import JSON, command_for
-from ._output import print_all, print_fields, print_json, printable
+from ._options import FILE, JSON, command_for
+from ._output import print_fields, print_json, print_table, printable
 from ._train import leaving_at_once, run_recipe
 
 
@@ -91,15 +91,10 @@ def _train_agent(config: train.AgentConfig, as_json: bool) -> None:
     if as_json:
         print_json(outcomes)
         return
-    rows = [
-        [
-            str(echo),
-            *(f"{own.metrics.get(name, float('nan')):.3f}" for name in ("eval/success", "eval/env_loss")),
-            own.path,
-        ]
-        for echo, own in outcomes.items()
-    ]
-    _print_table(["echo", "success", "env_loss", "checkpoint"], rows)
+    names, rows = ("success", "env_loss"), []
+    for echo, own in outcomes.items():
+        rows.append([str(echo), *(f"{own.metrics.get(f'eval/{name}', math.nan):.3f}" for name in names), own.path])
+    print_table(["echo", *names, "checkpoint"], rows)
 
 
 def _print_evaluation(evaluation: evaluate.Evaluation) -> None:
@@ -112,7 +107,7 @@ def _print_evaluation(evaluation: evaluate.Evaluation) -> None:
     rows.append(["tokens an episode", "", *(f"{side.tokens_per_episode:.0f}" for side in sides)])
     rows.append(["different openings", "", *(str(side.different_openings) for side in sides)])
     rows.append(["endings", "", *(", ".join(f"{name} {n}" for name, n in side.endings.items()) for side in sides)])
-    _print_table(["score", "tasks", "mean [95% interval]", *["against", "difference", "p"] * bool(gaps)], rows)
+    print_table(["score", "tasks", "mean [95% interval]", *["against", "difference", "p"] * bool(gaps)], rows)
     for error, count in (pair for side in sides for pair in side.errors.items()):
         click.echo(printable(f"{count} episodes: {error}"), err=True)
 
@@ -121,19 +116,13 @@ def _interval(score: Score | None) -> str:
     return f"{score.mean:.3f} [{score.low:.3f}, {score.high:.3f}]" if score else ""
 
 
-def _print_table(headings: list[str], rows: list[list[str]]) -> None:
-    records = [dict(zip(headings, row, strict=False)) for row in rows]
-    print_all(records, {heading: methodcaller("get", heading) for heading in headings}, as_json=False)
-
-
 _SERVE = "Serve terminal, invoice, a replay's .json or FILE.py:CLASS, and print its URL."
 _FROM_TRACES = "Turn logged conversations with tool calls into an environment."
-_FILE = click.Argument(["file"], type=click.Path(path_type=Path))
 env = click.Group(
     "env",
     [
         command_for(ServeSettings, "serve", _SERVE, _serve, click.Argument(["name"])),
-        command_for(TracesSettings, "from-traces", _FROM_TRACES, _from_traces, _FILE, JSON),
+        command_for(TracesSettings, "from-traces", _FROM_TRACES, _from_traces, FILE, JSON),
     ],
     help="Serve OpenEnv environments, and make them from logs.",
 )

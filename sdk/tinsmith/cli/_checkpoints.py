@@ -13,7 +13,7 @@ from ..clients.rest import RestClient
 from ..types import Checkpoint
 from ._clients import connection, rest
 from ._completion import checkpoint_paths, run_ids
-from ._output import Columns, json_option, print_all, print_fields, print_json, print_one, printable
+from ._output import Columns, json_option, print_all, print_fields, print_one, print_result
 from ._values import NO_LIMIT, duration
 
 COLUMNS: Columns[Checkpoint] = {
@@ -68,10 +68,7 @@ def export(path: str, out_dir: Path, merge: bool, base_model: str | None, dtype:
     """Write a PEFT adapter into a new or empty folder."""
     folder = _adapter_files.export(connection(), path, out_dir, merge, base_model, dtype)
     files = sorted(file.name for file in folder.iterdir())
-    if as_json:
-        print_json({"folder": str(folder), "files": files})
-    else:
-        click.echo(printable(f"Wrote {', '.join(files)} to {folder}."))
+    print_result({"folder": str(folder), "files": files}, f"Wrote {', '.join(files)} to {folder}.", as_json)
 
 
 @checkpoint.command("import")
@@ -81,8 +78,8 @@ def export(path: str, out_dir: Path, merge: bool, base_model: str | None, dtype:
 @json_option
 def import_adapter(folder: Path, base_model: str | None, name: str | None, as_json: bool) -> None:
     """Store a PEFT adapter, and print the path to train from."""
-    stored = _adapter_files.upload(connection(), folder, base_model=base_model, name=name)
-    _print_path(decode.checkpoint(stored), as_json)
+    made = decode.checkpoint(_adapter_files.upload(connection(), folder, base_model=base_model, name=name))
+    print_result(made, made.path, as_json)
 
 
 @checkpoint.command()
@@ -92,7 +89,8 @@ def import_adapter(folder: Path, base_model: str | None, name: str | None, as_js
 def copy(path: str, expires_in: int | None, as_json: bool) -> None:
     """Copy one of yours or a public one, and print the copy's path."""
     client = rest()
-    _print_path(client.get_checkpoint(client.copy_weights(path, ttl_seconds=expires_in).result()).result(), as_json)
+    made = client.get_checkpoint(client.copy_weights(path, ttl_seconds=expires_in).result()).result()
+    print_result(made, made.path, as_json)
 
 
 @checkpoint.command()
@@ -130,18 +128,8 @@ def set_ttl(path: str, ttl: str, as_json: bool) -> None:
 def delete(path: str, as_json: bool) -> None:
     """Delete it. Runs that were started from it keep working, and so do its owner's samplers."""
     rest().delete_checkpoint_from_tinker_path(path).result()
-    if as_json:
-        print_json({"deleted": path})
-    else:
-        click.echo(printable(f"Deleted {path}."))
+    print_result({"deleted": path}, f"Deleted {path}.", as_json)
 
 
 def _show(client: RestClient, path: str, as_json: bool) -> None:
     print_one(client.get_checkpoint(path).result(), COLUMNS, as_json)
-
-
-def _print_path(made: Checkpoint, as_json: bool) -> None:
-    if as_json:
-        print_json(made)
-    else:
-        click.echo(printable(made.path))

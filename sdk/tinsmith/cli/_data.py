@@ -16,10 +16,8 @@ from ..models import open_sampler
 from ..recipes import rlaif
 from ..recipes.parts.config import FileSettings, option
 from . import _clients
-from ._options import JSON, command_for
-from ._output import print_all, print_fields, print_json, printable
-
-_FILE = click.Argument(["file"], type=click.Path(path_type=Path))
+from ._options import FILE, JSON, command_for
+from ._output import print_fields, print_json, print_table, printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +81,7 @@ def _prefs(settings: PrefsSettings, file: Path, as_json: bool) -> None:
     raters = [{"rater": rater, **about} for rater, about in report.pop("raters").items()]
     print_fields({name: _words(value) for name, value in report.items()}, as_json=False)
     click.echo()
-    print_all(raters, {name: partial(_column, name) for name in raters[0]}, as_json=False)
+    print_table(list(raters[0]), (map(_words, rater.values()) for rater in raters))
 
 
 def _feedback(
@@ -91,10 +89,6 @@ def _feedback(
 ) -> None:
     with ServiceClient() as service:
         print_fields(work(config, service), as_json)
-
-
-def _column(name: str, row: Mapping[str, object]) -> object:
-    return _words(row[name])
 
 
 def _words(value: object) -> object:
@@ -107,9 +101,9 @@ data = click.Group(
     "data",
     [
         command_for(
-            CheckSettings, "check", "Show a file's counts, lengths, and which tokens carry loss.", _check, _FILE, JSON
+            CheckSettings, "check", "Show a file's counts, lengths, and which tokens carry loss.", _check, FILE, JSON
         ),
-        command_for(PrefsSettings, "prefs", "Turn raters' votes or rankings into pairs.", _prefs, _FILE, JSON),
+        command_for(PrefsSettings, "prefs", "Turn raters' votes or rankings into pairs.", _prefs, FILE, JSON),
         command_for(
             rlaif.JudgeConfig, "judge", "Have a judge model label pairs.", partial(_feedback, rlaif.judge), JSON
         ),

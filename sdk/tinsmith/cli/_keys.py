@@ -9,7 +9,7 @@ import click
 from ..types import ApiKey, Role
 from ._clients import admin
 from ._completion import key_ids
-from ._output import Columns, json_option, print_all, print_json, print_one
+from ._output import Columns, json_option, print_all, print_one, print_result
 from ._values import duration, tenant_option
 
 
@@ -44,10 +44,7 @@ def keys() -> None:
 def create(tenant: str | None, role: Role, name: str, expires_in: int | None, as_json: bool) -> None:
     """Make a key and print it. It is shown only this once."""
     made = admin().create_api_key(tenant, role=role, name=name, ttl_seconds=expires_in).result()
-    if as_json:
-        print_json(made)
-    else:
-        click.echo(made.key)
+    print_result(made, made.key, as_json)
 
 
 @keys.command("list")

@@ -10,6 +10,7 @@ import click
 from ..recipes.parts.config import Settings
 
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print JSON.")
+FILE = click.Argument(["file"], type=click.Path(path_type=Path))
 
 
 def command_for(

@@ -1,9 +1,10 @@
 """Printing records as a table or as JSON. Names come from other users, so none may steer the terminal."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import click
@@ -30,6 +31,12 @@ def print_all(records: Sequence[T], columns: Columns[T], as_json: bool) -> None:
         click.echo("  ".join(map(_pad, row, widths, numeric)).rstrip())
 
 
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """A row may end early."""
+    records = [dict(zip(headings, row, strict=False)) for row in rows]
+    print_all(records, {heading: methodcaller("get", heading) for heading in headings}, as_json=False)
+
+
 def print_one(record: T, columns: Columns[T], as_json: bool) -> None:
     if as_json:
         print_json(record)
@@ -45,6 +52,14 @@ def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
         click.echo(f"{name:{width}}  {_cell(value)}")
+
+
+def print_result(value: object, line: str, as_json: bool) -> None:
+    """What a command did, as JSON or in one line."""
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(printable(line))
 
 
 def print_json(value: object) -> None:

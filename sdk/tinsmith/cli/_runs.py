@@ -11,9 +11,10 @@ from ..errors import NotFoundError
 from ..types import OperationRecord, RunState, TrainingRun
 from ._clients import rest
 from ._completion import model_names, run_ids
-from ._output import Columns, json_option, print_all, print_fields, print_json, print_one, printable
+from ._output import Columns, json_option, print_all, print_fields, print_json, print_one, print_result, printable
 
 SERVICE_CURVES = [f"service/{name}" for name in ("loss", "grad_norm", "sampler_gap", "kl", "entropy")]
+"""The service gives its own only by name."""
 COLUMNS: Columns[TrainingRun] = {
     "id": attrgetter("training_run_id"),
     "name": lambda run: run.user_metadata.get("name"),
@@ -114,10 +115,7 @@ def metrics(run_id: str, name: str | None, as_json: bool) -> None:
 def cancel(run_id: str, stop: bool, as_json: bool) -> None:
     """Cancel a run's operations that have not ended. Without --stop, the run stays usable."""
     count = rest().cancel_training_run(run_id, stop=stop).result()
-    if as_json:
-        print_json({"cancelled": count})
-    else:
-        click.echo(f"Cancelled {count} operation{'' if count == 1 else 's'}.")
+    print_result({"cancelled": count}, f"Cancelled {count} operation{'' if count == 1 else 's'}.", as_json)
 
 
 @runs.command()
@@ -137,7 +135,4 @@ def release(run_id: str, as_json: bool) -> None:
 def delete(run_id: str, with_checkpoints: bool, as_json: bool) -> None:
     """End a run, and free the storage that its state takes."""
     rest().delete_training_run(run_id, delete_checkpoints=with_checkpoints).result()
-    if as_json:
-        print_json({"deleted": run_id})
-    else:
-        click.echo(f"Deleted {run_id}.")
+    print_result({"deleted": run_id}, f"Deleted {run_id}.", as_json)

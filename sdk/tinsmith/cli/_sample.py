@@ -62,7 +62,7 @@ def sample(
     chat: list[Message] = [{"role": "system", "content": system}] if system else []
     tokens = renderer.tokenizer.encode(text) if plain else renderer.prompt([*chat, {"role": "user", "content": text}])
     drawn = sampler.sample(tokens, samples, SamplingParams(stop=list(stop) or None, **params)).result().sequences
-    replies = [renderer.tokenizer.decode(each.tokens, skip_special_tokens=True) for each in drawn]
+    replies = [renderer.text(each.tokens) for each in drawn]
     if as_json:
         fields = ("tokens", "logprobs", "stop_reason", "weight_version")
         print_json(
