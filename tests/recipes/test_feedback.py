@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.endpoints import scripted_endpoint
-from tinsmith.models import open_model
+from tinsmith.models import is_endpoint, open_model
 
 
 def judge(body):
@@ -28,11 +28,14 @@ def endpoint():
 
 @pytest.fixture
 def feedback(service, tmp_path):
+    """With an endpoint as the judge, the command is told of no service."""
+
     def feedback(command, judge, rows, *flags):
         (tmp_path / "principles.txt").write_text("# Ours\n\n- Use digits.\n")
         files = {"data": write_rows(tmp_path / "in.jsonl", rows), "principles": tmp_path / "principles.txt"}
         arguments = [f"--{name}={value}" for name, value in (files | {"out": tmp_path / "made.jsonl"}).items()]
-        counts = tinsmith_command(service, "data", command, *arguments, "--judge", judge, *flags, "--json")
+        needed = None if is_endpoint(judge) else service
+        counts = tinsmith_command(needed, "data", command, *arguments, "--judge", judge, *flags, "--json")
         return counts, read_rows(tmp_path / "made.jsonl")
 
     return feedback

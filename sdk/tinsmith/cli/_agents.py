@@ -2,8 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +10,14 @@ import click
 from ..clients.service import ServiceClient
 from ..data import DataError, read_records
 from ..envs import traces
-from ..models import is_endpoint
 from ..recipes.agents import evaluate, optimize, train
 from ..recipes.agents.scores import Score
 from ..recipes.parts.config import FileSettings, Settings, option
+from ._clients import service_for
+from ._exits import leaving_at_once
 from ._options import FILE, JSON, command_for
 from ._output import print_fields, print_json, print_table, printable
-from ._train import leaving_at_once, run_recipe
+from ._train import run_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,21 +56,14 @@ def _from_traces(settings: TracesSettings, file: Path, as_json: bool) -> None:
     )
 
 
-@contextmanager
-def _service_for(*models: str | None) -> Iterator[ServiceClient | None]:
-    needed = any(model and not is_endpoint(model) for model in models)
-    with leaving_at_once(), ServiceClient() if needed else nullcontext() as service:
-        yield service
-
-
 def _eval(config: evaluate.EvalConfig, as_json: bool) -> None:
-    with _service_for(config.model, config.against) as service:
+    with service_for(config.model, config.against) as service:
         evaluation = evaluate.evaluate(config, service)
     (print_json if as_json else _print_evaluation)(evaluation)
 
 
 def _optimize(config: optimize.OptimizeConfig, as_json: bool) -> None:
-    with _service_for(config.model, config.proposer, *config.other_model) as service:
+    with service_for(config.model, config.proposer, *config.other_model) as service:
         result = optimize.optimize(config, service)
     if as_json:
         print_json(result)

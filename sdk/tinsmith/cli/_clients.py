@@ -1,6 +1,7 @@
 """Clients that last as long as the running command."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 
 import click
 
@@ -9,6 +10,8 @@ from .._transport.endpoint import resolve
 from ..clients.admin import AdminClient
 from ..clients.rest import RestClient
 from ..clients.service import ServiceClient
+from ..models import is_endpoint
+from ._exits import leaving_at_once
 
 RETRY_SECONDS = 15
 """Less than a training loop's patience, since someone is waiting at the prompt."""
@@ -29,3 +32,11 @@ def connection() -> Connection:
 
 def service() -> ServiceClient:
     return click.get_current_context().with_resource(ServiceClient(retry_seconds=RETRY_SECONDS))
+
+
+@contextmanager
+def service_for(*models: str | None) -> Iterator[ServiceClient | None]:
+    """For long work. If all of the models are endpoints, it needs no service and no key."""
+    needed = any(model and not is_endpoint(model) for model in models)
+    with leaving_at_once(), ServiceClient() if needed else nullcontext() as client:
+        yield client

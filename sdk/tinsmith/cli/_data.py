@@ -85,9 +85,9 @@ def _prefs(settings: PrefsSettings, file: Path, as_json: bool) -> None:
 
 
 def _feedback(
-    work: Callable[[Any, ServiceClient], dict[str, int]], config: rlaif.FeedbackConfig, as_json: bool
+    work: Callable[[Any, ServiceClient | None], dict[str, int]], config: rlaif.FeedbackConfig, as_json: bool
 ) -> None:
-    with ServiceClient() as service:
+    with _clients.service_for(config.judge, config.model) as service:
         print_fields(work(config, service), as_json)
 
 

@@ -1,6 +1,7 @@
 """Errors as one line and an exit code, which scripts can tell apart."""
 
 import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,3 +34,12 @@ def without_traceback() -> Iterator[None]:
         raise failure from None
     except KeyboardInterrupt:
         raise click.exceptions.Exit(INTERRUPTED) from None
+
+
+@contextmanager
+def leaving_at_once() -> Iterator[None]:
+    """On Ctrl-C, a plain exit would wait for reward functions and episodes that are still running."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        os._exit(INTERRUPTED)

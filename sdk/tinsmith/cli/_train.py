@@ -1,8 +1,6 @@
 """`tinsmith train`."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,7 @@ from ..clients.service import ServiceClient
 from ..recipes import dpo, grpo, kto, orpo, ppo, reward, rlhf, sft
 from ..recipes.parts import Config, Outcome
 from ..recipes.parts.config import Settings
-from ._exits import INTERRUPTED
+from ._exits import leaving_at_once
 from ._options import JSON, command_for
 from ._output import print_json
 
@@ -28,15 +26,6 @@ RECIPES: dict[str, tuple[type[Config], Recipe, str]] = {
     "grpo": (grpo.GrpoConfig, grpo.train, "RL on groups of samples: GRPO, Dr. GRPO, DAPO, GSPO or CISPO."),
     "rlhf": (rlhf.RlhfConfig, rlhf.train, "SFT, then a reward model, then PPO."),
 }
-
-
-@contextmanager
-def leaving_at_once() -> Iterator[None]:
-    """On Ctrl-C, a plain exit would wait for reward functions and episodes that are still running."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        os._exit(INTERRUPTED)
 
 
 def run_recipe(recipe: Recipe, config: Settings, as_json: bool) -> None:

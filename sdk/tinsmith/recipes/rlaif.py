@@ -66,7 +66,7 @@ class _Case:
         return text
 
 
-def judge(config: JudgeConfig, service: tinsmith.ServiceClient) -> dict[str, int]:
+def judge(config: JudgeConfig, service: tinsmith.ServiceClient | None) -> dict[str, int]:
     """Labels two replies to each prompt. The judge is asked in both orders, which cancels its taste for a position."""
 
     def label(case: _Case, writer: ChatModel, critic: ChatModel) -> Verdict:
@@ -85,7 +85,7 @@ def judge(config: JudgeConfig, service: tinsmith.ServiceClient) -> dict[str, int
     return _work(config, service, label)
 
 
-def revise(config: ReviseConfig, service: tinsmith.ServiceClient) -> dict[str, int]:
+def revise(config: ReviseConfig, service: tinsmith.ServiceClient | None) -> dict[str, int]:
     """Constitutional AI's first stage. The last revision is chosen over the first reply, so SFT and DPO read it."""
 
     def improve(case: _Case, writer: ChatModel, critic: ChatModel) -> Verdict:
@@ -109,7 +109,9 @@ def revise(config: ReviseConfig, service: tinsmith.ServiceClient) -> dict[str, i
 
 
 def _work(
-    config: FeedbackConfig, service: tinsmith.ServiceClient, handle: Callable[[_Case, ChatModel, ChatModel], Verdict]
+    config: FeedbackConfig,
+    service: tinsmith.ServiceClient | None,
+    handle: Callable[[_Case, ChatModel, ChatModel], Verdict],
 ) -> dict[str, int]:
     """Gives the number of rows written, and of those left out for each reason."""
     principles, examples = (
