@@ -2,12 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.support.commands import read_rows, tinsmith_command
 from tests.support.endpoints import scripted_endpoint
 from tinsmith.recipes.agents.edits import Edit, budget
+from tinsmith.recipes.agents.optimize import OptimizeConfig
 from tinsmith.recipes.agents.proposers import read_edits
 
 DIGITS, FRAGILE = "tests.agents.worlds:Digits", "tests.agents.worlds:Fragile"
@@ -78,6 +80,11 @@ def test_documents_and_models_are_chosen_by_score_and_cost(optimize, tmp_path):
         found = optimize(e.name, "--steps=0", *flags, "--token-cost=0.1", f"--token-cost={e.name}=2")
     assert found["model"] == f"{e.url}#cheap" and found["test"]["result"]["scores"]["pass@1"]["mean"] == 1
     assert list(json.loads((tmp_path / "out/best_briefing.json").read_text())["documents"].values()) == ["The manual."]
+
+
+@pytest.mark.parametrize("given", ["manual.md", ["manual.md"], Path("manual.md")])
+def test_from_python_a_document_is_any_path(given):
+    assert OptimizeConfig(env="", model="", out="", document=given).document == (Path("manual.md"),)
 
 
 def test_each_split_has_its_turn(optimize):

@@ -29,7 +29,7 @@ def test_a_trajectory_keeps_sampled_tokens_and_gives_each_a_role(serve, evaluate
     flags = ["--tasks=3", "--samples=4", "--max-tokens=6"]
     for name in ("first", "again"):
         evaluate(serve(DIGITS), model, *flags, "--out", tmp_path / name, service=service)
-    episodes, tokenizer = read_trajectories(tmp_path / "first"), byte_tokenizer()
+    episodes, tokenizer = read_trajectories(f"{tmp_path}/first"), byte_tokenizer()
     assert [each.tokens for each in episodes] == [each.tokens for each in read_trajectories(tmp_path / "again")]
     assert len({tuple(each.tokens) for each in episodes}) == 12
 

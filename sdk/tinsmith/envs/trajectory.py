@@ -78,9 +78,9 @@ def flatten(groups: Iterable[Sequence[Trajectory]]) -> list[Trajectory]:
     return [episode for group in groups for episode in group]
 
 
-def read_trajectories(path: Path) -> list[Trajectory]:
+def read_trajectories(path: Path | str) -> list[Trajectory]:
     episodes = []
-    for record in read_records(path, ()):
+    for record in read_records(Path(path), ()):
         fields = dict(record.fields)
         if (version := fields.pop("format", None)) != FORMAT:
             raise record.error("format", f"is {version}, and this release reads trajectories of format {FORMAT}")

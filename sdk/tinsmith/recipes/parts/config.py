@@ -21,15 +21,13 @@ class Settings:
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
         for each in fields(self):
-            value, hint, low, high = (
-                getattr(self, each.name),
-                hints[each.name],
-                *map(each.metadata.get, ("low", "high")),
-            )
-            if isinstance(value, str) and Path in (hint, *get_args(hint)):
+            value, hint = getattr(self, each.name), hints[each.name]
+            low, high = each.metadata.get("low", 0), each.metadata.get("high", math.inf)
+            if get_origin(hint) is tuple:
+                items = value if isinstance(value, list | tuple) else [value]
+                object.__setattr__(self, each.name, tuple(map(Path, items) if Path in get_args(hint) else items))
+            elif isinstance(value, str) and Path in (hint, *get_args(hint)):
                 object.__setattr__(self, each.name, Path(value))
-            elif get_origin(hint) is tuple:
-                object.__setattr__(self, each.name, tuple(value) if isinstance(value, list | tuple) else (value,))
             elif get_origin(hint) is Literal and value not in get_args(hint):
                 raise BadRequestError(f"{each.name} is {show(value)}; it must be one of {', '.join(get_args(hint))}")
             elif type(value) in (int, float) and not (math.isfinite(value) and low <= value <= high):
