@@ -66,10 +66,8 @@ class CheckpointPath(NamedTuple):
 
     @classmethod
     def parse(cls, path: str) -> "CheckpointPath":
-        match = re.fullmatch(
-            r"(?:tinsmith|tinker)://([^/]+)/(weights|sampler_weights|external_weights)/([^/]+)", str(path)
-        )
-        if match is None:
+        match = re.fullmatch(r"(?:tinsmith|tinker)://([^/]+)/([^/]+)/([^/]+)", str(path))
+        if match is None or match[2] not in CHECKPOINT_KINDS.values():
             raise BadRequestError(
                 f"{show(path)} is not a checkpoint path; "
                 "expected tinsmith://RUN/weights/NAME or tinsmith://RUN/sampler_weights/NAME"

@@ -24,8 +24,8 @@ from ..types import (
     RunState,
     TrainingRun,
     TrainingRunsResponse,
+    WeightsInfoResponse,
 )
-from ..types.catalog import WeightsInfoResponse
 from ..v1 import activity_pb2, checkpoints_pb2, common_pb2, runs_pb2
 from ..v1 import service_pb2 as pb
 from . import _adapter_files, _logs

@@ -2,23 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
-from .examples import Example, require_none
+from .examples import Example, Kind, require_none
 from .files import DataError
 from .rendering import Rendered, Renderer
 
 Use = Literal["replies", "pairs", "labels", "prompts"]
 Overlong = Literal["error", "drop", "truncate"]
 
-_NEEDS = {
-    "replies": "a reply: a completion, messages that end with the assistant's, or text",
-    "pairs": "chosen and rejected",
-    "labels": "a completion with a label, or chosen and rejected",
-    "prompts": "a prompt",
+_KINDS: frozenset[Kind] = frozenset(get_args(Kind))
+_NEEDS: dict[Use, tuple[Set[Kind], str]] = {
+    "replies": (_KINDS - {"prompt"}, "a reply: a completion, messages that end with the assistant's, or text"),
+    "pairs": ({"pair"}, "chosen and rejected"),
+    "labels": ({"pair", "labelled"}, "a completion with a label, or chosen and rejected"),
+    "prompts": (_KINDS - {"text"}, "a prompt"),
 }
+"""The kinds of row that each use takes, and the same in words."""
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,15 @@ class Row:
         return max(len(sequence.tokens) for sequence in self.sequences)
 
 
+def require_fit(examples: Sequence[Example], use: Use) -> None:
+    kinds, needs = _NEEDS[use]
+    unfit = [example.record for example in examples if example.kind not in kinds]
+    require_none([f"{row.where}: this needs {needs}; the row has {', '.join(row.fields)}" for row in unfit])
+
+
 def adapt(examples: Sequence[Example], use: Use) -> tuple[list[Example], list[str]]:
     """With a note of whatever that leaves out."""
-    fit = {
-        "replies": ("completion", "chat", "text", "pair", "labelled"),
-        "pairs": ("pair",),
-        "labels": ("pair", "labelled"),
-    }
-    unfit = [each for each in examples if (each.kind not in fit[use] if use in fit else not each.prompt)]
-    require_none(
-        [f"{e.record.where}: this needs {_NEEDS[use]}; the row has {', '.join(e.record.fields)}" for e in unfit]
-    )
+    require_fit(examples, use)
     if use == "prompts":
         # Pairs repeat their prompts, which would weigh those more.
         unique: dict[str | int, Example] = {}

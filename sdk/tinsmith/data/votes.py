@@ -80,10 +80,8 @@ def _comparisons(record: Record) -> Iterator[tuple[tuple[str, str], Choice, list
     texts = [record.as_text(reply, f"responses[{index}]") for index, reply in enumerate(replies)]
     if len(set(texts)) < len(texts):
         raise record.error("responses", "has the same text twice")
-    ranks, known = (
-        _ranks(record, "ranks", len(texts)),
-        [_ranks(record, "gold", len(texts))] if record.find("gold") else [],
-    )
+    ranks = _ranks(record, "ranks", len(texts))
+    known = [_ranks(record, "gold", len(texts))] if record.find("gold") else []
     for a, b in combinations(range(len(texts)), 2):
         choice, *gold = (TIE if each[a] == each[b] else int(each[b] < each[a]) for each in (ranks, *known))
         yield (texts[a], texts[b]), choice, gold

@@ -79,9 +79,8 @@ class Remote:
             role = "assistant" if segment.role == "action" else "user"
             before = messages.pop()["content"] if messages[-1]["role"] == role else ""
             messages.append({"role": role, "content": before + segment.text})
-        messages = [
-            message | {"content": message["content"] or "(empty)"} for message in messages
-        ]  # Some refuse those.
+        # Some endpoints refuse an empty message.
+        messages = [message | {"content": message["content"] or "(empty)"} for message in messages]
         try:
             text, used_tokens = self._endpoint.reply(messages, params)
         except BadRequestError as error:

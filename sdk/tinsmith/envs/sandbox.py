@@ -69,14 +69,8 @@ class Sandbox:
         if b"\0" in text or len(text) > 100_000:
             return Result("", 2, "The command has a null byte, or is too long.")
         limits = [bounds.memory_mib << 10, bounds.processes, bounds.files_mib << 11, bounds.seconds]
-        script: list[str | bytes] = [
-            "bash",
-            "-c",
-            _SCRIPT,
-            "sandbox",
-            text,
-            *map(str, [*limits, bounds.output_bytes + 1]),
-        ]
+        limits.append(bounds.output_bytes + 1)  # One more byte shows whether it was cut.
+        script: list[str | bytes] = ["bash", "-c", _SCRIPT, "sandbox", text, *map(str, limits)]
         # Root is exempt from the limit on processes.
         user: dict[str, Any] = {} if os.geteuid() else {"user": NOBODY, "group": NOBODY, "extra_groups": []}
         # Files and not pipes, since the limit on a file's size then bounds what can come back.

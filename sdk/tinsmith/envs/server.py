@@ -11,6 +11,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
+from .._transport.endpoint import LOOPBACK
 from .._wire import show
 from ..errors import BadRequestError
 from .session import EnvError, EnvTimeoutError, NoSessionError, Observation, Session
@@ -29,7 +30,7 @@ class Server:
             raise BadRequestError(f"env is {show(url)}; it must be a URL such as http://127.0.0.1:8000")
         rest = f"{'s' * parts.scheme.endswith('s')}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/ws')}"
         self.url, self._socket_url, self._timeout = f"http{rest}", f"ws{rest}/ws", timeout
-        self._direct = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        self._direct = parts.hostname in LOOPBACK
         self._changed, self._held, self._capacity = threading.Condition(), 0, 2**31
         self._playing: set[Session] = set()
         schema = self.ask("/schema")

@@ -46,10 +46,8 @@ def batch(
 
 def label_metrics(sums: Metrics, rows: Sequence[Row]) -> Metrics:
     liked = sum(row.example.label for row in rows)
-    chosen, rejected = (
-        sums["chosen_reward:sum"] / max(liked, 1),
-        sums["rejected_reward:sum"] / max(len(rows) - liked, 1),
-    )
+    chosen = sums["chosen_reward:sum"] / max(liked, 1)
+    rejected = sums["rejected_reward:sum"] / max(len(rows) - liked, 1)
     rewards = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
     return {"loss": sums["loss:sum"], "accuracy": sums["correct:sum"] / len(rows), **rewards}
 

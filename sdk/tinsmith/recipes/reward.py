@@ -35,9 +35,8 @@ def train(config: RewardConfig, service: tinsmith.ServiceClient) -> Outcome:
         def evaluate() -> Metrics:
             data, options = batch(config, held_out)
             sums = trainer.forward(data, "bradley_terry", options).result().metrics
-            return pair_metrics(sums, len(held_out)) | {
-                "length_baseline": length_baseline([r.example for r in held_out])
-            }
+            baseline = length_baseline([row.example for row in held_out])
+            return pair_metrics(sums, len(held_out)) | {"length_baseline": baseline}
 
         for _ in run.steps(evaluate):
             data, options = batch(config, run.batch())

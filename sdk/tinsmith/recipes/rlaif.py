@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import tinsmith
 from tinsmith.data import DataError, Example, read_examples
 from tinsmith.data.files import read_text, writing_rows
-from tinsmith.data.preparing import adapt
+from tinsmith.data.preparing import require_fit
 from tinsmith.models import ChatModel, open_model
 from tinsmith.recipes.parts.config import FileSettings, option
 from tinsmith.recipes.parts.judges import prefers, transcript
@@ -51,7 +51,7 @@ class _Case:
 
     def __init__(self, config: FeedbackConfig, example: Example, index: int, principles: Sequence[str]) -> None:
         self._config, self._chance, self._principles = config, random.Random(f"{config.seed} {index}"), principles
-        self.example, self.cut_off = example, False
+        self.example, self._cut_off = example, False
 
     def principle(self) -> str:
         return self._chance.choice(self._principles)
@@ -62,8 +62,14 @@ class _Case:
         text, ended = model.write(
             messages, self._config.max_tokens, self._config.temperature, self._chance.getrandbits(63)
         )
-        self.cut_off |= whole and not ended
+        self._cut_off |= whole and not ended
         return text
+
+    def flaw(self, first: str, second: str) -> str | None:
+        """Why these replies make no pair, if so."""
+        if self._cut_off:
+            return "a reply reached max_tokens"
+        return None if first and second and first != second else "the replies were empty or equal"
 
 
 def judge(config: JudgeConfig, service: tinsmith.ServiceClient | None) -> dict[str, int]:
@@ -72,8 +78,8 @@ def judge(config: JudgeConfig, service: tinsmith.ServiceClient | None) -> dict[s
     def label(case: _Case, writer: ChatModel, critic: ChatModel) -> Verdict:
         example, principle = case.example, case.principle()
         pair = [example.reply or case.write(writer), example.rejected or case.write(writer)]
-        if case.cut_off or not all(pair) or pair[0] == pair[1]:
-            return "a reply reached max_tokens" if case.cut_off else "the replies were empty or equal"
+        if flaw := case.flaw(*pair):
+            return flaw
         if (orders := prefers(critic, example.prompt, pair[0], pair[1], principle)) is None:
             return "the judge named neither reply"
         if (confidence := max(fmean(orders), 1 - fmean(orders))) <= config.min_confidence:
@@ -101,8 +107,8 @@ def revise(config: ReviseConfig, service: tinsmith.ServiceClient | None) -> dict
                 f"Critique: {critiques[-1]}\n\nRewrite the reply to follow the principle. Give only the new reply."
             )
             reply = case.write(critic, shown + request)
-        if case.cut_off or not (first and reply) or reply == first:
-            return "a reply reached max_tokens" if case.cut_off else "the replies were empty or equal"
+        if flaw := case.flaw(first, reply):
+            return flaw
         return {"chosen": reply, "rejected": first, "principles": principles, "critiques": critiques}
 
     return _work(config, service, improve)
@@ -114,13 +120,9 @@ def _work(
     handle: Callable[[_Case, ChatModel, ChatModel], Verdict],
 ) -> dict[str, int]:
     """Gives the number of rows written, and of those left out for each reason."""
-    principles, examples = (
-        list(_principles(config.principles)),
-        read_examples(config.data, config.columns, config.encoding),
-    )
-    adapt(examples, "prompts")
-    if not principles:
-        raise DataError(f"{config.principles} has no principles; write one on each line")
+    principles = _principles(config.principles)
+    examples = read_examples(config.data, config.columns, config.encoding)
+    require_fit(examples, "prompts")
     critic = open_model(service, config.judge)
     writer, counts = open_model(service, config.model) if config.model else critic, Counter({"written": 0})
     cases = [_Case(config, example, index, principles) for index, example in enumerate(examples)]
@@ -139,21 +141,15 @@ def _work(
                 counts[f"left out, since {verdict}" if isinstance(verdict, str) else "written"] += 1
                 if not isinstance(verdict, str):
                     split = {} if example.held_out is None else {"split": "test" if example.held_out else "train"}
-                    write(
-                        {
-                            "prompt": example.prompt,
-                            **verdict,
-                            **split,
-                            "source": "model-labelled",
-                            "judge": config.judge,
-                        }
-                    )
+                    origin = {"source": "model-labelled", "judge": config.judge}
+                    write({"prompt": example.prompt} | verdict | split | origin)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
     return dict(counts)
 
 
-def _principles(path: Path) -> Iterator[str]:
-    for line in map(str.strip, read_text(path).splitlines()):
-        if line and not line.startswith("#"):
-            yield line.removeprefix("- ")
+def _principles(path: Path) -> list[str]:
+    lines = [line for line in map(str.strip, read_text(path).splitlines()) if line and not line.startswith("#")]
+    if not lines:
+        raise DataError(f"{path} has no principles; write one on each line")
+    return [line.removeprefix("- ") for line in lines]

@@ -36,7 +36,7 @@ def _check(config: RlhfConfig, service: tinsmith.ServiceClient) -> None:
     for use, room in needs.items():
         files = Files(config, use, lambda note: None)
         files.rows(*about_model(config, service, room)[1:])
-    if config.evaluator and not str(config.evaluator).startswith("raters:"):
+    if config.evaluator and not config.votes:
         open_source(config.evaluator, config, service, files.examples)
     if config.reward:
         Rewards(config, service, files.examples)

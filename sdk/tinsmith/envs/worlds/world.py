@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from openenv.core.env_server import Action, Environment, Observation, State
 
 from ..._wire import show
-from ..tasks import Split, split_of
+from ..tasks import SPLITS, Split, split_of
 from .rubrics import Rubric
 
 
@@ -45,7 +45,7 @@ class World(Environment[Any, Any, State]):
             raise ValueError(f"difficulty is {show(difficulty)}; it must be from 0 to {self.levels - 1}")
         if options:
             raise ValueError(f"unknown argument {show(min(options))}; this environment takes seed and difficulty")
-        seed = 3 * random.getrandbits(30) if seed is None else seed  # A training task.
+        seed = len(SPLITS) * random.getrandbits(30) if seed is None else seed  # A training task.
         self._state, self._score, self._over = State(episode_id=episode_id), 0.0, False
         task = self.begin(random.Random(f"{seed} {difficulty}"), split_of(seed), difficulty)
         self._reset_rubric()

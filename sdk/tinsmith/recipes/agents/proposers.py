@@ -15,6 +15,9 @@ from ...errors import BadRequestError
 from ...models import ChatModel
 from .edits import SKILL, Edit, Operation
 
+SHOWN_EPISODES = 8
+REPLY_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -85,8 +88,8 @@ replace or delete. "target" is one of {targets}. "anchor" is text that the targe
 class Reflection:
     """A model reads failures and successes apart, since they call for different edits."""
 
-    def __init__(self, model: ChatModel, seed: int, episodes: int = 8, max_tokens: int = 1024) -> None:
-        self._model, self._seed, self._episodes, self._max_tokens = model, seed, episodes, max_tokens
+    def __init__(self, model: ChatModel, seed: int) -> None:
+        self._model, self._seed = model, seed
 
     def propose(self, evidence: Evidence) -> list[Edit]:
         asked = [
@@ -97,7 +100,7 @@ class Reflection:
 
     def _ask(self, evidence: Evidence, success: bool, outcome: str, aim: str) -> list[Edit]:
         own = {episode.opening: episode for episode in evidence.episodes if episode.success == success}
-        shown, seed = list(own.values())[: self._episodes], self._seed << 16 | evidence.step
+        shown, seed = list(own.values())[:SHOWN_EPISODES], self._seed << 16 | evidence.step
         while shown:
             request = _REQUEST.format(
                 texts=json.dumps(evidence.texts, indent=1, ensure_ascii=False),
@@ -109,7 +112,7 @@ class Reflection:
                 targets=", ".join(evidence.texts),
             )
             try:
-                reply, _ = self._model.write([{"role": "user", "content": request}], self._max_tokens, 0.7, seed)
+                reply, _ = self._model.write([{"role": "user", "content": request}], REPLY_TOKENS, 0.7, seed)
                 return read_edits(reply)
             except BadRequestError as error:  # It may be too long.
                 if not (shown := shown[: len(shown) // 2]):

@@ -57,7 +57,6 @@ def _rollout(episode: Trajectory, group: int) -> Rollout:
 
 def _write(path: Path, episodes: Sequence[Trajectory]) -> None:
     """A step that was not saved is taken again."""
-    path.parent.mkdir(exist_ok=True)
     for stale in (path, path.with_name(f"{path.name}.partial")):
         stale.unlink(missing_ok=True)
     with writing_rows(path) as write:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from ..parts import Config, option
@@ -44,3 +45,11 @@ class RlConfig(Config):
     logged_rollouts: int = option(
         16, "How many of each step's samples to store with the run, in whole groups.", free=True
     )
+
+    @property
+    def votes(self) -> Path | None:
+        """The file of votes, if raters are the evaluator."""
+        source = self.evaluator
+        return (
+            Path(source.removeprefix("raters:")) if isinstance(source, str) and source.startswith("raters:") else None
+        )

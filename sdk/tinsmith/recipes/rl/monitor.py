@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import fmean
 
 import tinsmith
@@ -33,8 +32,7 @@ class Monitor:
             raise tinsmith.BadRequestError(
                 "the monitor needs held-out prompts; give --eval-data or a larger --eval-share"
             )
-        self._votes = Path(source[7:]) if isinstance(source, str) and source.startswith("raters:") else None
-        self._evaluator = None
+        self._votes, self._evaluator = config.votes, None
         if source and not self._votes:
             self._evaluator = open_source(source, config, run.service, [row.example for row in run.rows.held_out])[1]
         self._probes = {name: judged(run.service, judge, question) for name, question in PROBES.items() if judge}
