@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tinsmith
+from tests.recipes.priming import prime
 from tests.support.adapters import gradient_error, load, save_peft_adapter, stored_tensors
 from tests.support.commands import read_rows, tinsmith_command
 from tests.support.models import byte_tokenizer
-from tests.support.services import ADAM
 from tinsmith.data import Renderer
 from tinsmith.envs import Segment, Trajectory
 from tinsmith.recipes.agents.train import batch
@@ -97,16 +97,11 @@ def test_an_episode_that_broke_has_no_advantage(policy):
 
 
 @pytest.fixture(scope="module")
-def primed(embedded, model):
+def primed(embedded):
     """It says a digit or a capital, and stops."""
     renderer, system = Renderer(byte_tokenizer()), {"role": "system", "content": "Reply with only the text."}
     replies = [renderer.reply([system, {"role": "user", "content": f"{p}?"}], r) for p in "abcd" for r in "1XQZ"]
-    with embedded.client() as client:
-        trainer = client.create_lora_training_client(model, rank=8, seed=0)
-        for _ in range(30):
-            trainer.forward_backward([reply.datum(weights=reply.mask) for reply in replies], "cross_entropy")
-            trainer.optim_step(ADAM)
-        return trainer.save_state("primed").result().path
+    return prime(embedded, replies)
 
 
 @pytest.fixture

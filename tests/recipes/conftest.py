@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
+from tests.recipes.priming import prime
 from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.models import byte_tokenizer
-from tests.support.services import ADAM
 from tinsmith.data import Renderer
 
 PROMPTS = [f"{first}{second}?" for first, second in itertools.product("abcdefgh", repeat=2)]
@@ -18,19 +18,11 @@ def pairs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def primed(embedded, model):
-    """A checkpoint that writes two digits or two capitals and stops: a random model gives RL too little to find.
-
-    It trains the unembedding, without which the tiny model cannot be sure of any token.
-    """
+def primed(embedded):
+    """It writes two digits or two capitals, and stops."""
     renderer = Renderer(byte_tokenizer(), chat_template=False)
     replies = [renderer.reply([{"role": "user", "content": p}], reply) for p in PROMPTS[::3] for reply in ("12", "XQ")]
-    with embedded.client() as client:
-        trainer = client.create_lora_training_client(model, rank=8, seed=0)
-        for _ in range(30):
-            trainer.forward_backward([reply.datum(weights=reply.mask) for reply in replies], "cross_entropy")
-            trainer.optim_step(ADAM)
-        return trainer.save_state("primed").result().path
+    return prime(embedded, replies)
 
 
 @pytest.fixture

@@ -26,6 +26,11 @@ class Tenant:
 
 
 @pytest.fixture
+def base(client, model):
+    return client.create_sampling_client(base_model=model)
+
+
+@pytest.fixture
 def operator(client):
     return client.create_admin_client()
 

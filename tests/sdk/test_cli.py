@@ -14,7 +14,9 @@ from click.testing import CliRunner
 import tinsmith
 from tests.support.services import batch, train
 from tinsmith.cli import main
+from tinsmith.cli._runs import SERVICE_CURVES
 from tinsmith_service.local.program import free_port
+from tinsmith_worker import step_curves
 
 
 @pytest.fixture
@@ -118,6 +120,11 @@ def test_a_runs_state_timeline_and_metrics(run, tenant):
     run("runs", "cancel", trainer.model_id, "--stop")
     assert re.search(r"state +cancelled", run("runs", "info", trainer.model_id, key=key))
     assert run("checkpoints", "list", "--json", key=key) == []
+
+
+def test_metrics_asks_for_every_curve_that_a_worker_writes():
+    tally = step_curves.add_batch({}, dict.fromkeys(["loss:sum", "loss_tokens:sum", *step_curves._MEANS], 1))
+    assert step_curves.points(tally, 1).keys() == set(SERVICE_CURVES)
 
 
 def test_sample_gives_what_the_sdk_does(service, run, new_run):

@@ -19,11 +19,6 @@ from tests.support.services import ADAM, batch, close, probe, probe_sampler, tra
 from tinsmith import SamplingParams
 
 
-@pytest.fixture
-def base(client, model):
-    return client.create_sampling_client(base_model=model)
-
-
 def test_a_custom_loss_gives_the_gradient_of_the_builtin_that_it_imitates(new_run):
     custom, builtin = train(new_run(), [0]), train(new_run(), [0])
     prompt = tokens(9)

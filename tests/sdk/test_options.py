@@ -27,11 +27,6 @@ DATA = [
 ]
 
 
-@pytest.fixture
-def base(client, model):
-    return client.create_sampling_client(base_model=model)
-
-
 def test_targets_and_alternatives_match_stock_transformers(base):
     prompt, targets = tokens(6), torch.tensor([[-1, -1], [3, -1], [0, VOCAB - 1], [-1, -1], [7, 7]])
     response = base.sample(prompt, 1, SamplingParams(max_tokens=0), True, 0, 0, targets, 3, 2).result()
