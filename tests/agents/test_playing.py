@@ -67,9 +67,8 @@ def test_a_later_turn_computes_only_what_is_new(new_run):
 def test_a_full_context_ends_the_episode(serve, evaluate, service, model):
     found = evaluate(serve(DIGITS), model, "--tasks=2", "--max-tokens=190", service=service)
     assert found["result"]["endings"] == {"context": 2}
-    assert "250 more exceed a context of 256" in evaluate(
-        serve(DIGITS), model, "--max-tokens=250", service=service, fail=True
-    )
+    said = evaluate(serve(DIGITS), model, "--tasks=2", "--max-tokens=250", service=service, fail=True)
+    assert "250 more exceed a context of 256" in said
 
 
 def test_crashes_and_timeouts_end_one_episode_each(serve, evaluate):

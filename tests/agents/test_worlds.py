@@ -25,29 +25,36 @@ def worlds():
     return SimpleNamespace(**vars(worlds) | vars(invoice) | vars(terminal))
 
 
+def each_kind(worlds, difficulty):
+    """A terminal at the start of a test task, for every kind of the level."""
+    world = worlds.Terminal()
+    seeds = {world.reset(seed, difficulty=difficulty).metadata["kind"]: seed for seed in range(2, 99, 3)}
+    assert len(seeds) == len(worlds.LEVELS[difficulty])
+    for seed in seeds.values():
+        world.reset(seed, difficulty=difficulty)
+        yield world
+
+
 @pytest.mark.parametrize("difficulty", range(3))
 def test_each_terminal_task_has_a_solution_and_no_other_task_shares_it(worlds, sandbox_starts, difficulty):
-    world, kinds = worlds.Terminal(), set()
-    for seed in range(18):
-        world.reset(seed, difficulty=difficulty)
+    for world in each_kind(worlds, difficulty):
         assert world.step(worlds.Command(command="ls")).reward == pytest.approx(0.1)
         last = world.step(worlds.Command(command=world.chore.solution))
         assert last.done and last.metadata["success"] and last.reward == pytest.approx(0.9)
-        kinds.add(world.kind)
-    assert len(kinds) >= 3
     solutions = Counter(world.reset(2 + 3 * n, difficulty=difficulty) and world.chore.solution for n in range(200))
     assert max(solutions.values()) < 20
 
 
 @pytest.mark.parametrize(
-    "command", ["cat *", "cat */*", "rm *", "wc -l *", "mv */* .", "chmod 0 *", "mkdir {bikes,boats,vans}"]
+    "command", ["cat *", "cat */*", "rm *", "wc -l *", "mv */* .", "chmod 0 *", "mkdir EVERY_NAME"]
 )
 @pytest.mark.parametrize("difficulty", range(3))
 def test_a_wildcard_solves_nothing(worlds, sandbox_starts, command, difficulty):
-    world = worlds.Terminal()
-    for seed in range(2, 26, 3):
-        world.reset(seed, difficulty=difficulty)
-        assert not world.step(worlds.Command(command=command)).metadata["success"]
+    from tinsmith.envs.worlds.chores import _NAMES
+
+    action = worlds.Command(command=command.replace("EVERY_NAME", _NAMES["test"]))
+    for world in each_kind(worlds, difficulty):
+        assert not world.step(action).metadata["success"]
 
 
 @pytest.mark.parametrize("name", ["Terminal", "Invoice"])

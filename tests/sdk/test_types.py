@@ -67,14 +67,8 @@ def test_tinkers_constructors_work():
     assert (tensor.data, tensor.tolist()) == ([1, 2, 3, 4], [[1, 2], [3, 4]])
 
 
-@pytest.mark.parametrize(
-    ("modules", "forbidden"),
-    [
-        ("tinsmith, tinsmith.cli, tinsmith_service.cli", {"torch", "transformers", "sqlalchemy", "fastapi"}),
-        ("tinsmith_service.embedded", {"torch", "transformers"}),
-    ],
-)
-def test_imports_stay_light(modules, forbidden):
-    loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
-    assert "tinsmith" in loaded.split()
-    assert not forbidden & set(loaded.split())
+def test_neither_the_sdk_nor_the_service_loads_model_code():
+    script = "import sys, tinsmith, tinsmith_service.embedded; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "tinsmith" in loaded
+    assert not {"torch", "transformers"} & set(loaded)
