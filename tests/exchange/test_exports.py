@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from tests.support.adapters import gap, load, stock_logprobs, with_adapter
+from tests.support.commands import tinsmith_command
+from tests.support.manual import commands, samples
 from tests.support.models import save_tiny_model
 from tests.support.services import batch, probe, probe_sampler, train
 from tinsmith.errors import NotFoundError
@@ -85,3 +87,13 @@ def test_an_export_overwrites_nothing(command, saved, tmp_path):
 def test_merging_names_the_extra_it_needs(command, saved, tmp_path, monkeypatch):
     monkeypatch.setattr("tinsmith.clients._adapter_files.find_spec", lambda name: None)
     assert "'.[recipes]'" in command("export", saved, tmp_path, "--merge", fail=True)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+def test_the_manuals_examples(service, saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = samples("checkpoints.md", "sh", service).replace("tinsmith://RUN/weights/NAME", saved)
+    *_, imported = (tinsmith_command(service, *arguments) for arguments in commands(script))
+    assert imported.endswith("/weights/imported")
+    exec(samples("checkpoints.md", "python", service), names := {})
+    assert gap(stock_logprobs(names["model"]), stock_logprobs(load("model"))) < 1e-4

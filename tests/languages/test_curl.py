@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.support.manual import samples
 from tests.support.needs import lacking
 
 ROOT = Path(__file__).parents[2]
@@ -24,11 +25,8 @@ def test_the_script_teaches_its_answer(service):
     assert printed.endswith("answer: Tin.\n")
 
 
-def test_the_commands_in_the_docs(service, model, tmp_path):
-    script = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "rest.md").read_text(), re.S))
-    script = script.replace("http://127.0.0.1:8700", service.http_url).replace(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", model
-    )
+def test_the_commands_in_the_docs(service, tmp_path):
+    script = samples("rest.md", "sh", service)
     printed = shell(service, "-euo", "pipefail", "-c", f'cd "$0"\n{script}', tmp_path)
     assert '"step:max":1' in printed
     assert printed.rstrip().endswith("/weights/imported")

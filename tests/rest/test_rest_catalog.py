@@ -4,6 +4,8 @@ import re
 import pytest
 
 from tests.support.adapters import gap, load, save_peft_adapter, stock_logprobs
+from tests.support.commands import tinsmith_command
+from tests.support.manual import commands, samples
 from tests.support.rest import ok, refusal, rest_client, sft_datum
 from tests.support.services import PROBE
 from tinsmith.v1.service_pb2 import DESCRIPTOR
@@ -109,3 +111,12 @@ def test_the_docs_cover_every_rpc_and_load_nothing_from_elsewhere(api, service):
     assets = re.findall(r'(?:src|href)="(?!data:)(.*?)"', page)
     assert "//" not in page
     assert [api.get(f"{service.http_url}/{asset}").status_code for asset in assets] == [200, 200]
+
+
+def test_the_commands_in_the_manual_of_tenancy(service):
+    script = samples("tenancy.md", "sh", service).replace("research", "from-the-manual")
+    _, _, key, _, audit = (tinsmith_command(service, *arguments) for arguments in commands(script))
+    with rest_client(service, key) as api:
+        [tenant] = ok(api.get("/tenants"))["tenants"]
+    assert tenant["quotas"] == {"tokens_per_day": 50_000_000, "open_runs": 8, "storage_bytes": 20 << 30}
+    assert "quotas.set" in audit

@@ -41,8 +41,11 @@ def test_a_run_that_tinker_made_is_polled(api, service, model):
         session = {"session_id": ok(http.post("create_session", json={}))["session_id"], "model_seq_id": 0}
         run_id = ok(http.post("create_model", json=session | {"base_model": model}))["model_id"]
         numbered = ok(http.post("save_weights_for_sampler", json={"model_id": run_id, "seq_id": 1}))["request_id"]
+    assert "attach to the run" in refusal(api.post(f"/runs/{run_id}/freeze_weights"), 409)
+    ok(api.get(f"/operations/{numbered}"))
+    ok(api.post(f"/runs/{run_id}/attach"))
     named = ok(api.post(f"/runs/{run_id}/freeze_weights"))["id"]
-    assert all(ok(api.get(f"/operations/{id_}"))["result"]["sampler_id"] for id_ in (numbered, named))
+    assert ok(api.get(f"/operations/{named}"))["result"]["sampler_id"]
 
 
 @pytest.mark.parametrize(("replies", "train_on"), [(None, "assistant"), ("last", "last")])

@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.models import EOS, SMOL
+from tests.support.manual import samples
+from tests.support.models import EOS
 from tests.support.services import close
 from tinsmith import SamplingParams
 
@@ -193,10 +193,9 @@ def test_the_events_on_the_wire(api, model):
     assert all(event.startswith(("data: {", ": waiting")) and "usage" not in event for event in events)
 
 
-def test_the_manuals_example(service, model, monkeypatch, capsys):
+def test_the_manuals_example(service, monkeypatch, capsys):
     monkeypatch.setenv("TINSMITH_API_KEY", service.key)
-    [code] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.S)
-    code = code.replace(SMOL, model).replace("http://127.0.0.1:8700", service.http_url)
+    code = samples("serving.md", "python", service)
     assert service.http_url in code
     exec(code.replace("stream=True", "stream=True, seed=0"), {})
     assert capsys.readouterr().out

@@ -1,5 +1,7 @@
 """A TrainingClient of the real Tinker SDK."""
 
+import json
+
 import numpy as np
 import pytest
 import tinker
@@ -10,8 +12,19 @@ from tinker.proto.request_conv import forward_backward_request_to_proto
 import tinsmith
 from tests.support import services as ours
 from tests.support.engines import tokens
+from tests.support.manual import samples
 from tests.support.services import PROBE, close
-from tests.support.tinker_client import ADAM, batch, probe, probe_sampler, sft_datum, text, tinker_wire, train
+from tests.support.tinker_client import (
+    ADAM,
+    batch,
+    probe,
+    probe_sampler,
+    sft_datum,
+    text,
+    tinker_environment,
+    tinker_wire,
+    train,
+)
 
 PROMPT_ROWS = 5
 
@@ -237,3 +250,10 @@ def test_a_field_that_the_service_does_not_know_is_refused(service, their_run):
         request_id = http.post("forward_backward", content=request.SerializeToString()).json()["request_id"]
         assert "field number 8" in http.post("retrieve_future", json={"request_id": request_id}).json()["error"]
         assert http.post("forward_backward", content=b"\xff").status_code == 400
+
+
+def test_the_manuals_example(service, monkeypatch, capsys):
+    for name, value in tinker_environment(service).items():
+        monkeypatch.setenv(name, value)
+    exec(samples("tinker.md", "python", service), {})
+    assert len(json.loads(capsys.readouterr().out.splitlines()[-1])) == 4
