@@ -112,7 +112,7 @@ class Gate:
         caller = await self.core.access.authenticate(key)
         if terms.counted:
             await self.core.access.count_call(caller)
-        if terms.bulky:  # Or a read-only key could hold all the places.
+        if terms.bulky:  # Ahead of the core, or a read-only key could hold all the places.
             caller.require_member("import adapters" if terms.slow else "train, sample, tokenize or log")
         return caller
 

@@ -30,6 +30,7 @@ class Texts:
         self._loading = asyncio.Lock()
 
     async def tokenize(self, caller: Caller, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        caller.require_member("tokenize")
         tokenizer = await self.tokenizer(request.base_model)
         return await self.in_turn(
             caller, request.ByteSize() * max(len(request.messages), 1), partial(tokenizer.tokenize, request)
@@ -41,6 +42,7 @@ class Texts:
             return await sized(size_bytes, work)
 
     async def detokenize(self, caller: Caller, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        caller.require_member("tokenize")
         tokenizer = await self.tokenizer(request.base_model)
         in_range("the number of tokens", len(request.tokens), 0, tokenizer.model.context_length)
         decode = partial(tokenizer.decode, request.tokens, request.skip_special_tokens)
