@@ -143,7 +143,7 @@ def test_sample_gives_what_the_sdk_does(service, run, new_run):
     assert re.sub("[\n\t]", "", piped).isprintable()
 
 
-def test_exit_codes_tell_causes_apart(service, tenant, tmp_path):
+def test_exit_codes_tell_causes_apart(service, tenant, tmp_path, monkeypatch):
     def code(*arguments, **changes):
         result = CliRunner().invoke(main, arguments, env=tenant.environment | changes, catch_exceptions=False)
         assert result.stderr.splitlines()[-1].startswith("Error: ")
@@ -157,6 +157,7 @@ def test_exit_codes_tell_causes_apart(service, tenant, tmp_path):
     assert code("workers") == code("usage", TINSMITH_API_KEY="tml-wrong") == 3
     assert code("runs", "info", "run-0") == 4
     assert code("sample", "Tin") == 6
+    monkeypatch.setattr("tinsmith._transport.retry.FIRST_CONTACT_SECONDS", 0.1)
     assert code("usage", TINSMITH_URL=f"grpc://127.0.0.1:{free_port()}") == 7
 
 
