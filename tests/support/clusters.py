@@ -88,7 +88,7 @@ class Cluster(Deployment):
     def wait_until_ready(self):
         for program in self.workers:
             program.wait_until_ready()
-        wait_for(lambda: all(is_ready(api.http_url) for api in self.apis))
+        wait_for(lambda: not self.workers or all(is_ready(api.http_url) for api in self.apis))
         return self
 
     def keep_up(self, *programs):

@@ -8,7 +8,7 @@ import click
 from ..types import Worker, WorkerLoad
 from ._clients import admin
 from ._completion import worker_ids
-from ._output import Columns, json_option, print_all, print_json, printable
+from ._output import Columns, json_option, print_all, print_result
 
 
 def _reading(show: Callable[[WorkerLoad], object]) -> Callable[[Worker], object]:
@@ -58,7 +58,4 @@ def list_workers(as_json: bool) -> None:
 def drain(worker_id: str, as_json: bool) -> None:
     """Have a worker hand its runs over, end its samples and exit."""
     admin().drain_worker(worker_id).result()
-    if as_json:
-        print_json({"draining": worker_id})
-    else:
-        click.echo(printable(f"Draining {worker_id}."))
+    print_result({"draining": worker_id}, f"Draining {worker_id}.", as_json)

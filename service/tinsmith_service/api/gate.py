@@ -83,7 +83,7 @@ def methods(core: Core) -> dict[str, Method]:
         "UpdateCheckpoint": core.checkpoints.update,
         "CopyCheckpoint": core.exchange.copy,
         "CreateDownloadLinks": core.exchange.create_links,
-        "OpenSampler": core.sampling.open,
+        "OpenSampler": core.samplers.open,
         "Sample": core.sampling.sample,
         "CreateTenant": core.tenants.create,
         "ListTenants": core.tenants.list,

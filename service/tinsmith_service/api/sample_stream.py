@@ -9,7 +9,8 @@ from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.sampling_pb2 import SampleRequest
 
 from ..core import Caller, Core
-from ..core.sampling import StartedSample, ended, refused
+from ..core.outcomes import ended
+from ..core.sampling import StartedSample, refused
 from ..core.validation.checks import refuse_unknown_fields
 
 NOTICE_SECONDS = 0.5

@@ -16,6 +16,7 @@ from .operations import Operations
 from .playground import Playground
 from .rollout_groups import RolloutGroups
 from .runs import Runs
+from .samplers import Samplers
 from .sampling import Sampling
 from .sessions import Sessions
 from .sign_ins import SignIns
@@ -56,10 +57,11 @@ class Core:
         self.exchange = Exchange(store, self.models, self.access)
         self.runs = Runs(db, self.models, workers, idle)
         self.operations = Operations(store, self.models, workers, wakeups, idle)
-        self.sampling = Sampling(db, self.models, workers, idle)
-        self.sessions = Sessions(db, self.runs, self.sampling)
+        self.samplers = Samplers(db, self.models, idle)
+        self.sampling = Sampling(db, self.samplers, workers, idle)
+        self.sessions = Sessions(db, self.runs, self.samplers)
         self.held_samples = HeldSamples(self.sampling, peers)
-        self.playground = Playground(db, self.access, self.models, self.texts, self.sampling)
+        self.playground = Playground(db, self.access, self.models, self.texts, self.samplers, self.sampling)
         self.fleet = Fleet(db)
         self.timelines = Timelines(db)
         self.curves = Curves(db)

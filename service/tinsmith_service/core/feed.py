@@ -5,9 +5,11 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 
 from tinsmith._wire import pack_tensor, unpack_tensor
-from tinsmith.errors import APIConnectionError, from_proto
+from tinsmith.errors import APIConnectionError
 from tinsmith.v1.sampling_pb2 import SampledSequence, SampleOutcome, SampleResponse
 from tinsmith_store.messages import SampleProgress
+
+from .outcomes import response_of
 
 
 class Feed:
@@ -43,9 +45,7 @@ class Feed:
 
     async def ending(self) -> SampleResponse:
         """Waits for the whole response. The parts can still be read."""
-        if (outcome := await self._outcome).HasField("error"):
-            raise from_proto(outcome.error)
-        return outcome.response
+        return response_of(await self._outcome)
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, SampledSequence]]:
         while not self._outcome.done():

@@ -17,7 +17,8 @@ from .common import fingerprint
 from .deployment import Peers
 from .errors import SampleLostError
 from .operations import MAX_WAIT_SECONDS
-from .sampling import MAX_OPEN, Sampling, StartedSample, ended
+from .outcomes import ended
+from .sampling import MAX_OPEN, Sampling, StartedSample
 from .validation.checks import in_range
 
 FORSAKEN_SECONDS = 600

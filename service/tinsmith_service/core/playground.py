@@ -20,7 +20,9 @@ from .access import Access, Caller
 from .checkpoints import sampler_for
 from .common import threaded
 from .models import Models
-from .sampling import Sampling, response_of
+from .outcomes import response_of
+from .samplers import Samplers
+from .sampling import Sampling
 from .text import Texts
 from .validation.checks import MAX_NAME, check_text, in_range
 
@@ -61,8 +63,11 @@ class Preference(NamedTuple):
 
 
 class Playground:
-    def __init__(self, db: Database, access: Access, models: Models, texts: Texts, sampling: Sampling) -> None:
-        self._db, self._access, self._models, self._texts, self._sampling = db, access, models, texts, sampling
+    def __init__(
+        self, db: Database, access: Access, models: Models, texts: Texts, samplers: Samplers, sampling: Sampling
+    ) -> None:
+        self._db, self._access, self._models, self._texts = db, access, models, texts
+        self._samplers, self._sampling = samplers, sampling
 
     async def compare(
         self, caller: Caller, prompt: str, models: tuple[str, str], params: sampling_pb2.SamplingParams, chat: bool
@@ -130,7 +135,7 @@ class Playground:
         self, caller: Caller, prompt: str, model: str, params: sampling_pb2.SamplingParams, chat: bool
     ) -> sampling_pb2.SampleRequest:
         check_text("model", model)
-        sampler = await self._sampling.open(caller, sampler_for(model))
+        sampler = await self._samplers.open(caller, sampler_for(model))
         if obstacle := self._models.obstacles().get(sampler.base_model):  # Someone is watching, so it does not wait.
             raise APIConnectionError(f"waiting for {obstacle}")
         text = text_pb2.TokenizeRequest(base_model=sampler.base_model)

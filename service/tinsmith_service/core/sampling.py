@@ -1,63 +1,39 @@
-"""Opening samplers and admitting requests. Samples are not journalled: a lost one is run again."""
+"""Admitting sample requests, and seeing them through. Samples are not journalled: a lost one is run again."""
 
 import asyncio
 import hashlib
 import secrets
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, or_, select, update
-
-from tinsmith._wire import show, unpack_tensor
+from tinsmith._wire import unpack_tensor
 from tinsmith.errors import (
-    BadRequestError,
-    NotFoundError,
     QuotaExceededError,
     RateLimitError,
-    RequestCancelledError,
     TinsmithError,
-    from_proto,
 )
 from tinsmith.v1 import sampling_pb2
-from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.database import Database
-from tinsmith_store.dialects import Now, upsert
 from tinsmith_store.settings import IdleSettings
-from tinsmith_store.statement import Direct, Statement
-from tinsmith_store.tables import Checkpoint, Model, Run, Sampler, WorkerRole, weight_version
+from tinsmith_store.tables import WorkerRole
 from tinsmith_store.usage import Account
 
 from .access import Caller
-from .checkpoints import find_usable
-from .common import fingerprint, sized, threaded
+from .common import fingerprint, sized
 from .deployment import SampleOrder, Workers
 from .dispatch import dispatch
-from .errors import public_error
 from .feed import Feed
 from .ledger import Charge, Ledger
-from .long_samples import SAVED, STOPPED, LongSamples, stopped_error
-from .models import Models
-from .validation.checks import check_text, in_range
+from .long_samples import LongSamples
+from .outcomes import response_of
+from .samplers import Samplers, Source
+from .validation.checks import in_range
 from .validation.sampling import MAX_BUNDLE, complete_sample
 
-BASE_PREFIX = "base:"
-"""A bare base model's sampler needs no row: its id is this and the model's name."""
-BRIEF_SAMPLERS = 64
-USE_LAG = 0.1
-"""How far `last_used_at` may lag, as a share of the idle time."""
-MAX_LAG_SECONDS = 30
 MAX_OPEN = 50_000
 """Requests of one tenant on one replica."""
-
-_PUBLIC = SAVED.where(Checkpoint.public, or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > Now()))
-_SAMPLER = Statement(
-    select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at, STOPPED.label("stopped"))
-    .join(Sampler)
-    .where(Sampler.id == bindparam("sampler"), or_(Run.tenant_id == bindparam("tenant"), _PUBLIC))
-)
 
 
 @dataclass(frozen=True)
@@ -68,12 +44,6 @@ class StartedSample:
     base_model: str
 
 
-class _Source(NamedTuple):
-    model: Model
-    run_id: str | None = None
-    worker_id: str | None = None
-
-
 class _Admitted(NamedTuple):
     order: SampleOrder
     charge: Charge
@@ -81,49 +51,15 @@ class _Admitted(NamedTuple):
 
 
 class Sampling:
-    def __init__(self, db: Database, models: Models, workers: Workers, idle: IdleSettings) -> None:
-        self._db, self._models, self._workers = db, models, workers
-        self._idle_seconds, self._ledger = idle.sampler_idle_seconds, Ledger(db, idle)
+    def __init__(self, db: Database, samplers: Samplers, workers: Workers, idle: IdleSettings) -> None:
+        self._db, self._samplers, self._workers, self._ledger = db, samplers, workers, Ledger(db, idle)
         self._open: Counter[str] = Counter()
         self.open_tokens: Counter[str] = Counter()
         """The most that this replica's open requests count, by model, with those that no worker has yet."""
         self._long = LongSamples(db)
 
-    @threaded
-    def open(self, caller: Caller, request: pb.OpenSamplerRequest) -> pb.OpenSamplerResponse:
-        caller.require_member("sample")
-        if not request.checkpoint_path and not request.base_model:
-            raise BadRequestError("a sampler needs a checkpoint path or a base model")
-        with self._db.read() as session:
-            if not request.checkpoint_path:
-                model = self._models.require(session, request.base_model)
-                return pb.OpenSamplerResponse(sampler_id=BASE_PREFIX + model.name, base_model=model.name)
-            checkpoint, run = find_usable(session, caller, request.checkpoint_path, request.base_model)
-            self._models.require(session, run.base_model)
-            id_ = weight_version(run.id, checkpoint.position)
-            last_used_at = session.scalar(select(Sampler.last_used_at).where(Sampler.id == id_))
-        if last_used_at is None or self._is_stale(last_used_at):  # Some front ends open one for every request.
-            use = {"last_used_at": time.time()}
-            insert = upsert(self._db.engine.dialect, Sampler).on_conflict_do_update(index_elements=["id"], set_=use)
-            # The sampler names the blob itself, so it keeps its weights if the checkpoint is replaced.
-            with self._db.write() as session:
-                session.execute(
-                    insert.values(id=id_, run_id=run.id, position=checkpoint.position, blob=checkpoint.blob)
-                )
-        return pb.OpenSamplerResponse(sampler_id=id_, base_model=run.base_model)
-
-    async def base_model(self, caller: Caller, sampler_id: str) -> str:
-        if isinstance(source := await self._db.brief(self._source, caller, sampler_id, set()), TinsmithError):
-            raise source
-        return source.model.name
-
     async def sample(self, caller: Caller, request: sampling_pb2.SampleRequest) -> sampling_pb2.SampleResponse:
         return response_of(await (await self.start_one(caller, request)).outcome)
-
-    async def stream(self, caller: Caller, request: sampling_pb2.SampleRequest) -> Feed:
-        """For tokens as they are drawn. Close the feed to free the work."""
-        await self.start_one(caller, request, feed := Feed())
-        return feed
 
     async def start_one(
         self, caller: Caller, request: sampling_pb2.SampleRequest, feed: Feed | None = None
@@ -203,50 +139,13 @@ class Sampling:
     async def _admit(
         self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]
     ) -> list[_Admitted | TinsmithError]:
-        stale: set[str] = set()
-        sources: dict[str, _Source | TinsmithError] = {}
-        for sampler_id in {request.sampler_id for request in requests}:
-            find = self._db.brief if len(sources) < BRIEF_SAMPLERS else self._db.call
-            sources[sampler_id] = await find(self._source, caller, sampler_id, stale)
-        if stale:
-            await self._note_use(stale)
+        sources = await self._samplers.find(caller, {request.sampler_id for request in requests})
         size = sum(request.ByteSize() for request in requests)
         return await sized(size, lambda: [_verdict(caller, each, sources[each.sampler_id]) for each in requests])
 
-    @threaded
-    def _note_use(self, sampler_ids: set[str]) -> None:
-        with self._db.write() as session:
-            session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids)).values(last_used_at=time.time()))
-
-    def _source(self, caller: Caller, sampler_id: str, stale: set[str]) -> _Source | TinsmithError:
-        with self._db.direct() as direct:
-            try:
-                check_text("sampler_id", sampler_id)
-                if sampler_id.startswith(BASE_PREFIX):
-                    return _Source(self._models.require(direct, sampler_id.removeprefix(BASE_PREFIX)))
-                return self._adapter_source(direct, caller, sampler_id, stale)
-            except TinsmithError as error:
-                return error
-
-    def _adapter_source(self, direct: Direct, caller: Caller, sampler_id: str, stale: set[str]) -> _Source:
-        if (row := _SAMPLER.first(direct, sampler=sampler_id, tenant=caller.tenant_id)) is None:
-            raise NotFoundError(
-                f"there is no sampler {show(sampler_id)}; one without a checkpoint closes with its run, "
-                f"or after {self._idle_seconds:g} idle seconds"
-            )
-        if row.stopped:
-            raise stopped_error()
-        if self._is_stale(row.last_used_at):
-            stale.add(sampler_id)
-        return _Source(self._models.require(direct, row.base_model), row.run_id, row.worker_id)
-
-    def _is_stale(self, last_used_at: float) -> bool:
-        """Noting every use would put another disk write on the hot path. Housekeeping allows for the lag."""
-        return time.time() - last_used_at > min(self._idle_seconds * USE_LAG, MAX_LAG_SECONDS)
-
 
 def _verdict(
-    caller: Caller, request: sampling_pb2.SampleRequest, source: _Source | TinsmithError
+    caller: Caller, request: sampling_pb2.SampleRequest, source: Source | TinsmithError
 ) -> _Admitted | TinsmithError:
     if isinstance(source, TinsmithError):
         return source
@@ -285,20 +184,6 @@ def _for_all(refusal: TinsmithError, caller: Caller, requests: Sequence[sampling
                 message = f"the quota {name} is {limit}, and these prompts together count {most}; send fewer at a time"
                 return QuotaExceededError(message, limit=limit)
     return refusal
-
-
-def ended(task: asyncio.Task[sampling_pb2.SampleOutcome]) -> sampling_pb2.SampleOutcome:
-    if task.cancelled():
-        return sampling_pb2.SampleOutcome(error=RequestCancelledError("it was cancelled").to_proto())
-    if isinstance(error := task.exception(), Exception):
-        return sampling_pb2.SampleOutcome(error=public_error(error).to_proto())
-    return task.result()
-
-
-def response_of(outcome: sampling_pb2.SampleOutcome) -> sampling_pb2.SampleResponse:
-    if outcome.HasField("error"):
-        raise from_proto(outcome.error)
-    return outcome.response
 
 
 def refused(request: sampling_pb2.SampleRequest, error: TinsmithError) -> StartedSample:

@@ -21,7 +21,7 @@ from tinsmith_store.tables import ClientSession, Kind, Operation, Run, Sampler, 
 from .access import Caller
 from .common import paged, threaded
 from .runs import Runs
-from .sampling import Sampling
+from .samplers import Samplers
 from .validation.checks import check_metadata, check_request, check_text
 
 EPOCH = 1
@@ -60,8 +60,8 @@ class SamplerOrigin(NamedTuple):
 class Sessions:
     """A sampler's name is the id of a run's frozen weights, or what `open_sampler` returned."""
 
-    def __init__(self, db: Database, runs: Runs, sampling: Sampling) -> None:
-        self._db, self._runs, self._sampling = db, runs, sampling
+    def __init__(self, db: Database, runs: Runs, samplers: Samplers) -> None:
+        self._db, self._runs, self._samplers = db, runs, samplers
 
     @threaded
     def create(self, caller: Caller, display_name: str | None, user_metadata: dict[str, str]) -> str:
@@ -132,7 +132,7 @@ class Sessions:
         """Each gets a name of its own, which tells its requests from those of another on the same weights."""
         check_request(request)
         await self.heartbeat(caller, session_id)
-        opened, name = await self._sampling.open(caller, request), f"{session_id}:sample:{number}"
+        opened, name = await self._samplers.open(caller, request), f"{session_id}:sample:{number}"
         await self._remember(name, session_id, opened, request.checkpoint_path)
         return name
 
@@ -146,7 +146,7 @@ class Sessions:
 
     async def sampler_origin(self, caller: Caller, name: str) -> SamplerOrigin:
         if not _OWN_NAME.fullmatch(name):
-            return SamplerOrigin(await self._sampling.base_model(caller, name))
+            return SamplerOrigin(await self._samplers.base_model(caller, name))
         opened = await self._db.brief(self._opened, caller, name)
         return SamplerOrigin(opened.base_model, opened.checkpoint_path)
 

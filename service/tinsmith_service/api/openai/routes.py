@@ -12,7 +12,8 @@ from tinsmith.v1.sampling_pb2 import SampleRequest, SampleResponse
 from ...core.checkpoints import sampler_for
 from ...core.common import sized
 from ...core.feed import Feed
-from ...core.sampling import StartedSample, response_of
+from ...core.outcomes import response_of
+from ...core.sampling import StartedSample
 from ...core.text import Tokenizer
 from ..gate import BULKY_JSON
 from ..web import KeyedRoute, Visit, Visiting, takes

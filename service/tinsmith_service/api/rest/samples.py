@@ -96,7 +96,7 @@ async def cancel_sample(visit: Visit) -> Response:
 
 
 async def _tokenizer(visit: Visit, sampler_id: str) -> Tokenizer:
-    return await visit.core.texts.tokenizer(await visit.core.sampling.base_model(visit.caller, sampler_id))
+    return await visit.core.texts.tokenizer(await visit.core.samplers.base_model(visit.caller, sampler_id))
 
 
 async def _reply(visit: Visit, sample_id: str, outcome: SampleOutcome | str) -> Response:

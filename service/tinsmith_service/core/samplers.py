@@ -1,0 +1,121 @@
+"""Opening samplers, and finding whose weights each one has."""
+
+import time
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, or_, select, update
+
+from tinsmith._wire import show
+from tinsmith.errors import (
+    BadRequestError,
+    NotFoundError,
+    TinsmithError,
+)
+from tinsmith.v1 import service_pb2 as pb
+from tinsmith_store.database import Database
+from tinsmith_store.dialects import Now, upsert
+from tinsmith_store.settings import IdleSettings
+from tinsmith_store.statement import Direct, Statement
+from tinsmith_store.tables import Checkpoint, Model, Run, Sampler, weight_version
+
+from .access import Caller
+from .checkpoints import find_usable
+from .common import threaded
+from .long_samples import SAVED, STOPPED, stopped_error
+from .models import Models
+from .validation.checks import check_text
+
+BASE_PREFIX = "base:"
+"""A bare base model's sampler needs no row: its id is this and the model's name."""
+BRIEF_SAMPLERS = 64
+USE_LAG = 0.1
+"""How far `last_used_at` may lag, as a share of the idle time."""
+MAX_LAG_SECONDS = 30
+
+_PUBLIC = SAVED.where(Checkpoint.public, or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > Now()))
+_SAMPLER = Statement(
+    select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at, STOPPED.label("stopped"))
+    .join(Sampler)
+    .where(Sampler.id == bindparam("sampler"), or_(Run.tenant_id == bindparam("tenant"), _PUBLIC))
+)
+
+
+class Source(NamedTuple):
+    model: Model
+    run_id: str | None = None
+    worker_id: str | None = None
+
+
+class Samplers:
+    def __init__(self, db: Database, models: Models, idle: IdleSettings) -> None:
+        self._db, self._models, self._idle_seconds = db, models, idle.sampler_idle_seconds
+
+    @threaded
+    def open(self, caller: Caller, request: pb.OpenSamplerRequest) -> pb.OpenSamplerResponse:
+        caller.require_member("sample")
+        if not request.checkpoint_path and not request.base_model:
+            raise BadRequestError("a sampler needs a checkpoint path or a base model")
+        with self._db.read() as session:
+            if not request.checkpoint_path:
+                model = self._models.require(session, request.base_model)
+                return pb.OpenSamplerResponse(sampler_id=BASE_PREFIX + model.name, base_model=model.name)
+            checkpoint, run = find_usable(session, caller, request.checkpoint_path, request.base_model)
+            self._models.require(session, run.base_model)
+            id_ = weight_version(run.id, checkpoint.position)
+            last_used_at = session.scalar(select(Sampler.last_used_at).where(Sampler.id == id_))
+        if last_used_at is None or self._is_stale(last_used_at):  # Some front ends open one for every request.
+            use = {"last_used_at": time.time()}
+            insert = upsert(self._db.engine.dialect, Sampler).on_conflict_do_update(index_elements=["id"], set_=use)
+            # The sampler names the blob itself, so it keeps its weights if the checkpoint is replaced.
+            with self._db.write() as session:
+                session.execute(
+                    insert.values(id=id_, run_id=run.id, position=checkpoint.position, blob=checkpoint.blob)
+                )
+        return pb.OpenSamplerResponse(sampler_id=id_, base_model=run.base_model)
+
+    async def base_model(self, caller: Caller, sampler_id: str) -> str:
+        if isinstance(source := await self._db.brief(self._source, caller, sampler_id, set()), TinsmithError):
+            raise source
+        return source.model.name
+
+    async def find(self, caller: Caller, sampler_ids: set[str]) -> dict[str, Source | TinsmithError]:
+        """This counts as a use of each."""
+        stale: set[str] = set()
+        sources: dict[str, Source | TinsmithError] = {}
+        for sampler_id in sampler_ids:
+            find = self._db.brief if len(sources) < BRIEF_SAMPLERS else self._db.call
+            sources[sampler_id] = await find(self._source, caller, sampler_id, stale)
+        if stale:
+            await self._note_use(stale)
+        return sources
+
+    @threaded
+    def _note_use(self, sampler_ids: set[str]) -> None:
+        with self._db.write() as session:
+            session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids)).values(last_used_at=time.time()))
+
+    def _source(self, caller: Caller, sampler_id: str, stale: set[str]) -> Source | TinsmithError:
+        with self._db.direct() as direct:
+            try:
+                check_text("sampler_id", sampler_id)
+                if sampler_id.startswith(BASE_PREFIX):
+                    return Source(self._models.require(direct, sampler_id.removeprefix(BASE_PREFIX)))
+                return self._adapter_source(direct, caller, sampler_id, stale)
+            except TinsmithError as error:
+                return error
+
+    def _adapter_source(self, direct: Direct, caller: Caller, sampler_id: str, stale: set[str]) -> Source:
+        if (row := _SAMPLER.first(direct, sampler=sampler_id, tenant=caller.tenant_id)) is None:
+            raise NotFoundError(
+                f"there is no sampler {show(sampler_id)}; one without a checkpoint closes with its run, "
+                f"or after {self._idle_seconds:g} idle seconds"
+            )
+        if row.stopped:
+            raise stopped_error()
+        if self._is_stale(row.last_used_at):
+            stale.add(sampler_id)
+        return Source(self._models.require(direct, row.base_model), row.run_id, row.worker_id)
+
+    def _is_stale(self, last_used_at: float) -> bool:
+        """Noting every use would put another disk write on the hot path. Housekeeping allows for the lag."""
+        return time.time() - last_used_at > min(self._idle_seconds * USE_LAG, MAX_LAG_SECONDS)
