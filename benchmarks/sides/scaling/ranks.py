@@ -24,7 +24,7 @@ REST_SECONDS = 3
 def parity(turns: Turns, model: str, tiny_model: str, groups: Groups, prompts: list[list[Tokens]]) -> None:
     """A worker on the tiny model shows how much of a rank's memory is not weights."""
     turns.wait()
-    reading, outputs = {}, []
+    reading, outputs = dict[str, float](), []
     for ranks in (1, 2):
         with _serving(tiny_model, ranks) as (_, pids):
             bare = _memory(pids)

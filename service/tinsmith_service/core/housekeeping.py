@@ -28,7 +28,7 @@ from tinsmith_store.tables import (
 
 from .long_samples import SAVED
 from .playground import UNVOTED_SECONDS
-from .sampling import USE_LAG
+from .samplers import USE_LAG
 from .sessions import session_expiries
 
 SILENCE_SECONDS = 30

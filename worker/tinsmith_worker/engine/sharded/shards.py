@@ -70,7 +70,7 @@ class Shards:
     def _own_tokens(self, own: slice, _: nn.Module, args: tuple[Tensor]) -> Tensor:
         """Another rank's token is looked up as any row, and its result set to zero."""
         self._foreign = (args[0] < own.start) | (args[0] >= own.stop)
-        return (args[0] - own.start).masked_fill(self._foreign, 0)
+        return args[0].sub(own.start).masked_fill(self._foreign, 0)
 
     def _share(self, x: Tensor) -> Tensor:
         """All ranks have `x`, and each finds only a part of its gradient. Layers with one input sum theirs together."""
