@@ -1,8 +1,8 @@
-# List every replica of the API. Each counts its own calls, and all give the same figures for queues and workers.
+# List every replica of the API. Each counts its own calls and samples, and all give the same other figures.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
-rule_files: [alerts.yaml]
+rule_files: [alerts.yaml, autoscaling.yaml]
 scrape_configs:
   - job_name: tinsmith
     authorization:

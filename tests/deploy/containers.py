@@ -139,4 +139,5 @@ def deployed():
         *in_compose("compose.tls.yaml"),
         *in_kubernetes("base"),
         *in_kubernetes("tls"),
+        *in_kubernetes("pool"),
     ]

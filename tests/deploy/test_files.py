@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import click
 import pytest
+import yaml
 
 from tests.deploy.containers import ROOT, compose_services, deployed, dockerfile, in_image, kubernetes_objects, pods
 from tinsmith.cli import main
@@ -123,3 +124,16 @@ def test_the_service_leads_to_the_api_and_sets_no_variables():
     names = {port["name"] for port in api["spec"]["containers"][0]["ports"]}
     assert {port["targetPort"] for port in service["ports"]} == names
     assert all(pod["spec"]["enableServiceLinks"] is False for pod in pods(objects))
+
+
+def test_the_pools_samplers_are_the_bases_workers_and_scale_by_their_model():
+    objects = kubernetes_objects("pool")
+    trainer, sampler = (objects["Deployment", f"tinsmith-{name}"]["spec"] for name in ("worker", "sampler"))
+    roles = [each["template"]["spec"]["containers"][0].pop("env")[0]["value"] for each in (trainer, sampler)]
+    assert roles == ["train", "sample"]
+    assert sampler["template"]["spec"] == trainer["template"]["spec"]
+    [rule] = yaml.safe_load((ROOT / "deploy/prometheus/autoscaling.yaml").read_text())["groups"][0]["rules"]
+    [metric] = objects["HorizontalPodAutoscaler", "tinsmith-sampler"]["spec"]["metrics"]
+    assert metric["external"]["metric"]["name"] == rule["record"]
+    model = re.search(r'model="(.*?)"', rule["expr"])[1]
+    assert f"--model={model}" in sampler["template"]["spec"]["containers"][0]["args"]

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from tinsmith_store.blobs import DamagedBlobError
-from tinsmith_store.blobs.s3 import PART_BYTES, S3Blobs
+from tinsmith_store.blobs.s3 import SINGLE_BYTES, S3Blobs
 
 cluster_only = pytest.mark.parametrize("mode", ["cluster"], indirect=True)
 
@@ -46,10 +46,17 @@ def test_a_write_that_is_cut_short_leaves_nothing_and_strangers_files_are_not_ou
 
 @cluster_only
 def test_a_large_blob_goes_in_parts(blobs):
-    data = os.urandom(2 * PART_BYTES + 5)
+    data = os.urandom(SINGLE_BYTES + 5)
     with mock.patch.object(blobs._client, "upload_part", wraps=blobs._client.upload_part) as upload_part:
         key = blobs.put("x", data)
-    assert (upload_part.call_count, blobs.size(key), blobs.get(key) == data) == (3, len(data), True)
+    assert (upload_part.call_count, blobs.size(key), blobs.get(key) == data) == (5, len(data), True)
+
+
+@cluster_only
+def test_a_blob_is_declared_binary(blobs):
+    """Or the server may guess that it is text, and compress it."""
+    key = blobs.put("x", b'{"a header": "that reads as text"}')
+    assert blobs._client.head_object(**blobs._at(key))["ContentType"] == "application/octet-stream"
 
 
 @cluster_only

@@ -19,9 +19,13 @@ from urllib3.exceptions import HTTPError
 from .base import Blobs
 
 PART_BYTES = 16 << 20
+SINGLE_BYTES = 64 << 20
+"""Below this, one request is quicker than several parts, and samplers may be waiting for the file."""
 OWNER = "installation"
 
 _TRANSFER = TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES, max_concurrency=4)
+_BINARY: Any = {"ContentType": "application/octet-stream"}
+"""Told nothing, SeaweedFS takes a state's JSON header for text and compresses the file, at several times the cost."""
 _CLIENT = Config(
     # Callers wait out an outage themselves, and say so. boto3's own retries would only hide it.
     retries={"mode": "standard", "total_max_attempts": 2},
@@ -92,10 +96,10 @@ class S3Blobs(Blobs):
             key, size = write(file), file.tell()
             file.seek(0)
             body: Any = file
-            if size < PART_BYTES:  # The managed transfer starts threads for each call.
-                self._client.put_object(**self._at(key), Body=body)
+            if size < SINGLE_BYTES:
+                self._client.put_object(**self._at(key), Body=body, **_BINARY)
             else:
-                self._client.upload_fileobj(body, **self._at(key), Config=_TRANSFER)
+                self._client.upload_fileobj(body, **self._at(key), ExtraArgs=_BINARY, Config=_TRANSFER)
         return key
 
     def _fetch(self, key: str) -> io.BufferedIOBase | None:
