@@ -44,15 +44,16 @@ def sampler_pool(suite: Suite) -> Result:
     side, titles = suite.measure_cluster(job, warm_up=True), {1: "one sampler", 2: "two samplers"}
     for count in titles:
         side.require(f"tokens_{count}", [groups.generated_tokens] * suite.settings.repeats)
-    ready = [Figure(f"New weights to a token on {title}", side.each(f"ready_{n}"), "s") for n, title in titles.items()]
+    ready = [Figure(f"Until new weights are on {title}", side.each(f"ready_{n}"), "s") for n, title in titles.items()]
+    drawn = [Figure(f"Until a token with them on {title}", side.each(f"token_{n}"), "s") for n, title in titles.items()]
     one, two = (Figure(f"Sampling on {title}", side.each(f"rate_{n}"), "tokens/s") for n, title in titles.items())
     targets = [
-        Target("New weights to a token on every sampler", max(each.median for each in ready), "under", 0.5, "s"),
+        Target("Until new weights are on every sampler", max(each.median for each in ready), "under", 0.5, "s"),
         Target("Two samplers against one", two.median / one.median, "at least", 1.6, "x"),
     ]
     slowest = max(seconds for count in titles for seconds in side.each(f"slowest_{count}"))
     work = f"{groups}, prefill included, with an adapter of rank {RANK} from a worker that only trains"
-    return Result(work, {OURS: side}, [*ready, one, two], targets, [f"The slowest handover took {slowest:.2f} s."])
+    return Result(work, {OURS: side}, [*ready, *drawn, one, two], targets, [f"The slowest handover took {slowest:.2f} s."])
 
 
 def plan(suite: Suite) -> Result:
