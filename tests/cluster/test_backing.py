@@ -16,7 +16,7 @@ import redis
 from botocore.config import Config
 
 from tinsmith.errors import TinsmithError
-from tinsmith_service.local.backing import CREDENTIALS_FILE, Backing
+from tinsmith_service.local.backing import CREDENTIALS_FILE, LEAST_CONNECTIONS, Backing, connections_for
 from tinsmith_service.local.program import Program
 
 
@@ -32,6 +32,13 @@ def test_servers_listen_on_loopback_only_and_show_no_secret(backing):
         process = psutil.Process(program.process.pid)
         assert {socket.laddr.ip for socket in process.net_connections() if not socket.raddr} == {"127.0.0.1"}
         assert not any(secret in " ".join(process.cmdline()) for secret in json.loads(path.read_text()).values())
+
+
+def test_the_database_has_room_for_every_pool(backing):
+    with psycopg.connect(backing.environment["TINSMITH_DATABASE_URL"]) as connection:
+        assert connection.execute("SHOW max_connections").fetchone() == (str(connections_for(1, 2, 10)),)
+    assert connections_for(1, 2, 10) == LEAST_CONNECTIONS
+    assert connections_for(1, 100, 10) > 10 + 100 * 11
 
 
 def test_a_folder_serves_one_cluster_at_a_time(backing):

@@ -18,6 +18,9 @@ from .redis import Redis
 from .seaweed import BUCKET, REGION, Seaweed
 
 CREDENTIALS_FILE = "credentials.json"
+LEAST_CONNECTIONS = 200
+SPARE_CONNECTIONS = 20
+"""For beat, an operator's tools, and those of a killed process that PostgreSQL has yet to notice."""
 
 
 def missing_programs() -> list[str]:
@@ -34,16 +37,21 @@ def require_programs() -> None:
         )
 
 
+def connections_for(apis: int, workers: int, pool: int) -> int:
+    """With every pool full. Were there fewer, busy workers could leave a restarted one none for its lease."""
+    return max(apis * pool + workers * (pool + 1) + SPARE_CONNECTIONS, LEAST_CONNECTIONS)
+
+
 class Backing:
     """Ports last as long as this object; data and credentials last as long as the folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, connections: int = LEAST_CONNECTIONS) -> None:
         require_programs()
         self.folder = folder = folder.resolve()
         self._lock: IO[str] | None = None
         with self._locked():
             secret = _credentials(folder / CREDENTIALS_FILE)
-        self.postgres = Postgres(folder / "postgres", folder / "postgres.log", secret["postgres"])
+        self.postgres = Postgres(folder / "postgres", folder / "postgres.log", secret["postgres"], connections)
         self.redis = Redis(folder / "redis", folder / "redis.log", secret["redis"])
         self.s3 = Seaweed(folder / "s3", folder / "s3.log", secret["s3_id"], secret["s3_key"], secret["s3_signing"])
         unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")

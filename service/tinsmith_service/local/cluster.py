@@ -28,7 +28,7 @@ from tinsmith_store.settings.command import as_flags
 
 from ..cluster import replica
 from ..home import locked
-from .backing import Backing, require_programs
+from .backing import Backing, connections_for, require_programs
 from .program import LOOPBACK, Program, free_port
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,8 @@ def run(
         if os.geteuid() == 0:
             home.chmod(home.stat().st_mode | 0o011)  # PostgreSQL runs as another user, who must pass through.
         logger.info("starting PostgreSQL, Redis and SeaweedFS in %s", home / "cluster")
-        backing = stack.enter_context(Backing(home / "cluster"))
+        connections = connections_for(1, len(models) * (size.workers + size.samplers), size.database_pool)
+        backing = stack.enter_context(Backing(home / "cluster", connections))
         os.environ.update(given := backing.environment)
         store = StoreSettings(
             database_pool=size.database_pool,

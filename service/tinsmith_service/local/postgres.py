@@ -28,13 +28,14 @@ def find_postgres() -> Path | None:
 
 
 class Postgres(Program):
-    def __init__(self, folder: Path, log: Path, password: str) -> None:
+    def __init__(self, folder: Path, log: Path, password: str, connections: int) -> None:
         programs, port = find_postgres(), free_port()
         assert programs is not None
         self.url = f"postgresql://{NAME}:{password}@{LOOPBACK}:{port}/{NAME}"
         self._programs, self._folder, self._password = programs, folder, password
         self._data = folder / "data"
-        settings = {"listen_addresses": LOOPBACK, "port": port, "unix_socket_directories": "", "max_connections": 200}
+        settings = {"listen_addresses": LOOPBACK, "port": port, "unix_socket_directories": ""}
+        settings["max_connections"] = connections
         super().__init__(
             "PostgreSQL",
             [str(programs / "postgres"), "-D", str(self._data), *(f"--{k}={v}" for k, v in settings.items())],
