@@ -73,14 +73,18 @@ class Lease:
         self._store, self._before_waiting = store, before_waiting
         replayed = None
         with store.db.write() as session:
+            if to_place := session.scalar(select(Run.base_model).where(Run.id == run_id, roster.UNPLACED)):
+                roster.lock_placements(session, to_place)
             run = session.get(Run, run_id, with_for_update={"key_share": True})
             if run is None or run.deleted_at is not None:
                 raise LeaseLostError(run_id)
-            if roster.place(session, run, worker_id) == worker_id:
+            # A run that has lost its worker only since the first look is left to a sweep.
+            holder = roster.holder(session, run) or (roster.place(session, run, worker_id) if to_place else None)
+            if holder == worker_id:
                 run.fence += 1
                 replayed = roster.note_arrival(session, run)
-        if run.worker_id != worker_id:
-            raise PlacedElsewhereError(run.worker_id)
+        if holder != worker_id:
+            raise PlacedElsewhereError(holder)
         if replayed is not None:
             logger.info("restoring the run from its snapshot and %d operations", replayed)
         self.run = run
@@ -103,7 +107,9 @@ class Lease:
 
     def hand_over(self) -> str | None:
         """For a worker that is draining. Returns the run's next worker, if there is one."""
-        with self._write() as session:
+        with self._store.db.write() as session:
+            roster.lock_placements(session, self.run.base_model)
+            self._check_fence(session)
             run = session.get_one(Run, self.run.id)
             roster.take_away(session, run, roster.DRAINED)
             return roster.place(session, run, asker="")

@@ -6,11 +6,12 @@ import secrets
 import socket
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, exists, func, or_, select, true, union, update
+from sqlalchemy import ColumnElement, bindparam, func, literal_column, or_, select, union, update
 from sqlalchemy.orm import Session
 
 from .database import Database
 from .dialects import Now, upsert
+from .statement import Statement
 from .tables import Model, Operation, Recovery, Run, Sampler, Status, Worker, WorkerRole, WorkerState
 
 MAX_ATTEMPTS = 3
@@ -18,13 +19,19 @@ MAX_ATTEMPTS = 3
 
 DIED, DRAINED = "died", "drained"
 
-PRESENT = Worker.state.in_([WorkerState.LOADING, WorkerState.READY, WorkerState.DRAINING])
+# They are written into the SQL, since a `Statement` cannot bind a list.
+_PRESENT_STATES = WorkerState.LOADING, WorkerState.READY, WorkerState.DRAINING
+PRESENT = Worker.state.in_([literal_column(f"'{state}'") for state in _PRESENT_STATES])
 """Even past its lease. A worker keeps its runs until someone declares it dead."""
 
-_WITH_WORK = union(
-    select(Operation.run_id).where(Operation.status == Status.PENDING),
-    select(Sampler.run_id).where(Sampler.blob.is_(None)),
-)
+UNPLACED = or_(Run.worker_id.is_(None), Run.worker_id.not_in(select(Worker.id).where(PRESENT)))
+
+PENDING = select(Operation.run_id).where(Operation.status == Status.PENDING)
+UNSTORED = select(Sampler.run_id).where(Sampler.blob.is_(None))
+WITH_WORK = union(PENDING, UNSTORED)
+
+_MODEL = select(Model.name).where(Model.name == bindparam("model"))
+_LOCK, _LOCK_IF_FREE = Statement(_MODEL.with_for_update()), Statement(_MODEL.with_for_update(skip_locked=True))
 
 
 class Member(NamedTuple):
@@ -80,11 +87,6 @@ def set_alone(db: Database, worker_id: str, work: str | None) -> None:
         session.execute(update(Worker).where(Worker.id == worker_id, PRESENT).values(alone=work))
 
 
-def is_asked_to_drain(db: Database, worker_id: str) -> bool:
-    with db.read() as session:
-        return bool(session.scalar(select(Worker.drain_asked).where(Worker.id == worker_id)))
-
-
 def free_runs(db: Database, worker_id: str) -> None:
     with db.write() as session:
         _free_runs(session, worker_id, DRAINED)
@@ -124,11 +126,18 @@ def run_counts(session: Session) -> dict[str | None, int]:
     return dict(session.execute(counts).all())
 
 
+def holder(session: Session, run: Run) -> str | None:
+    """A run stays with its worker for as long as that is present."""
+    return run.worker_id and session.scalar(select(Worker.id).where(Worker.id == run.worker_id, PRESENT))
+
+
+def lock_placements(session: Session, base_model: str, wait: bool = True) -> bool:
+    """So that racing placements count each other. Lock the run only afterwards, or its client would queue as well."""
+    return bool((_LOCK if wait else _LOCK_IF_FREE).run(session, model=base_model))
+
+
 def place(session: Session, run: Run, asker: str) -> str | None:
-    """A run stays where it is. One without a worker goes to the trainer with the fewest runs, in a tie to the asker."""
-    if run.worker_id and session.scalar(select(exists().where(Worker.id == run.worker_id, PRESENT))):
-        return run.worker_id
-    session.get(Model, run.base_model, with_for_update=True)  # So that racing placements count each other.
+    """After `lock_placements`, give a run to the trainer with the fewest, or in a tie to the asker."""
     ready = Worker.base_model == run.base_model, Worker.state == WorkerState.READY, ~silent_for(0)
     trainers = select(Worker.id).where(*ready, Worker.role != WorkerRole.SAMPLE)
     load = select(func.count()).where(Run.worker_id == Worker.id).scalar_subquery()
@@ -152,16 +161,6 @@ def note_arrival(session: Session, run: Run) -> int | None:
     return session.scalar(arrival.returning(Recovery.replayed_operations))
 
 
-def runs_to_follow(db: Database, worker_id: str, base_model: str) -> dict[str, tuple[int, bool]]:
-    """The worker's own runs, and those that have work and no worker: the fencing number, and whether it has work."""
-    unplaced = or_(Run.worker_id.is_(None), Run.worker_id.not_in(select(Worker.id).where(PRESENT)))
-    has_work = Run.id.in_(_WITH_WORK)
-    own = select(Run.id, Run.fence, has_work).where(Run.worker_id == worker_id)
-    orphans = select(Run.id, Run.fence, true()).where(Run.base_model == base_model, unplaced, has_work)
-    with db.read() as session:
-        return {run_id: (fence, bool(work)) for run_id, fence, work in session.execute(union(own, orphans))}
-
-
 def _remove(session: Session, worker: Worker, state: WorkerState) -> list[Run]:
     worker.state, worker.expires_at = state, Now()
     return _free_runs(session, worker.id, DIED if state == WorkerState.DEAD else DRAINED)
@@ -177,7 +176,7 @@ def _free_runs(session: Session, worker_id: str, cause: str) -> list[Run]:
 
 def _blame(session: Session, worker: Worker, runs: list[Run]) -> None:
     """If the worker ran one thing alone, that has used up an attempt. Otherwise all its work is suspect."""
-    with_work = set(session.scalars(_WITH_WORK))
+    with_work = set(session.scalars(WITH_WORK))
     for run in runs:
         run.deaths += worker.alone is None and run.id in with_work
         run.replay_attempts += worker.alone == run.id

@@ -18,11 +18,12 @@ class Direct(NamedTuple):
     connection: Any
     dialect: Dialect
 
-    def execute(self, sql: str, parameters: Any = (), many: bool = False) -> list[Any]:
+    def execute(self, sql: str, parameters: Any = (), many: bool = False, replan: bool = False) -> list[Any]:
         driver_error = self.dialect.loaded_dbapi.Error
         try:
             cursor = self.connection.cursor()
-            (cursor.executemany if many else cursor.execute)(sql, parameters)
+            options = {"prepare": False} if replan and self.dialect.name == "postgresql" else {}
+            (cursor.executemany if many else cursor.execute)(sql, parameters, **options)
             return cursor.fetchall() if cursor.description else []
         except driver_error as error:
             raise DBAPIError.instance(sql, None, error, driver_error) from error
@@ -43,9 +44,12 @@ class Statement:
     """Only for values that a driver takes and gives as they are: text, bytes and numbers. No defaults are filled in."""
 
     def __init__(
-        self, statement: "Select[*tuple[Any, ...]] | Insert | Update | Delete | Callable[[Dialect], Any]"
+        self,
+        statement: "Select[*tuple[Any, ...]] | Insert | Update | Delete | Callable[[Dialect], Any]",
+        replan: bool = False,
     ) -> None:
-        self._statement = statement
+        """`replan` is for searches. PostgreSQL would keep a plan from when the tables were empty."""
+        self._statement, self._replan = statement, replan
         self._compiled: dict[str, _Compiled] = {}
 
     def run(self, via: Direct | Session, **parameters: Any) -> list[Any]:
@@ -53,7 +57,8 @@ class Statement:
         if isinstance(via, Session):
             via = Direct(via.connection().connection.driver_connection, via.connection().dialect)
         compiled = self._compile(via.dialect)
-        return [compiled.row(*each) for each in via.execute(compiled.sql, compiled.bind(parameters))]
+        rows = via.execute(compiled.sql, compiled.bind(parameters), replan=self._replan)
+        return [compiled.row(*each) for each in rows]
 
     def run_many(self, direct: Direct, parameters: Iterable[dict[str, Any]]) -> None:
         """Without a round trip for each."""

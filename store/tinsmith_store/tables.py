@@ -10,6 +10,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 REVISION = "0007"
 """The migration that leads to these tables."""
 _NO_TEXT = text("''")
+_NO_BLOB = text("blob IS NULL")
 
 
 class Base(DeclarativeBase):
@@ -358,6 +359,8 @@ class Sampler(Base):
     """The weights that a run had at one position of its journal."""
 
     __tablename__ = "samplers"
+    # Every worker looks for these every second, and they are few among many.
+    __table_args__ = (Index("ix_samplers_unstored", "run_id", postgresql_where=_NO_BLOB, sqlite_where=_NO_BLOB),)
 
     id: Mapped[str] = mapped_column(primary_key=True)
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), index=True)

@@ -6,7 +6,7 @@ from sqlalchemy import select
 from tests.support.rows import append, join
 from tinsmith.errors import ConflictError, TinsmithError
 from tinsmith.v1 import operations_pb2 as ops
-from tinsmith_store import journal, roster
+from tinsmith_store import journal, sweep
 from tinsmith_store.blobs import Payload
 from tinsmith_store.lease import Lease, LeaseLostError
 from tinsmith_store.tables import Kind, Usage
@@ -63,10 +63,10 @@ def test_a_snapshot_cannot_pass_a_sampler_that_is_not_stored(store, worker):
     first, second = lease.read_after(0, 9)
     lease.finish_freeze(first)
     asyncio.run(lease.finish(second, ops.OperationResult()))
-    assert roster.runs_to_follow(store.db, worker, "m") == {"r": (1, True)}
+    assert sweep.own_runs(store.db, worker) == {"r": (1, True)}
     with pytest.raises(RuntimeError, match="must not pass a sampler"):
         lease.store_snapshot(1, b"state")
     lease.store_sampler("r:v1", b"weights")
     lease.store_snapshot(1, b"state")
-    assert roster.runs_to_follow(store.db, worker, "m") == {"r": (1, False)}
+    assert sweep.own_runs(store.db, worker) == {"r": (1, False)}
     assert [operation.request for operation in lease.read_after(0, 9)] == [None, b""]

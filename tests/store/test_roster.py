@@ -13,7 +13,7 @@ from tinsmith.v1 import sampling_pb2
 from tinsmith_service.core.deployment import SampleOrder, WorkerLostError
 from tinsmith_service.core.dispatch import dispatch
 from tinsmith_service.core.housekeeping import Housekeeping
-from tinsmith_store import roster
+from tinsmith_store import roster, sweep
 from tinsmith_store.lease import Lease, LeaseLostError, PlacedElsewhereError
 from tinsmith_store.settings import Retention
 from tinsmith_store.tables import Model, Operation, Run, Worker, WorkerState
@@ -59,12 +59,12 @@ def test_a_worker_keeps_its_runs_until_it_is_declared_dead(store):
     lease, second = Lease(store, "r", first), join(store)
     assert roster.reap(store.db, roster.silent_for(0)) == []
     fall_silent(store, first)
-    assert (placed(store, "r", second), roster.runs_to_follow(store.db, second, "m")) == (first, {})
+    assert (placed(store, "r", second), sweep.place_orphans(store.db, second, "m")) == (first, {})
     die(store, first)
     with pytest.raises(LeaseLostError):
         lease.store_snapshot(0, b"")
     assert not roster.renew(store.db, first, WorkerState.READY, 60)
-    assert (list(roster.runs_to_follow(store.db, second, "m")), roster.runs_to_follow(store.db, "", "x")) == (["r"], {})
+    assert [sweep.outlook(store.db, second, model).orphans for model in ("m", "x")] == [True, False]
     assert placed(store, "r", first) == second
 
 

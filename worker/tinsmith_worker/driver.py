@@ -57,8 +57,9 @@ class Host:
 
 
 class RunDriver:
-    def __init__(self, host: Host, run_id: str, worker_id: str) -> None:
-        self._host, self._run_id = host, run_id
+    def __init__(self, host: Host, run_id: str, worker_id: str, taking: asyncio.Semaphore) -> None:
+        """It holds `taking` while it takes the run."""
+        self._host, self._run_id, self._taking = host, run_id, taking
         self._doorbell, self._gate = asyncio.Event(), AsyncExitStack()
         self.lease: Lease | None = None
         self._held: HeldState | None = None
@@ -86,8 +87,7 @@ class RunDriver:
         host = self._host
         log_lines.begin(run_id=self._run_id)
         try:
-            take = partial(Lease, host.store, self._run_id, worker_id, before_waiting=self._gate.aclose)
-            self.lease = await patiently(lambda: host.store.db.call(take))
+            self.lease = await patiently(partial(self._take, worker_id))
         except LeaseLostError:
             return False
         except PlacedElsewhereError as placed:
@@ -99,6 +99,11 @@ class RunDriver:
         except LeaseLostError:
             return True
         return self._doorbell.is_set()
+
+    async def _take(self, worker_id: str) -> Lease:
+        store = self._host.store
+        async with self._taking:
+            return await store.db.call(Lease, store, self._run_id, worker_id, before_waiting=self._gate.aclose)
 
     async def _hold(self, lease: Lease) -> None:
         host, suspicion = self._host, Suspicion(lease.run)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from functools import partial
 
-from tinsmith_store import roster
+from tinsmith_store import roster, sweep
 from tinsmith_store.outage import patiently
 
 from .driver import Host, RunDriver
@@ -13,18 +13,22 @@ from .membership import Membership
 
 logger = logging.getLogger(__name__)
 
+TAKEN_AT_ONCE = 2
+"""Placements queue for one lock, each on a connection. A crowd of new runs must leave the pool to those at work."""
+
 
 class Runs:
     def __init__(self, host: Host, membership: Membership) -> None:
         self._host, self._membership = host, membership
         self._drivers: dict[str, RunDriver] = {}
+        self._taking = asyncio.Semaphore(TAKEN_AT_ONCE)
         self._handing_over = False
 
     def wake(self, run_id: str) -> None:
         if self._handing_over:
             return
         if run_id not in self._drivers:
-            self._drivers[run_id] = driver = RunDriver(self._host, run_id, self._membership.id)
+            self._drivers[run_id] = driver = RunDriver(self._host, run_id, self._membership.id, self._taking)
             driver.task.add_done_callback(partial(self._ended, run_id, driver))
         self._drivers[run_id].wake()
 
@@ -47,11 +51,21 @@ class Runs:
         """If there are none yet, some worker's sweep starts the replay that leads to them."""
         return self._drivers[run_id].unstored_weights(version) if run_id in self._drivers else None
 
+    async def place_orphans(self) -> None:
+        """Finds the runs of workers that are gone, and new ones whose message was lost."""
+        db, membership = self._host.store.db, self._membership
+        while placed := await db.call(sweep.place_orphans, db, membership.id, membership.model):
+            for run_id, worker_id in placed.items():
+                if worker_id == membership.id:
+                    self.wake(run_id)
+                else:
+                    self._host.on_placed(run_id, worker_id)
+
     async def sweep(self) -> None:
-        """Makes up for every message that was lost, and finds the runs of workers that are gone."""
+        """Makes up for every message that was lost."""
         db, membership = self._host.store.db, self._membership
         held = {run_id: driver for run_id, driver in self._drivers.items() if driver.lease}
-        runs = await db.call(roster.runs_to_follow, db, membership.id, membership.model)
+        runs = await db.call(sweep.own_runs, db, membership.id)
         for run_id, driver in held.items():
             if run_id not in runs and self._drivers.get(run_id) is driver:
                 self.drop(run_id)

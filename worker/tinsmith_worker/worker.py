@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from tinsmith_store import messages, roster
+from tinsmith_store import messages, sweep
 from tinsmith_store.outage import STORAGE_ERRORS, cause_of
 from tinsmith_store.reports import Report
 from tinsmith_store.settings import WorkerSettings
@@ -60,7 +60,7 @@ class Worker:
     def __init__(self, store: Store, link: Link, membership: Membership, settings: WorkerSettings) -> None:
         self._store, self._link, self._membership, self._settings = store, link, membership, settings
         self._thread, self._role = EngineThread(), membership.offer.role
-        self._serving = False
+        self._serving, self._split_roles = False, True
 
     @property
     def report(self) -> Report | None:
@@ -117,7 +117,7 @@ class Worker:
             isolation,
             settings.snapshot_seconds,
             on_weights=self._keep_weights,
-            on_stored=lambda version: link.send(messages.WeightsStored(self._membership.model, version)),
+            on_stored=self._announce_weights,
             on_progress=lambda run_id, position: link.send(messages.Progress(run_id, position)),
             on_placed=link.ring,
         )
@@ -130,6 +130,11 @@ class Worker:
     def _keep_weights(self, version: str, adapter: Adapter) -> None:
         if self._role != WorkerRole.TRAIN:
             self._samplers.cache.add(version, adapter)
+
+    def _announce_weights(self, version: str) -> None:
+        """The news wakes every worker, and is of use only where a run's samples leave its own."""
+        if self._split_roles:
+            self._link.send(messages.WeightsStored(self._membership.model, version))
 
     def _handle(self, message: messages.Message) -> None:
         match message:
@@ -159,10 +164,15 @@ class Worker:
     async def _sweep(self, stop: asyncio.Event) -> None:
         db = self._store.db
         try:
-            await self._membership.reap(db)
+            outlook = await db.call(sweep.outlook, db, self._membership.id, self._membership.model)
+            self._split_roles = outlook.split_roles
+            if outlook.silence:
+                await self._membership.reap(db)
             if self._role != WorkerRole.SAMPLE:
+                if outlook.orphans or outlook.silence:
+                    await self._runs.place_orphans()
                 await self._runs.sweep()
-            if await db.call(roster.is_asked_to_drain, db, self._membership.id):
+            if outlook.drain_asked:
                 stop.set()
             await self._reporter.publish_if_due(db, self._membership.id)
         except STORAGE_ERRORS as error:

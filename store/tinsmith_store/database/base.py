@@ -30,7 +30,7 @@ class Database(ABC):
     """The driver is in autocommit mode, and transactions are begun by hand. Rows stay readable after their session.
 
     SQLite lets one writer in at a time, but PostgreSQL does not. So a writer locks what it decides by, always in
-    this order: worker, run, model or tenant, usage.
+    this order: worker, model, run, tenant, usage.
     """
 
     _BEGIN_READ: str
