@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from sqlalchemy import ColumnElement, String, cast, delete, func, or_, select
 from sqlalchemy.orm import Session, aliased
@@ -63,7 +63,11 @@ class Runs:
                 audit.record_own(session, caller, "run.create", run.id, base_model=run.base_model)
                 session.flush()
                 logger.info("a run of %s starts", run.base_model, extra={"fields": {"run_id": run.id}})
-            elif run.request_sha256 != fingerprint(request):
+                # It has no past to look up, and its tenant stays locked until the commit.
+                described = _facts(run, caller.tenant_name, {})
+                described.state = runs_pb2.RUN_STATE_RUNNING
+                return pb.CreateRunResponse(run=described, epoch=1)
+            if run.request_sha256 != fingerprint(request):
                 raise ConflictError(f"request_id {show(request.request_id)} was used before with other content")
             return pb.CreateRunResponse(run=self._describe(session, caller, run), epoch=1)
 
@@ -183,21 +187,24 @@ def describe_runs(session: Session, caller: Caller, activity: Activity, runs: Se
     tenants = select(Tenant.id, Tenant.name).where(Tenant.id.in_({run.tenant_id for run in runs}))
     owners = dict(session.execute(tenants).all())
     for run in runs:
-        state, sampler = (newest.get((run.id, kind)) for kind in ("weights", "sampler_weights"))
-        facts = runs_pb2.Run(
-            id=run.id,
-            base_model=run.base_model,
-            owner=owners[run.tenant_id],
-            lora=runs_pb2.LoraConfig(seed=run.seed, **run.lora),
-            user_metadata=run.user_metadata,
-            create_time=timestamp(run.created_at),
-            last_request_time=timestamp(run.last_request_at),
-            release_time=timestamp(run.released_at),
-            last_checkpoint=describe_checkpoint(state, run) if state else None,
-            last_sampler_checkpoint=describe_checkpoint(sampler, run) if sampler else None,
-        )
-        described[run.id].MergeFrom(facts)
+        described[run.id].MergeFrom(_facts(run, owners[run.tenant_id], newest))
     return [described[id_] for id_ in ids]
+
+
+def _facts(run: Run, owner: str, newest: Mapping[tuple[str, str], Checkpoint]) -> runs_pb2.Run:
+    state, sampler = (newest.get((run.id, kind)) for kind in ("weights", "sampler_weights"))
+    return runs_pb2.Run(
+        id=run.id,
+        base_model=run.base_model,
+        owner=owner,
+        lora=runs_pb2.LoraConfig(seed=run.seed, **run.lora),
+        user_metadata=run.user_metadata,
+        create_time=timestamp(run.created_at),
+        last_request_time=timestamp(run.last_request_at),
+        release_time=timestamp(run.released_at),
+        last_checkpoint=describe_checkpoint(state, run) if state else None,
+        last_sampler_checkpoint=describe_checkpoint(sampler, run) if sampler else None,
+    )
 
 
 def _newest_checkpoints(session: Session, caller: Caller, run_ids: list[str]) -> dict[tuple[str, str], Checkpoint]:
