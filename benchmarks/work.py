@@ -75,6 +75,27 @@ SOAK = Round(runs=4, passes=3, samples=3, tokens=4)
 
 
 @dataclass(frozen=True)
+class Simulation:
+    """A cluster whose engines only wait. A step is forward_backward, optim_step, a new sampler, and one sample call."""
+
+    workers: int = 100
+    runs: int = 1000
+    tenants: int = 20
+    steps: int = 1
+    at_once: int = 32
+    """Runs take turns. More would keep two cores no busier, and would only add polls."""
+    group: Groups = Groups(1, 32, 8, 32)
+    pass_seconds: float = 0.1
+    watch_seconds: float = 6
+    """How long the cluster is watched while it is idle, and while all runs wait."""
+
+    @property
+    def operations(self) -> int:
+        """Of one step of every run."""
+        return 4 * self.runs
+
+
+@dataclass(frozen=True)
 class Sizes:
     """The defaults are the benchmark. Tests run it smaller."""
 
@@ -119,6 +140,7 @@ class Sizes:
     burst_tenants: int = 20
     soak_operations: int = 10_000
     soak_warm_up: int = 2000
+    simulation: Simulation = Simulation()
 
 
 def reward(reply: Sequence[int]) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..results import Result
 from ..suite import Suite
-from . import cluster, dashboard, decode, growth, overhead, recipes, scaling, tenants, training
+from . import cluster, control_plane, dashboard, decode, growth, overhead, recipes, scaling, tenants, training
 
 SPEED: dict[str, Callable[[Suite], Result]] = {
     "rl-step": training.rl_step,
@@ -37,6 +37,7 @@ SCALING: dict[str, Callable[[Suite], Result]] = {
     "ranks": scaling.ranks,
     "sampler-pool": scaling.sampler_pool,
     "plan": scaling.plan,
+    "control-plane": control_plane.control_plane,
 }
 WORKLOADS = SPEED | GROWTH | CLUSTER | SCALING | {"dashboard": dashboard.dashboard}
 GROUPS = {"speed": list(SPEED), "growth": list(GROWTH), "all": [*SPEED, *GROWTH], "cluster": list(CLUSTER)}

@@ -1,13 +1,15 @@
-"""The cluster's workloads, as far as they go without starting one."""
+"""The cluster's workloads, as far as they go without starting a model."""
 
 import sys
 
 import pytest
 
 from benchmarks.measure import BenchmarkError, Measurement
+from benchmarks.sides.simulation.phases import simulate
 from benchmarks.suite import Settings, Suite
-from benchmarks.work import SOAK
+from benchmarks.work import SOAK, Simulation, Sizes
 from benchmarks.workloads import GROUPS, WORKLOADS
+from tests.support.clusters import fresh_environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -45,3 +47,15 @@ def test_a_leak_of_a_kilobyte_is_not_flat(suite, monkeypatch):
 
     monkeypatch.setattr(suite, "measure_cluster", leaking_worker)
     assert [target.verdict for target in WORKLOADS["soak"](suite).targets] == ["met", "missed"]
+
+
+@pytest.mark.slow
+def test_the_simulation_does_its_work_at_toy_size(suite, backing, monkeypatch):
+    for name, value in fresh_environment(backing).items():
+        monkeypatch.setenv(name, value)
+    size = Simulation(workers=3, runs=12, tenants=2, pass_seconds=0.01, watch_seconds=0.5)
+    monkeypatch.setattr(suite, "sizes", Sizes(simulation=size))
+    monkeypatch.setattr(suite, "measure_cluster", lambda job: Measurement(None, [simulate(backing, **job.arguments)]))
+    result = WORKLOADS["control-plane"](suite)
+    assert [target.verdict for target in result.targets] == ["met", "met"]
+    assert "simulation" in result.work

@@ -1,5 +1,6 @@
 """Bare gRPC calls. The SDK would bundle them, and would hide a failure by trying again."""
 
+import itertools
 import sys
 import uuid
 from collections import Counter
@@ -11,7 +12,7 @@ import grpc
 import tinsmith
 from tinsmith._transport import encode
 from tinsmith.v1 import operations_pb2 as ops
-from tinsmith.v1 import runs_pb2
+from tinsmith.v1 import runs_pb2, sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.service_pb2_grpc import TinsmithServiceStub
 
@@ -38,13 +39,13 @@ class BareRun:
             request_id=uuid.uuid4().hex, base_model=model, lora=runs_pb2.LoraConfig(rank=RANK)
         )
         reply = await self._stub.CreateRun(request, **self._call)
-        self._id, self._epoch = reply.run.id, reply.epoch
+        self._id, self._epoch, self._sequence = reply.run.id, reply.epoch, itertools.count(1)
 
     def bundle(self, operations: Iterable[ops.Operation]) -> bytes:
-        """The body of the run's first SubmitOperations."""
+        """The body of the run's next SubmitOperations."""
         request = pb.SubmitOperationsRequest(run_id=self._id, epoch=self._epoch, operations=operations)
-        for sequence, operation in enumerate(request.operations, 1):
-            operation.sequence = sequence
+        for operation in request.operations:
+            operation.sequence = next(self._sequence)
         return request.SerializeToString()
 
     async def submit(self, bundle: bytes) -> list[str]:
@@ -54,9 +55,12 @@ class BareRun:
         return [status.id for status in reply.statuses if not status.HasField("error")]
 
     async def status(self, id_: str, seconds: float = 0) -> ops.OperationStatus:
-        request = pb.WaitOperationsRequest(run_id=self._id, operation_ids=[id_], timeout_seconds=seconds)
+        return (await self.statuses([id_], seconds))[0]
+
+    async def statuses(self, ids: Sequence[str], seconds: float) -> Sequence[ops.OperationStatus]:
+        request = pb.WaitOperationsRequest(run_id=self._id, operation_ids=ids, timeout_seconds=seconds)
         reply: pb.WaitOperationsResponse = await self._stub.WaitOperations(request, **self._call)
-        return reply.statuses[0]
+        return reply.statuses
 
     async def result(self, id_: str) -> ops.OperationResult:
         for _ in range(PATIENCE_SECONDS // LONGEST_WAIT_SECONDS):
@@ -66,9 +70,16 @@ class BareRun:
             raise RuntimeError(f"an operation has no result: {status}")
         return status.result
 
+    async def sample(self, request: sampling_pb2.SampleRequest) -> sampling_pb2.SampleResponse:
+        reply: sampling_pb2.SampleResponse = await self._stub.Sample(request, **self._call)
+        return reply
+
+    async def close(self) -> None:
+        await self._channel.close()
+
     async def delete(self) -> None:
         await self._stub.DeleteRun(pb.DeleteRunRequest(run_id=self._id), **self._call)
-        await self._channel.close()
+        await self.close()
 
 
 def address(url: str) -> str:
