@@ -86,7 +86,7 @@ class Simulation:
     """Runs take turns. More would keep two cores no busier, and would only add polls."""
     group: Groups = Groups(1, 32, 8, 32)
     pass_seconds: float = 0.1
-    watch_seconds: float = 6
+    watch_seconds: float = 15
     """How long the cluster is watched while it is idle, and while all runs wait."""
 
     @property

@@ -268,3 +268,17 @@ def test_an_address_where_nothing_listens_is_named():
         url = f"grpc://127.0.0.1:{reserved.getsockname()[1]}"
         with pytest.raises(tinsmith.APIConnectionError, match=url):
             tinsmith.ServiceClient(base_url=url, api_key="tml-key", retry_seconds=0.3).get_server_capabilities()
+
+
+def test_polls_grow_longer_while_nothing_ends_and_start_short_again(service, new_run, monkeypatch):
+    waits = []
+    monkeypatch.setattr(writer, "poll_seconds", lambda waited: waits.append(waited) or 0.02)
+    trainer = new_run()
+    with service.worker_frozen():
+        future = trainer.zero_grad()
+        wait_for(lambda: waits and waits[-1] > 1)
+    future.result()
+    trainer.zero_grad().result()
+    assert waits[-1] < max(waits)
+    monkeypatch.undo()
+    assert [writer.poll_seconds(waited) for waited in (0, 8, 600)] == [2, 8, 15]

@@ -1,5 +1,6 @@
 """One run's client. It submits and polls as the SDK does, but without its two threads for each run."""
 
+import time
 import uuid
 from collections import Counter
 
@@ -7,7 +8,7 @@ import numpy as np
 
 import tinsmith
 from tinsmith._transport import encode
-from tinsmith._transport.writer import POLL_SECONDS
+from tinsmith._transport.writer import poll_seconds
 from tinsmith._wire import pack_tensor
 from tinsmith.v1 import operations_pb2 as ops
 from tinsmith.v1 import sampling_pb2
@@ -58,12 +59,13 @@ class Loop(BareRun):
 
     async def results(self, ids: list[str]) -> list[ops.OperationResult]:
         ended: dict[str, ops.OperationResult] = {}
+        last_result = time.monotonic()
         while awaited := [id_ for id_ in ids if id_ not in ended]:
-            for status in await self.statuses(awaited, POLL_SECONDS):
+            for status in await self.statuses(awaited, poll_seconds(time.monotonic() - last_result)):
                 if status.HasField("error"):
                     raise RuntimeError(f"an operation failed: {status}")
                 if status.HasField("result"):
-                    ended[status.id] = status.result
+                    ended[status.id], last_result = status.result, time.monotonic()
             self._counts["polls"] += 1
         return [ended[id_] for id_ in ids]
 

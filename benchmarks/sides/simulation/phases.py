@@ -66,7 +66,7 @@ async def _phases(plane: Plane, keys: list[str], size: Simulation) -> Reading:
     plane.hold.touch()
     held = await for_all(Loop.submit_batch)
     results = asyncio.gather(*map(Loop.results, loops, held))
-    await asyncio.sleep(size.watch_seconds / 2)
+    await asyncio.sleep(2 * size.watch_seconds)  # Until the polls are at their longest.
     counts.clear()
     with plane.metered("waiting", reading):
         await asyncio.sleep(size.watch_seconds)

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -20,8 +21,13 @@ logger = logging.getLogger("tinsmith")
 BUNDLE_BYTES = 8 << 20
 BUNDLE_OPERATIONS = 256
 CANCEL_OPERATIONS = 1000
-POLL_SECONDS = 2
+POLL_SECONDS, LONGEST_POLL_SECONDS = 2, 15
 FLUSH_SECONDS = 10
+
+
+def poll_seconds(waited: float) -> float:
+    """A result ends a poll at once, so longer ones only let `waiting_for` age. Short ones would crowd an API."""
+    return min(max(waited, POLL_SECONDS), LONGEST_POLL_SECONDS)
 
 
 class Writer:
@@ -233,6 +239,7 @@ class Writer:
         return not self._unwanted or any(outcome.operation is None for outcome in self._unwanted)
 
     def _collect_all(self) -> None:
+        last_result = time.monotonic()
         while True:
             with self._lock:
                 self._lock.wait_for(lambda: self._awaited or not self._sending)
@@ -242,13 +249,14 @@ class Writer:
                     self._collecting = False
                     return
             try:
-                self._poll(oldest, POLL_SECONDS)
+                self._poll(oldest, poll_seconds(time.monotonic() - last_result))
             except TinsmithError as error:
                 self._give_up(oldest.values(), error)
             with self._lock:
                 for id_, outcome in oldest.items():
                     if outcome.done():
                         del self._awaited[id_]
+                        last_result = time.monotonic()
 
     def _poll(self, outcomes: dict[str, Outcome], seconds: float) -> None:
         request = pb.WaitOperationsRequest(run_id=self._run_id, operation_ids=outcomes, timeout_seconds=seconds)
