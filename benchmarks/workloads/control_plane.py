@@ -37,6 +37,8 @@ def control_plane(suite: Suite) -> Result:
         Figure("Polls answered while all runs wait", [read("waiting_polls") / read("waiting_seconds")], "calls/s"),
         Figure("API's CPU for such a poll", [1000 * read("waiting_api") / max(read("waiting_polls"), 1)], "ms"),
         Figure("/metrics while all runs wait", side.each("scrape_seconds"), "s"),
+        Figure("Until all have ended, once their passes go on", side.each("release_seconds"), "s"),
+        Figure("Polls that were dropped meanwhile", side.each("dropped_polls"), ""),
         Figure("Creating and placing all runs", side.each("start_seconds"), "s"),
         Figure("Database connections without runs", side.each("idle_connections"), ""),
         Figure("Database connections at the end", side.each("connections"), ""),

@@ -17,6 +17,7 @@ from tests.support.engines import tokens
 from tests.support.models import CONTEXT, EOS, VOCAB, byte_tokenizer, tiny_model
 from tests.support.services import ADAM, batch, close, probe, probe_sampler, train, wait_for
 from tinsmith import SamplingParams
+from tinsmith._transport import writer
 
 
 def test_a_custom_loss_gives_the_gradient_of_the_builtin_that_it_imitates(new_run):

@@ -74,6 +74,8 @@ async def _phases(plane: Plane, keys: list[str], size: Simulation) -> Reading:
     with plane.metered("scrape", reading):
         await asyncio.to_thread(plane.scrape)
     plane.hold.unlink()
-    await results
+    with plane.metered("release", reading):
+        await results
+    reading["dropped_polls"] = counts["dropped_polls"]
     await for_all(Loop.close)
     return reading | plane.records() | {"connections": plane.connections()}
