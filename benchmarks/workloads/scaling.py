@@ -53,7 +53,9 @@ def sampler_pool(suite: Suite) -> Result:
     ]
     slowest = max(seconds for count in titles for seconds in side.each(f"slowest_{count}"))
     work = f"{groups}, prefill included, with an adapter of rank {RANK} from a worker that only trains"
-    return Result(work, {OURS: side}, [*ready, *drawn, one, two], targets, [f"The slowest handover took {slowest:.2f} s."])
+    return Result(
+        work, {OURS: side}, [*ready, *drawn, one, two], targets, [f"The slowest handover took {slowest:.2f} s."]
+    )
 
 
 def plan(suite: Suite) -> Result:

@@ -4,6 +4,8 @@ import gc
 
 import numpy as np
 import pytest
+import torch
+import transformers as hf
 
 from tests.support.engines import random_learner, run, sample_job, sft_job, tokens
 from tests.support.models import CONFIGS, tiny_model
@@ -13,6 +15,8 @@ from tinsmith_worker.anatomy import describe_anatomy
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, Example, TrainJob
 from tinsmith_worker.engine.loading import outline_model
+from tinsmith_worker.engine.sharded import lead
+from tinsmith_worker.engine.sharded.cuts import choose_cuts
 
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
 BRADLEY_TERRY = {"margin": 0, "center_coeff": 0, "scale": 1}
@@ -83,6 +87,34 @@ def test_recomputed_layers_and_partial_adapters(load, architecture, spec, tmp_pa
     with load(folder, activation_bytes=1, logit_rows=5) as engine:
         assert_alike(results(engine, **spec), results(Engine.load(folder, EngineConfig(**SETTINGS)), **spec))
         assert engine.model.recompute > 0.9
+
+
+def test_only_a_known_mlp_is_trusted_to_its_plan():
+    sizes = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]}
+    with torch.device("meta"):
+        sparse, plain = hf.Gemma3nForCausalLM(hf.Gemma3nTextConfig(**sizes)), tiny_model("llama")
+    assert [choose_cuts(model, 2)["model.layers.0.mlp.gate_proj"].gathered for model in (sparse, plain)] == [
+        True,
+        False,
+    ]
+
+
+def test_a_datum_that_cannot_fit_fails_alone(load, model, monkeypatch):
+    with load(model) as engine:
+        monkeypatch.setattr(lead, "usable_memory", lambda _: 100 * engine._lead._token_bytes)
+        long, short = (sft_job(random_learner(engine, tenant=str(n)), [tokens(n)]) for n in (200, 10))
+        engine.submit(long)
+        assert len(run(engine, short).logprobs[0]) == 9
+        assert "out of memory even with datum 0" in str(long.future.exception(0))
+
+
+def test_a_piece_that_fails_on_one_rank_is_dropped_by_all(load, model, monkeypatch):
+    """The others check theirs in the interpreter, and pass."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr("tinsmith_worker.engine.cuda.install.Installer.rms_norm", lambda _: 1 / 0)
+    with load(model, ["rms_norm"]) as engine:
+        assert list(engine.pieces.inactive) == ["rms_norm"]
+        assert_alike(results(engine), results(Engine.load(model, EngineConfig(**SETTINGS))))
 
 
 def test_a_scalar_head(load, model):

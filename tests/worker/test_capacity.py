@@ -6,12 +6,13 @@ import transformers as hf
 
 from tests.support.commands import tinsmith_command
 from tests.support.engines import random_learner
-from tests.support.models import save_tiny_model
+from tests.support.models import CONTEXT, save_tiny_model
 from tinsmith_store.settings import EngineSettings
 from tinsmith_worker.capacity import refusal
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
 from tinsmith_worker.engine.check import adapt_and_check
+from tinsmith_worker.engine.config import choose_budgets
 from tinsmith_worker.engine.loading import load_model, outline_model
 from tinsmith_worker.ranks.place import Place
 from tinsmith_worker.ranks.team import Team
@@ -79,7 +80,27 @@ def test_bad_configs(tmp_path, text):
 
 def test_a_worker_refuses_before_it_looks_for_weights(large, monkeypatch):
     monkeypatch.setattr(refusal, "total_memory", lambda _: 100 * GIB)
-    with pytest.raises(
-        EngineError, match=r"needs 267\.\d GiB on each of 1 rank, and cpu has 100.0 GiB.* on 4 such ranks"
-    ):
+    with pytest.raises(EngineError, match=r"needs 263\.\d GiB on each of 1 rank, and cpu has 100.0 GiB.* on 4 ranks"):
         Team(Place(), EngineSettings(device="cpu")).prepare(large)
+
+
+def test_only_the_weights_have_to_fit_beside_a_gpus_context(model, monkeypatch):
+    monkeypatch.setattr(refusal, "free_device_memory", lambda _: 1 << 20)
+    refusal.require_fit(model, EngineConfig("cuda", "float32"), 1)
+    with pytest.raises(EngineError, match="it needs"):
+        refusal.require_fit(model, EngineConfig("cuda", "float32", kv_cache_tokens=1 << 20), 1)
+
+
+def test_a_model_that_cannot_be_estimated_is_not_refused(model, monkeypatch):
+    monkeypatch.setattr(Footprint, "of", lambda *_: 1 / 0)
+    assert Team(Place(), EngineSettings(device="cpu")).prepare(model)[1] is None
+
+
+def test_ranks_on_one_host_share_its_memory():
+    one, four = (choose_budgets(EngineConfig("cpu", local_ranks=n), 0, 1 << 20).kv_cache_tokens for n in (1, 4))
+    assert four == pytest.approx(max(one / 4, 128), abs=1)
+
+
+def test_a_trainer_has_no_cache_and_the_whole_context(model):
+    engine = Engine.load(model, *Team(Place(), EngineSettings(device="cpu", kv_cache_tokens=16), False).prepare(model))
+    assert (engine.kv_cache.capacity, engine.context_length) == (2, CONTEXT)

@@ -32,7 +32,7 @@ async def load_and_publish(team: Team, thread: EngineThread, store: Store, name:
         anatomy = await thread.call(describe_anatomy, thread.engine)
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from None
-    await patiently(lambda: asyncio.to_thread(_publish, store, name, thread.engine, tokenizer, anatomy))
+    await patiently(lambda: asyncio.to_thread(_publish, store, name, thread.engine, tokenizer, anatomy, team.samples))
     logger.info("%s is loaded on %s in %s", name, thread.engine.model.device, thread.engine.model.dtype)
 
 
@@ -46,7 +46,9 @@ def _tokenizer_files(engine: Engine) -> bytes | None:
     return service_pb2.GetTokenizerResponse(files=files).SerializeToString()
 
 
-def _publish(store: Store, name: str, engine: Engine, tokenizer: bytes | None, anatomy: dict[str, Any]) -> None:
+def _publish(
+    store: Store, name: str, engine: Engine, tokenizer: bytes | None, anatomy: dict[str, Any], samples: bool
+) -> None:
     facts = {
         "vocab_size": engine.model.vocab_size,
         "context_length": engine.context_length,
@@ -54,5 +56,7 @@ def _publish(store: Store, name: str, engine: Engine, tokenizer: bytes | None, a
         "anatomy": anatomy,
     }
     insert = upsert(store.db.engine.dialect, Model).values(name=name, **facts)
+    if not samples:  # It has no KV cache, so the limit that a sampler has stated stands.
+        del facts["context_length"]
     with store.db.write() as session:
         session.execute(insert.on_conflict_do_update(index_elements=[Model.name], set_=facts))

@@ -29,6 +29,8 @@ class Hardware:
     item_bytes: int
     """Of the base model's dtype."""
     memory_bytes: int
+    started: bool = False
+    """A GPU's context exists, and `memory_bytes` is what is free beside it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Estimate:
 def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
     item, (pass_tokens, logit_rows) = hardware.item_bytes, default_rows(hardware.gpu)
     trains, samples = work.runs > 0 and work.role != "sample", work.role != "train"
-    runtime, read = GPU_RUNTIME if hardware.gpu else CPU_RUNTIME, model.parameters * item
+    runtime, read = GPU_RUNTIME * (not hardware.started) if hardware.gpu else CPU_RUNTIME, model.parameters * item
     packs = not hardware.gpu and item == 4
     copies = (work.runs * STATE_COPIES + STEP_COPIES + work.runs * samples) if trains else work.runs * SAMPLER_COPIES
     parts = (work.runs * (trains + samples) + trains) * (model.ranks > 1)
@@ -87,7 +89,7 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
         # A layer's worth more, for the gradients of the one that is being gone through.
         activations=max(work.context, pass_tokens) * (model.kept_per_token + per_layer) * item * trains,
         least_activations=work.context * (model.layers * model.hidden + 2 * per_layer) * item * trains,
-        loading=runtime + read + model.largest * item * (not hardware.gpu),
+        loading=runtime + read,
     )
 
 

@@ -18,8 +18,6 @@ class Footprint:
     parameters: int
     packable: int
     """Those of the parameters that a CPU keeps in bfloat16, if they were published so."""
-    largest: int
-    """The most parameters of one weight."""
     layers: int
     hidden: int
     vocabulary: int
@@ -53,7 +51,6 @@ class Footprint:
             ranks=ranks,
             parameters=sum(counts.values()),
             packable=dense if config.dtype == torch.bfloat16 else 0,
-            largest=max(counts.values()),
             layers=layers,
             hidden=hidden,
             vocabulary=table_rows(outline.get_output_embeddings()),

@@ -29,7 +29,8 @@ def make_plan(model: str, gpu: str, dtype: str | None, ranks: int | None, work: 
     if fewest:
         spare = min(fewest.activations, room - fewest.least + fewest.least_activations)
         flags = [f"--ranks={fewest.ranks}", f"--dtype={dtype}", f"--resident-runs={work.runs}"]
-        flags += [f"--kv-cache-tokens={max(work.context, work.kv_cache_tokens * (work.role != 'train'))}"]
+        flags += [f"--role={work.role}"] if work.role != "both" else []
+        flags += [f"--kv-cache-tokens={max(work.context, work.kv_cache_tokens)}"] if work.role != "train" else []
         flags += [f"--activation-mib={-(-spare >> 20)}"] if spare else []
     return {
         "model": model,

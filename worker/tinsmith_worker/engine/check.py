@@ -48,7 +48,12 @@ def adapt_and_check(stock: Any, wanted_pieces: Collection[str] = (), shards: Sha
 
     With `shards`, all ranks must call this together.
     """
-    probe = _Probe(stock)
+    try:
+        probe = _Probe(stock)
+    except RuntimeError as error:
+        if shards is None:
+            raise
+        raise EngineError(f"{type(stock).__name__} does not run on several ranks: {error}") from error
     model = AdaptedModel(stock, shards)
     backend, reason, kv_bytes = _checked_backend(model, probe)
     pieces = Pieces(model, backend, probe, wanted_pieces)

@@ -22,6 +22,10 @@ class EngineConfig:
     """A training pass that would keep more than this recomputes some of its layers instead."""
     logit_rows: int | None = None
     """Rows of `[rows, vocab]` logits that exist at a time."""
+    samples: bool = True
+    """If False it has no KV cache to speak of, and that does not limit its context."""
+    local_ranks: int = 1
+    """How many share this host's memory."""
 
     def pick_device(self) -> torch.device:
         return torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -50,11 +54,14 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int)
     device = config.pick_device()
     gpu = device.type == "cuda"
     # On a CPU total memory counts, not free memory: a restarted worker must cut passes as its predecessor did.
-    spare = free_device_memory(device) if gpu else max(total_memory(device) - weight_bytes, 1 << 30)
+    spare = (
+        free_device_memory(device) if gpu else max(total_memory(device) // config.local_ranks - weight_bytes, 1 << 30)
+    )
     kv_bytes, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
+    kv_tokens = config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20)
     return Budgets(
         pass_tokens=config.pass_tokens or pass_tokens,
-        kv_cache_tokens=config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20),
+        kv_cache_tokens=kv_tokens if config.samples else 2,
         max_sequences=config.max_sequences or (256 if gpu else 128),
         activation_bytes=config.activation_bytes or (spare // 3 if gpu else min(spare // 6, 2 << 30)),
         logit_rows=config.logit_rows or logit_rows,
@@ -70,6 +77,14 @@ def default_rows(gpu: bool) -> tuple[int, int]:
 def free_device_memory(device: torch.device) -> int:
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def usable_memory(device: torch.device) -> int:
+    """The most that new tensors could take now."""
+    if device.type != "cuda":
+        return total_memory(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def total_memory(device: torch.device) -> int:

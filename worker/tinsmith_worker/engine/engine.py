@@ -54,8 +54,9 @@ class Engine:
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
         self.budgets = choose_budgets(config, self.model.weight_bytes, checked.kv_token_bytes)
-        # Any one sequence must fit the cache, or preemption could not make room for it.
-        self.context_length = min(self.model.context_length, self.budgets.kv_cache_tokens)
+        self.context_length = self.model.context_length
+        if config.samples:  # Any one sequence must fit the cache, or preemption could not make room for it.
+            self.context_length = min(self.context_length, self.budgets.kv_cache_tokens)
         eos = self.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())
         self._trainer = Trainer(checked, self.budgets)
         self._sampler = Sampler(checked, self.budgets, eos, self._decode)

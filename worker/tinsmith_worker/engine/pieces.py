@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Protocol
 
 from .backends import Backend
 from .errors import EngineError
 from .model import AdaptedModel
 from .optimizer import AdamUpdate, plain_update
+from .sharded.shards import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,30 @@ class Probe(Protocol):
     def check_decoding(self, backend: Backend) -> int: ...
 
 
+class _Vetoed(EngineError):
+    pass
+
+
+@dataclass
+class _Together:
+    """A probe for one of several ranks. A rank whose own checks fail never gets to its exchanges, so all vote first."""
+
+    probe: Probe
+    shards: Shards | None
+
+    def vote(self, fine: bool) -> None:
+        if self.shards and not self.shards.all_agree(fine) and fine:
+            raise _Vetoed("it failed on another rank")
+
+    def check_packing(self, model: AdaptedModel, backend: Backend) -> None:
+        self.vote(True)
+        self.probe.check_packing(model, backend)
+
+    def check_decoding(self, backend: Backend) -> int:
+        self.vote(True)
+        return self.probe.check_decoding(backend)
+
+
 class Pieces:
     def __init__(self, model: AdaptedModel, backend: Backend, probe: Probe, wanted: Collection[str]) -> None:
         if unknown := set(wanted) - set(PIECES):
@@ -47,13 +73,18 @@ class Pieces:
         self.inactive: dict[str, str] = {}
         """Why each wanted piece that is not in use gave way to its twin."""
         self._undo: dict[str, ExitStack] = {}
+        together = _Together(probe, model.shards)
         for name in (name for name in PIECES if name in wanted):
             undo = self._undo[name] = ExitStack()
             try:
                 from .cuda.install import Installer  # Imports Triton, which may be missing.
 
-                getattr(Installer(self, model, backend, probe, undo), name)()
+                getattr(Installer(self, model, backend, together, undo), name)()
+                together.vote(True)
+            except _Vetoed as error:
+                self.drop(name, error)
             except Exception as error:  # A compiler, a driver or model code can fail in any way.
+                together.vote(False)
                 self.drop(name, error)
 
     @property

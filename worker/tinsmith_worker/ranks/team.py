@@ -32,14 +32,14 @@ IDLE = timedelta(days=36_500)
 class Team:
     """Of one rank or more."""
 
-    def __init__(self, place: Place, settings: EngineSettings) -> None:
-        self.place, self._settings = place, settings
+    def __init__(self, place: Place, settings: EngineSettings, samples: bool = True) -> None:
+        self.place, self._settings, self.samples = place, settings, samples
         self._parted: threading.Event | None = None
 
     def prepare(self, model: str) -> tuple[EngineConfig, Group | None]:
         """Raises if the model cannot fit, and else waits for the other ranks."""
         config = self._config()
-        require_fit(model, config, self.place.ranks, self.place.local_ranks)
+        require_fit(model, config, self.place.ranks)
         return config, self._connect(config.pick_device()) if self.place.ranks > 1 else None
 
     def _config(self) -> EngineConfig:
@@ -48,6 +48,7 @@ class Team:
         config = EngineConfig(
             given.device, given.dtype, given.pass_tokens, given.kv_cache_tokens, activation_bytes=mib and mib << 20
         )
+        config = replace(config, samples=self.samples, local_ranks=self.place.local_ranks)
         if (first := config.pick_device()).type != "cuda":
             return config
         start, ranks, count = first.index or 0, self.place.local_ranks, torch.cuda.device_count()

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 from ..adapter import Site
 from ..errors import EngineError
 from ..experts import is_expert_stack
+from ..lean import has_forward_of
 from ..sites import decoder_modules, is_site, part_of
 
 
@@ -73,8 +75,8 @@ def _by_plan(name: str, block: nn.Module, plan: dict[str, str], ranks: int) -> d
     if part_of(name) == "attn":
         head_size = getattr(block, "head_dim", None)
         fits = isinstance(head_size, int) and all(cut.size % (ranks * head_size) == 0 for cut in cuts.values())
-    else:
-        fits = all(cut.share(ranks - 1, ranks) for cut in cuts.values())
+    else:  # Gemma 3n's plan cuts an MLP that takes a mean across its width, so only a known one is trusted.
+        fits = has_forward_of(block, LlamaMLP) and all(cut.share(ranks - 1, ranks) for cut in cuts.values())
     return cuts if fits else {}
 
 

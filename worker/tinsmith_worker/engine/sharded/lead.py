@@ -14,6 +14,7 @@ from torch import Tensor
 from ..adapter import Adapter
 from ..cached_attention import KvCache, Span
 from ..check import CheckedModel
+from ..config import usable_memory
 from ..pressure import DeviceLost
 from ..routes import Route
 from ..tree import Forest
@@ -30,6 +31,7 @@ class LeadBackend:
         assert checked.model.shards is not None
         self._model, self._own, self._group = checked.model, checked.backend, group
         self._rank, self.shares = Rank(checked, checked.model.shards), checked.backend.shares
+        self._token_bytes = checked.activation_token_bytes
         self._names: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._numbers, self._unused = itertools.count(), deque[int]()
 
@@ -39,6 +41,7 @@ class LeadBackend:
                 if route.gradient is not None:
                     route.gradient.flat.add_(self._order("collect", gradient=self._name(route.gradient)))
 
+        self._require_room(len(forest.tokens))
         sequences = [forest.tokens[path] for paths in forest.paths for path in paths]
         about = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
         return self._differentiable("encode", sequences, None, collect, routes=self._routes(routes), **about)
@@ -60,6 +63,14 @@ class LeadBackend:
 
     def describe_tables(self) -> dict[str, Any]:
         return cast(dict[str, Any], self._order("tables"))
+
+    def _require_room(self, tokens: int) -> None:
+        """Before the order, this is a shortage that the trainer can cope with. After it, it would end all ranks."""
+        layers = self._model.config.num_hidden_layers
+        kept = layers * (1 - self._model.recompute) if torch.is_grad_enabled() else 0
+        inputs = layers * self._model.config.hidden_size * self._model.dtype.itemsize * torch.is_grad_enabled()
+        if tokens * ((kept + 2) * self._token_bytes / layers + inputs) > usable_memory(self._model.device):
+            raise torch.OutOfMemoryError(f"a pass of {tokens} tokens would run out of memory")
 
     def _differentiable(
         self, kind: str, arrays: Sequence[np.ndarray], x: Tensor | None, then: Callable[[], None], **about: Any

@@ -64,6 +64,10 @@ class Shards:
             if cut.gathered:
                 module.register_forward_hook(lambda _, __, y: self._gather(y, cut.size))
 
+    def all_agree(self, fine: bool) -> bool:
+        vote = torch.tensor([float(fine)], device=self.mesh.device_type)
+        return bool(self._gather(vote, self.ranks).all())
+
     def whole(self, site: Site) -> Site:
         return cut.with_size(site, cut.size) if (cut := self.cuts.get(site.name)) else site
 
