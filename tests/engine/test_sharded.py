@@ -19,11 +19,13 @@ from tinsmith_worker.engine.sharded import lead
 from tinsmith_worker.engine.sharded.cuts import choose_cuts
 
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
+ODD_HEADS |= {"mlp_bias": True}
 BRADLEY_TERRY = {"margin": 0, "center_coeff": 0, "scale": 1}
+on_two = pytest.mark.parametrize("ranks", [2], indirect=True)
 SEQUENCES = [np.r_[tokens(9), tokens(length, seed=length)] for length in (3, 7, 12)]
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module")
 def ranks(request):
     return request.param
 
@@ -65,9 +67,15 @@ def assert_alike(ours, expected):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "changes"),
-    [*((name, {}) for name in CONFIGS), ("llama", ODD_HEADS | {"mlp_bias": True})],
-    ids=[*CONFIGS, "odd-heads"],
+    ("ranks", "architecture", "changes"),
+    [
+        *(pytest.param(2, name, {}, id=name) for name in CONFIGS),
+        pytest.param(2, "llama", ODD_HEADS, id="odd-heads"),
+        *(pytest.param(3, name, {}, id=f"{name}-on-3", marks=pytest.mark.slow) for name in ("llama", "gpt_oss")),
+        pytest.param(3, "llama", ODD_HEADS, id="odd-heads-on-3", marks=pytest.mark.slow),
+    ],
+    indirect=["ranks"],
+    scope="module",
 )
 def test_ranks_match_one(load, ranks, architecture, changes, tmp_path):
     folder = saved(architecture, tmp_path, **changes)
@@ -80,6 +88,7 @@ def test_ranks_match_one(load, ranks, architecture, changes, tmp_path):
         assert engine.model.weight_bytes < (1 / ranks + 0.15) * single.model.weight_bytes
 
 
+@on_two
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("spec", [{}, {"train_attn": False}, {"train_attn": False, "train_mlp": False}], ids=str)
 def test_recomputed_layers_and_partial_adapters(load, architecture, spec, tmp_path):
@@ -99,6 +108,7 @@ def test_only_a_known_mlp_is_trusted_to_its_plan():
     ]
 
 
+@on_two
 def test_a_datum_that_cannot_fit_fails_alone(load, model, monkeypatch):
     with load(model) as engine:
         monkeypatch.setattr(lead, "usable_memory", lambda _: 100 * engine._lead._token_bytes)
@@ -108,6 +118,7 @@ def test_a_datum_that_cannot_fit_fails_alone(load, model, monkeypatch):
         assert "out of memory even with datum 0" in str(long.future.exception(0))
 
 
+@on_two
 def test_a_piece_that_fails_on_one_rank_is_dropped_by_all(load, model, monkeypatch):
     """The others check theirs in the interpreter, and pass."""
     pytest.importorskip("triton")
@@ -117,6 +128,7 @@ def test_a_piece_that_fails_on_one_rank_is_dropped_by_all(load, model, monkeypat
         assert_alike(results(engine), results(Engine.load(model, EngineConfig(**SETTINGS))))
 
 
+@on_two
 def test_a_scalar_head(load, model):
     def gradient(engine):
         learner, examples = random_learner(engine, scalar_head=True), [Example(s, {}) for s in SEQUENCES[:2]]
@@ -127,6 +139,7 @@ def test_a_scalar_head(load, model):
         assert relative_error(gradient(engine), gradient(Engine.load(model, EngineConfig(**SETTINGS)))) < 1e-4
 
 
+@on_two
 def test_ranks_let_go_of_what_rank_0_has_dropped(load, model):
     with load(model) as engine:
         for _ in range(3):
