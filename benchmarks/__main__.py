@@ -31,8 +31,8 @@ def main(
 ) -> None:
     """Time the named workloads, or else those of `speed`. Run nothing else meanwhile: they use every core.
 
-    `all` is `speed` and `growth`. The group `cluster` needs PostgreSQL, Redis and SeaweedFS on PATH, as do `sampler-pool`
-    and `control-plane`. `dashboard` needs Chromium.
+    `all` is `speed` and `growth`. The group `cluster`, `sampler-pool` and `control-plane` need PostgreSQL, Redis and
+    SeaweedFS on PATH, and `dashboard` needs Chromium.
     """
     transformers.logging.disable_progress_bar()
     chosen = dict.fromkeys(each for name in names or ["speed"] for each in GROUPS.get(name, [name]))
