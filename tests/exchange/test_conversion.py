@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.adapters import gap, load, save_peft_adapter, stock_logprobs, with_adapter
-from tests.support.engines import random_learner, run, sft_job, tiny_engine
+from tests.support.engines import decode_state, encode_state, random_learner, run, sft_job, tiny_engine
 from tests.support.models import save_tiny_model, tiny_model
 from tests.support.services import PROBE
 from tinsmith._merge import merge_adapter
@@ -18,7 +18,6 @@ from tinsmith_service.core.exchange.to_peft import CONFIG, WEIGHTS, adapter_conf
 from tinsmith_store.tables import Model
 from tinsmith_worker.anatomy import describe_anatomy
 from tinsmith_worker.engine import Learner
-from tinsmith_worker.engine.state_format import decode_state, encode_state
 
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 STOCK_OPTIONS = {

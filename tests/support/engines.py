@@ -1,5 +1,7 @@
 """Short ways to drive the engine as a library."""
 
+import io
+
 import numpy as np
 import torch
 
@@ -17,6 +19,7 @@ from tinsmith_worker.engine import (
     TrainJob,
     TrainState,
 )
+from tinsmith_worker.engine.state_format import read_state, stream_state
 
 
 def tiny_engine(architecture="llama", **settings):
@@ -92,3 +95,11 @@ def count_passes(engine):
     passes = []
     engine.model.stock.get_input_embeddings().register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
     return passes
+
+
+def encode_state(state, notes):
+    return b"".join(stream_state(state, notes))
+
+
+def decode_state(data, sites, device, weights_only=False):
+    return read_state(io.BytesIO(data), sites, device, weights_only)

@@ -78,16 +78,6 @@ def read_state(
     return TrainState(adapter, read("gradient"), read("exp_avg"), read("exp_avg_sq"), about["step"]), about["notes"]
 
 
-def encode_state(state: TrainState, notes: Mapping[str, str]) -> bytes:
-    return b"".join(stream_state(state, notes))
-
-
-def decode_state(
-    data: bytes, sites: Sequence[Site], device: torch.device, weights_only: bool = False
-) -> tuple[TrainState, dict[str, str]]:
-    return read_state(io.BytesIO(data), sites, device, weights_only)
-
-
 def _read_flat(file: io.BufferedIOBase, base: int, stored: Mapping[str, Any], layout: Layout) -> Tensor:
     shapes = {name: tuple(entry["shape"]) for name, entry in stored.items()}
     for name in sorted(shapes.keys() | layout.shapes.keys()):
