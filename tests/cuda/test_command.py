@@ -24,6 +24,7 @@ runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_toy_run_checks_parity_and_measures_both_sides(tmp_path):
     command = [sys.executable, "-c", RUN, "--toy", "--json", tmp_path / "new" / "gpu.json"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "PYTHONPATH": ""}

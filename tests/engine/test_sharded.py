@@ -69,7 +69,7 @@ def assert_alike(ours, expected):
 @pytest.mark.parametrize(
     ("ranks", "architecture", "changes"),
     [
-        *(pytest.param(2, name, {}, id=name) for name in CONFIGS),
+        *(pytest.param(2, name, {}, id=name, marks=[] if "qwen3" in name else pytest.mark.slow) for name in CONFIGS),
         pytest.param(2, "llama", ODD_HEADS, id="odd-heads"),
         *(pytest.param(3, name, {}, id=f"{name}-on-3", marks=pytest.mark.slow) for name in ("llama", "gpt_oss")),
         pytest.param(3, "llama", ODD_HEADS, id="odd-heads-on-3", marks=pytest.mark.slow),
@@ -89,6 +89,7 @@ def test_ranks_match_one(load, ranks, architecture, changes, tmp_path):
 
 
 @on_two
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("spec", [{}, {"train_attn": False}, {"train_attn": False, "train_mlp": False}], ids=str)
 def test_recomputed_layers_and_partial_adapters(load, architecture, spec, tmp_path):

@@ -25,6 +25,14 @@ from tinsmith_store.tables import Operation, Run, Sampler
 SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 
+@pytest.fixture(
+    scope="module",
+    params=["embedded", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "sharded"))],
+)
+def mode(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def deploy(mode, model, request, tmp_path_factory):
     def deploy(*options, **more):
