@@ -2,11 +2,13 @@
 
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.support.clusters import Cluster
+from tests.support.deployment import Deployment
 from tests.support.services import ADAM, Service, batch, close, probe, probe_sampler, train, wait_for
 from tinsmith.errors import TinsmithError
 from tinsmith_service.local.program import Program, free_port
@@ -54,6 +56,18 @@ def test_killing_a_rank_ends_the_other_and_loses_no_step(sharded, model, victim)
         assert not psutil.wait_procs(ranks, 60)[1]
         assert last.result().metrics["step:max"] == 12
         assert close(probe(trainer), expected) and close(probe_sampler(sampler), before)
+
+
+def test_a_frozen_rank_does_not_outlive_its_worker(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Deployment, "warm_start", None)  # So that it is rank 0's own child.
+    with Service(model, tmp_path, "--ranks=2") as service:
+        (frozen := second_rank(service)).suspend()
+        try:
+            service.kill_worker()
+            wait_for(lambda: not frozen.is_running(), 10)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                frozen.kill()
 
 
 def test_ranks_listen_on_loopback_alone(sharded):

@@ -1,7 +1,9 @@
 """A rank that rank 0 has started: `python -m tinsmith_worker.ranks SETTINGS_JSON`."""
 
+import ctypes
 import json
 import os
+import signal
 import sys
 import threading
 from typing import Any
@@ -12,8 +14,12 @@ from tinsmith_store.settings import EngineSettings
 from .follower import follow
 from .place import Place
 
+PR_SET_PDEATHSIG = 1
+
 
 def main(model: str, engine: dict[str, Any], rank: int, port: int) -> None:
+    if sys.platform == "linux":  # A frozen rank cannot end itself, and would keep its device from its successor.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
     threading.Thread(target=_end_with_input, name="rank", daemon=True).start()
     follow(model, EngineSettings(**engine), Place(rank, engine["ranks"], rank, engine["ranks"], port))
 
