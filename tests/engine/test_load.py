@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.engines import random_learner, run, sample_job, sft_job, tiny_engine, tokens
+from tests.support.engines import (
+    decode_state,
+    encode_state,
+    random_learner,
+    run,
+    sample_job,
+    sft_job,
+    tiny_engine,
+    tokens,
+)
 from tests.support.models import save_tiny_model, tiny_model
 from tests.support.oracle import relative_error
 from tinsmith_worker.engine import AdamSettings, Engine, EngineConfig, EngineError, state_format
@@ -106,8 +115,8 @@ def test_a_state_comes_back_bit_for_bit():
     run(engine, sft_job(learner, [tokens(9)]))
     learner.state, _ = adamw_step(learner.state, AdamSettings(1e-3))
     run(engine, sft_job(learner, [tokens(9)]))
-    data = state_format.encode_state(learner.state, {"note": "kept"})
-    state, notes = state_format.decode_state(data, engine.model.sites, engine.model.device)
+    data = encode_state(learner.state, {"note": "kept"})
+    state, notes = decode_state(data, engine.model.sites, engine.model.device)
     assert (state.step, state.adapter.layout.spec, notes) == (1, learner.state.adapter.layout.spec, {"note": "kept"})
     assert torch.equal(state.adapter.flat, learner.state.adapter.flat)
     for name in ("gradient", "exp_avg", "exp_avg_sq"):
@@ -118,9 +127,9 @@ def test_a_state_from_another_model_or_a_later_release_is_refused(monkeypatch):
     llama, gpt2 = tiny_engine("llama"), tiny_engine("gpt2")
     state = random_learner(llama).state
     with pytest.raises(EngineError, match="made for another model"):
-        state_format.decode_state(state_format.encode_state(state, {}), gpt2.model.sites, gpt2.model.device)
+        decode_state(encode_state(state, {}), gpt2.model.sites, gpt2.model.device)
     with monkeypatch.context() as patch:
         patch.setattr(state_format, "FORMAT", 99)
-        data = state_format.encode_state(state, {})
+        data = encode_state(state, {})
     with pytest.raises(EngineError, match="format 99"):
-        state_format.decode_state(data, llama.model.sites, llama.model.device)
+        decode_state(data, llama.model.sites, llama.model.device)
