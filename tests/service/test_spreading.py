@@ -14,7 +14,7 @@ WORKERS = ["a", "b", "c", "d"]
 
 
 def order(prompt, new_tokens=32, run="run", version=1):
-    return SampleOrder("m", "t", f"{run}:v{version}", run, None, prompt, new_tokens, b"")
+    return SampleOrder("m", "t", f"{run}:v{version}", run, None, prompt, len(prompt) + new_tokens, b"")
 
 
 @pytest.fixture

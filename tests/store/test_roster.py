@@ -110,7 +110,7 @@ def test_a_sample_fails_only_for_deaths_that_it_caused(store, ends, alone, fails
             roster.leave(store.db, worker) if end == "drained" else die(store, worker)
             raise WorkerLostError(worker, "ticket")
 
-    outcome = asyncio.run(dispatch(store.db, Mortal(), SampleOrder("m", "t", "r:v1", "r", None, np.arange(3), 1, b"")))
+    outcome = asyncio.run(dispatch(store.db, Mortal(), SampleOrder("m", "t", "r:v1", "r", None, np.arange(3), 4, b"")))
     assert (tries, "died 3 times" in outcome.error.message) == (alone, fails)
 
 

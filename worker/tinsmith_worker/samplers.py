@@ -87,12 +87,12 @@ class Samplers:
         return adapter
 
     def _blob(self, version: str) -> str | None:
-        run_id, position = parse_weight_version(version)
-        # A checkpoint has no sampler until someone opens it.
-        saved = select(Checkpoint.blob).where(Checkpoint.run_id == run_id, Checkpoint.position == position)
         with self._store.db.read() as session:
             if row := session.get(Sampler, version):
                 return row.blob
+            # A checkpoint has no sampler until someone opens it.
+            run_id, position = parse_weight_version(version)
+            saved = select(Checkpoint.blob).where(Checkpoint.run_id == run_id, Checkpoint.position == position)
             if blob := session.scalar(saved):
                 return blob
         raise NotFoundError(f"sampler {version} was closed, or its run could not be restored to rebuild it")

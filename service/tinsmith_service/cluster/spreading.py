@@ -29,7 +29,7 @@ class Spreader:
         prompt = order.tenant_id, order.sampler_id, zlib.crc32(order.prompt.data)
         twin = next((id_ for id_ in worker_ids if (prompt, id_) in self._open), None)
         worker_id = twin or self._least_busy(order, worker_ids)
-        tokens = order.new_tokens + (0 if twin else len(order.prompt))
+        tokens = order.most_tokens - (len(order.prompt) if twin else 0)
         self._tokens[worker_id] += tokens
         self._open[prompt, worker_id] += 1
         try:

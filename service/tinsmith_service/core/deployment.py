@@ -25,15 +25,11 @@ class SampleOrder:
     worker_id: str | None
     """Where that run is placed, and so where its weights are at hand."""
     prompt: np.ndarray
-    new_tokens: int
-    """The most that it can draw."""
+    most_tokens: int
+    """Its prompt and all that it can draw, as quotas count it."""
     body: bytes
     alone: bool = False
     on_progress: OnProgress | None = None
-
-    @property
-    def most_tokens(self) -> int:
-        return len(self.prompt) + self.new_tokens
 
     def message(self, ticket: str) -> messages.StartSample:
         has_adapter, streamed = self.run_id is not None, self.on_progress is not None

@@ -164,7 +164,7 @@ def _verdict(
         run_id=source.run_id,
         worker_id=source.worker_id,
         prompt=prompt,
-        new_tokens=request.num_samples * request.params.max_tokens,
+        most_tokens=_most_tokens(request),
         body=request.SerializeToString(),
     )
     account = Account(caller.tenant_id, caller.key_id, model)
