@@ -1,22 +1,25 @@
 """An engine on several gloo ranks against the same engine on one."""
 
 import gc
+import json
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 from tests.support.engines import random_learner, run, sample_job, sft_job, tokens
-from tests.support.models import CONFIGS, tiny_model
+from tests.support.models import CONFIGS, DECODER, tiny_model
 from tests.support.oracle import relative_error
 from tests.support.ranks import SETTINGS, gloo_ranks
 from tinsmith_worker.anatomy import describe_anatomy
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, Example, TrainJob
 from tinsmith_worker.engine.loading import outline_model
-from tinsmith_worker.engine.sharded import lead
 from tinsmith_worker.engine.sharded.cuts import choose_cuts
+from tinsmith_worker.engine.vocabulary import Projection
 
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
 ODD_HEADS |= {"mlp_bias": True}
@@ -99,6 +102,36 @@ def test_recomputed_layers_and_partial_adapters(load, architecture, spec, tmp_pa
         assert engine.model.recompute > 0.9
 
 
+def fused(folder):
+    """Its files have gate and up in one tensor, which transformers splits."""
+    config = hf.AutoConfig.for_model("hrm_text", **DECODER | {"num_key_value_heads": 4})
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    assert any("gate_up_proj" in name for name in load_file(folder / "model.safetensors"))
+
+
+def quantized(folder):
+    """As gpt-oss is published: experts of 4 bits, which transformers unpacks."""
+    tiny_model("gpt_oss", intermediate_size=64).save_pretrained(folder)
+    weights = load_file(file := folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 123, dtype=torch.uint8)
+    save_file(weights, file, {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "dequantize": True}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@on_two
+@pytest.mark.parametrize("save", [fused, quantized])
+def test_weights_that_are_converted_as_they_load(load, save, tmp_path):
+    torch.manual_seed(0)
+    save(tmp_path)
+    with load(str(tmp_path)) as engine:
+        assert_alike(results(engine), results(Engine.load(str(tmp_path), EngineConfig(**SETTINGS))))
+
+
 def test_only_a_known_mlp_is_trusted_to_its_plan():
     sizes = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]}
     with torch.device("meta"):
@@ -112,11 +145,37 @@ def test_only_a_known_mlp_is_trusted_to_its_plan():
 @on_two
 def test_a_datum_that_cannot_fit_fails_alone(load, model, monkeypatch):
     with load(model) as engine:
-        monkeypatch.setattr(lead, "usable_memory", lambda _: 100 * engine._lead._token_bytes)
+        monkeypatch.setattr(engine._lead, "_usable_memory", lambda: 100 * engine._lead._token_bytes)
         long, short = (sft_job(random_learner(engine, tenant=str(n)), [tokens(n)]) for n in (200, 10))
         engine.submit(long)
         assert len(run(engine, short).logprobs[0]) == 9
         assert "out of memory even with datum 0" in str(long.future.exception(0))
+
+
+@on_two
+def test_sampling_that_cannot_fit_goes_on_in_smaller_passes(load, model, monkeypatch):
+    with load(model) as engine:
+        expected = run(engine, sample_job(tokens(200), temperature=0)).completions[0].tokens
+        monkeypatch.setattr(engine._lead, "_usable_memory", lambda: 60 * engine._lead._token_bytes)
+        job = sample_job(tokens(200), 1, None, "another", temperature=0)
+        assert list(run(engine, job).completions[0].tokens) == list(expected)
+        assert engine._sampler.scheduler.budgets.pass_tokens < 100
+
+
+@on_two
+def test_a_failed_pass_leaves_its_room_to_the_next(load, model, monkeypatch):
+    with load(model) as engine:
+        held = engine._lead._rank._held
+        monkeypatch.setattr(engine._lead, "_usable_memory", lambda: 0 if dead & held.keys() else 1 << 40)
+        dead = set()
+        with mock.patch.object(Projection, "_read", side_effect=ValueError("on rank 0 alone")):
+            engine.submit(failed := sft_job(learner := random_learner(engine), [tokens(20)]))
+            engine.drain()
+        assert failed.future.exception(0)
+        dead = {name for name, thing in held.items() if isinstance(thing, tuple)}
+        del failed
+        gc.collect()
+        assert dead and len(run(engine, sft_job(learner, [tokens(20)])).logprobs[0]) == 19
 
 
 @on_two

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+LEAST_SPARE_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -54,9 +56,7 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int)
     device = config.pick_device()
     gpu = device.type == "cuda"
     # On a CPU total memory counts, not free memory: a restarted worker must cut passes as its predecessor did.
-    spare = (
-        free_device_memory(device) if gpu else max(total_memory(device) // config.local_ranks - weight_bytes, 1 << 30)
-    )
+    spare = free_device_memory(device) if gpu else usable_memory(config, weight_bytes)
     kv_bytes, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
     kv_tokens = config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20)
     return Budgets(
@@ -79,10 +79,10 @@ def free_device_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def usable_memory(device: torch.device) -> int:
-    """The most that new tensors could take now."""
-    if device.type != "cuda":
-        return total_memory(device)
+def usable_memory(config: EngineConfig, weight_bytes: int) -> int:
+    """The most that a rank's new tensors could take now."""
+    if (device := config.pick_device()).type != "cuda":
+        return max(total_memory(device) // config.local_ranks - weight_bytes, LEAST_SPARE_BYTES)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 

@@ -46,7 +46,7 @@ class Engine:
         """
         config = config or EngineConfig()
         checked = _checked(model, pieces, part and part[1])
-        self._lead = part and LeadBackend(checked, part[0])
+        self._lead = part and LeadBackend(checked, part[0], config)
         if self._lead:
             checked = replace(checked, backend=self._lead)
         self.sites = checked.model.whole_sites

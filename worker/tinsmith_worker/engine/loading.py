@@ -1,11 +1,13 @@
 """Reads a model and its tokenizer from the Hugging Face hub or a folder, without remote code or pickles."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, modeling_utils
 
 from .config import EngineConfig
@@ -14,7 +16,7 @@ from .sharded.shards import Shards
 
 
 def load_model(name: str, config: EngineConfig, shards: Shards | None = None) -> Any:
-    """With `shards`, only this rank's part of each weight is read."""
+    """With `shards`, only this rank's part of each weight is kept."""
     options = {"dtype": config.pick_dtype(), "attn_implementation": "eager", "use_safetensors": True}
     with _found(name), _without_mapping():
         if shards is None:
@@ -41,7 +43,9 @@ def _load_part(name: str, shards: Shards, options: dict[str, Any]) -> Any:
         shards.place(model)
 
     placing: Any = type(stock.__name__, (stock,), {"post_init": post_init, "__module__": stock.__module__})
-    model = placing.from_pretrained(name, config=outline.config, **options)
+    hook: Any = shards.distribute  # torch documents that a hook may return a replacement, but does not type it.
+    with _one_weight_at_a_time(), register_module_parameter_registration_hook(hook):
+        model = placing.from_pretrained(name, config=outline.config, **options)
     model.__class__ = stock
     shards.take_over(model)
     return model
@@ -55,6 +59,17 @@ def _found(name: str) -> Iterator[None]:
         if Path(name).is_dir():
             raise
         raise EngineError(f"there is no such folder, and loading it from the hub failed: {error}") from error
+
+
+@contextmanager
+def _one_weight_at_a_time() -> Iterator[None]:
+    """By default, threads read ahead without bound."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    before, os.environ[name] = os.environ.get(name, "0"), "1"
+    try:
+        yield
+    finally:
+        os.environ[name] = before
 
 
 @contextmanager

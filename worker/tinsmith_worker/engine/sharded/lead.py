@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -14,12 +15,15 @@ from torch import Tensor
 from ..adapter import Adapter
 from ..cached_attention import KvCache, Span
 from ..check import CheckedModel
-from ..config import usable_memory
+from ..config import EngineConfig, usable_memory
 from ..pressure import DeviceLost
 from ..routes import Route
 from ..tree import Forest
 from .orders import Group, Order
 from .rank import Rank
+
+GATHER_COPIES = 2
+"""Of logits: the parts as they arrive, and the whole."""
 
 
 class _Token:
@@ -27,11 +31,12 @@ class _Token:
 
 
 class LeadBackend:
-    def __init__(self, checked: CheckedModel, group: Group) -> None:
+    def __init__(self, checked: CheckedModel, group: Group, config: EngineConfig) -> None:
         assert checked.model.shards is not None
         self._model, self._own, self._group = checked.model, checked.backend, group
         self._rank, self.shares = Rank(checked, checked.model.shards), checked.backend.shares
         self._token_bytes = checked.activation_token_bytes
+        self._usable_memory = partial(usable_memory, config, checked.model.weight_bytes)
         self._names: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._numbers, self._unused = itertools.count(), deque[int]()
 
@@ -39,16 +44,19 @@ class LeadBackend:
         def collect() -> None:
             for route in routes:
                 if route.gradient is not None:
+                    self._require_room(route.gradient.flat.nbytes)
                     route.gradient.flat.add_(self._order("collect", gradient=self._name(route.gradient)))
 
-        self._require_room(len(forest.tokens))
+        self._require_room(self._pass_bytes(len(forest.tokens)))
         sequences = [forest.tokens[path] for paths in forest.paths for path in paths]
         about = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
         return self._differentiable("encode", sequences, None, collect, routes=self._routes(routes), **about)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         named = [(int(span.start), int(span.wanted), self._adapter(span.adapter), self._memo(span)) for span in spans]
-        arrays = [array for span in spans for array in (span.tokens, span.slots)]
+        self._require_room(self._pass_bytes(sum(span.rows for span in spans)))
+        # The packed backend reads only a span's new tokens.
+        arrays = [array for span in spans for array in (span.tokens[span.start * self.shares :], span.slots)]
         return cast(
             Tensor, self._order("extend", arrays, cache=self._name(cache), capacity=cache.capacity, spans=named)
         )
@@ -56,7 +64,9 @@ class LeadBackend:
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
         if not self.shares:  # The plain backend's features hold the logits already.
             return self._own.logits(features_RD, routes)
-        return self._differentiable("logits", (), features_RD, lambda: None, routes=self._routes(routes))
+        named = self._routes(routes)
+        self._require_room(GATHER_COPIES * len(features_RD) * self._model.vocab_size * torch.float32.itemsize)
+        return self._differentiable("logits", (), features_RD, lambda: None, routes=named)
 
     def hidden(self, features_RD: Tensor) -> Tensor:
         return self._own.hidden(features_RD)
@@ -64,13 +74,18 @@ class LeadBackend:
     def describe_tables(self) -> dict[str, Any]:
         return cast(dict[str, Any], self._order("tables"))
 
-    def _require_room(self, tokens: int) -> None:
-        """Before the order, this is a shortage that the trainer can cope with. After it, it would end all ranks."""
+    def _pass_bytes(self, tokens: int) -> float:
         layers = self._model.config.num_hidden_layers
         kept = layers * (1 - self._model.recompute) if torch.is_grad_enabled() else 0
         inputs = layers * self._model.config.hidden_size * self._model.dtype.itemsize * torch.is_grad_enabled()
-        if tokens * ((kept + 2) * self._token_bytes / layers + inputs) > usable_memory(self._model.device):
-            raise torch.OutOfMemoryError(f"a pass of {tokens} tokens would run out of memory")
+        return float(tokens * ((kept + 2) * self._token_bytes / layers + inputs))
+
+    def _require_room(self, needed: float) -> None:
+        """Before an order, this is a shortage that the engine can cope with. After it, it would end all ranks."""
+        if needed > self._usable_memory():
+            self._order("release")  # The ranks may still hold a pass that failed.
+            if needed > self._usable_memory():
+                raise torch.OutOfMemoryError(f"a further {needed:.0f} bytes would run out of memory")
 
     def _differentiable(
         self, kind: str, arrays: Sequence[np.ndarray], x: Tensor | None, then: Callable[[], None], **about: Any
@@ -109,6 +124,7 @@ class LeadBackend:
         if adapter is None:
             return None
         if adapter not in self._names:
+            self._require_room(adapter.flat.nbytes)
             self._order("adapter", (), adapter.flat, name=self._name(adapter), spec=asdict(adapter.layout.spec))
         return self._name(adapter)
 

@@ -18,7 +18,7 @@ class Order:
     about: dict[str, Any]
     """Anything that JSON can hold."""
     arrays: Sequence[np.ndarray] = ()
-    """Of whole numbers, each with one axis."""
+    """Of 32-bit numbers, each with one axis."""
     tensor: Tensor | None = None
     forget: list[int] = field(default_factory=list)
     """Names of things that ranks hold and no later order will mention."""
@@ -35,9 +35,9 @@ class Group:
         tensor = order.tensor
         form = None if tensor is None else [tensor.shape, str(tensor.dtype).removeprefix("torch.")]
         text = json.dumps([order.kind, order.about, order.forget, list(map(len, order.arrays)), form]).encode()
-        text += b" " * (-len(text) % 8)
-        frame = np.concatenate([np.frombuffer(text, np.int64), *order.arrays], dtype=np.int64)
-        dist.broadcast(torch.tensor([len(text) // 8, len(frame)]), 0, self.control)
+        text += b" " * (-len(text) % 4)
+        frame = np.concatenate([np.frombuffer(text, np.int32), *order.arrays], dtype=np.int32)
+        dist.broadcast(torch.tensor([len(text) // 4, len(frame)]), 0, self.control)
         dist.broadcast(torch.from_numpy(frame), 0, self.control)
         if tensor is not None:
             dist.broadcast(tensor.contiguous(), 0, self.mesh.get_group())
@@ -45,11 +45,11 @@ class Group:
     def receive(self, device: torch.device) -> Order:
         dist.broadcast(sizes := torch.empty(2, dtype=torch.int64), 0, self.control)
         text_size, size = sizes.tolist()
-        dist.broadcast(frame := torch.empty(size, dtype=torch.int64), 0, self.control)
+        dist.broadcast(frame := torch.empty(size, dtype=torch.int32), 0, self.control)
         kind, about, forget, lengths, form = json.loads(frame[:text_size].numpy().tobytes())
         tensor = None
         if form is not None:
             tensor = torch.empty(form[0], dtype=getattr(torch, form[1]), device=device)
             dist.broadcast(tensor, 0, self.mesh.get_group())
-        arrays = np.split(frame[text_size:].numpy(), np.cumsum(lengths, dtype=np.int64))[:-1]
+        arrays = np.split(frame[text_size:].long().numpy(), np.cumsum(lengths, dtype=np.int64))[:-1]
         return Order(kind, about, arrays, tensor, forget)

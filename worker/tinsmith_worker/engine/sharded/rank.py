@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -58,11 +59,11 @@ class Rank:
 
     @torch.inference_mode()
     def _extend(self, order: Order, cache: int, capacity: int, spans: list[Any]) -> Tensor:
-        held, arrays = self._held, order.arrays
-        own = [
-            Span(tokens, start, wanted, held.get(adapter), slots, {} if memo is None else held.setdefault(memo, {}))
-            for (start, wanted, adapter, memo), tokens, slots in zip(spans, arrays[::2], arrays[1::2], strict=True)
-        ]
+        held, arrays, own = self._held, order.arrays, []
+        for (start, wanted, adapter, memo), sent, slots in zip(spans, arrays[::2], arrays[1::2], strict=True):
+            tokens = np.concatenate([np.zeros(start * self._backend.shares, sent.dtype), sent])
+            kept = {} if memo is None else held.setdefault(memo, {})
+            own.append(Span(tokens, start, wanted, held.get(adapter), slots, kept))
         return self._backend.extend(own, held.setdefault(cache, KvCache(capacity)))
 
     def _logits(self, order: Order, graph: int | None, routes: list[Any]) -> Tensor:
@@ -85,6 +86,10 @@ class Rank:
         add_gradient(whole, part, self._shards)
         dist.reduce(whole.flat, 0, group=self._shards.mesh.get_group())
         return whole.flat
+
+    def _release(self, _: Order) -> None:
+        """It is sent for what it lets the ranks forget."""
+        self._shards.end_pass()
 
     def _tables(self, _: Order) -> dict[str, Any]:
         return describe_tables(self._model)

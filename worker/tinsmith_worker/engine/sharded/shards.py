@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..adapter import Site
 from ..cpu.panels import PanelEmbedding
+from ..errors import EngineError
 from .cuts import Cut, choose_cuts, parameter_axes
 
 
@@ -19,20 +20,37 @@ class Shards:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.rank, self.ranks = mesh, mesh.get_local_rank(), mesh.size()
         self.cuts: dict[str, Cut] = {}
+        self._placements: dict[tuple[nn.Module, str], Placement] = {}
         self._last_shared: tuple[Tensor, Tensor] | None = None
         self._foreign = torch.empty(0)
 
     def place(self, model: Any) -> None:
-        """For a model without weights. transformers then reads only this rank's part of each."""
+        """For a model without weights: decide what `distribute` does with each."""
         self.cuts = choose_cuts(model, self.ranks)
         for name, (cut, axis) in parameter_axes(model, self.cuts).items():
             if axis is not None:
+                owner, _, leaf = name.rpartition(".")
                 placement = _StridedShard(axis, split_factor=2) if cut.halves else Shard(axis)
-                placed = distribute_tensor(model.get_parameter(name), self.mesh, [placement], src_data_rank=None)
-                _set_parameter(model, name, nn.Parameter(placed))
+                self._placements[model.get_submodule(owner), leaf] = placement
+
+    def distribute(self, module: nn.Module, leaf: str, whole: nn.Parameter) -> nn.Parameter:
+        """Cut a weight as the loader sets it.
+
+        transformers can cut while it reads, but does so before it converts. A weight that is stored fused, transposed
+        or quantized then comes out wrong, often with the right shape.
+        """
+        if (module, leaf) not in self._placements or whole.is_meta or isinstance(whole, DTensor):
+            return whole
+        placements = [self._placements[module, leaf]]
+        part = nn.Parameter(distribute_tensor(whole.detach(), self.mesh, placements, src_data_rank=None))
+        vars(part).update(vars(whole))  # The loader's mark, without which it would initialize the weight anew.
+        return part
 
     def take_over(self, model: Any) -> None:
         """Once it is loaded. Its layers get plain tensors, which our kernels can read."""
+        if {module for module, _ in self._placements} - {*model.modules()}:
+            raise EngineError("its layers are replaced as it loads, as quantized ones are, and so cannot be cut")
+        self._placements.clear()
         own: dict[int, nn.Parameter] = {}
         for name, (_, axis) in parameter_axes(model, self.cuts).items():
             whole = model.get_parameter(name)
@@ -67,6 +85,9 @@ class Shards:
     def all_agree(self, fine: bool) -> bool:
         vote = torch.tensor([float(fine)], device=self.mesh.device_type)
         return bool(self._gather(vote, self.ranks).all())
+
+    def end_pass(self) -> None:
+        self._last_shared = None
 
     def whole(self, site: Site) -> Site:
         return cut.with_size(site, cut.size) if (cut := self.cuts.get(site.name)) else site
