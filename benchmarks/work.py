@@ -82,8 +82,6 @@ class Simulation:
     runs: int = 1000
     tenants: int = 20
     steps: int = 1
-    at_once: int = 32
-    """Runs take turns. More would keep two cores no busier, and would only add polls."""
     group: Groups = Groups(1, 32, 8, 32)
     pass_seconds: float = 0.1
     watch_seconds: float = 15

@@ -38,7 +38,6 @@ def control_plane(suite: Suite) -> Result:
         Figure("API's CPU for such a poll", [1000 * read("waiting_api") / max(read("waiting_polls"), 1)], "ms"),
         Figure("/metrics while all runs wait", side.each("scrape_seconds"), "s"),
         Figure("Until all have ended, once their passes go on", side.each("release_seconds"), "s"),
-        Figure("Polls that were dropped meanwhile", side.each("dropped_polls"), ""),
         Figure("Creating and placing all runs", side.each("start_seconds"), "s"),
         Figure("Database connections without runs", side.each("idle_connections"), ""),
         Figure("Database connections at the end", side.each("connections"), ""),
@@ -49,7 +48,7 @@ def control_plane(suite: Suite) -> Result:
     ]
     work = (
         f"a simulation of {size.workers} workers whose passes wait {size.pass_seconds:g} s; {size.runs} runs of "
-        f"{size.tenants} tenants take {size.steps * size.runs} steps, {size.at_once} at a time; a step is four "
+        f"{size.tenants} tenants take {size.steps * size.runs} steps, all at once; a step is four "
         f"operations: forward_backward, optim_step, a new sampler and a sample call ({size.group})"
     )
     return Result(work, {OURS: side}, figures, targets, NOTES)

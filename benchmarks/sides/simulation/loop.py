@@ -3,9 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
 
-import grpc
 import numpy as np
 
 import tinsmith
@@ -63,23 +61,13 @@ class Loop(BareRun):
         ended: dict[str, ops.OperationResult] = {}
         last_result = time.monotonic()
         while awaited := [id_ for id_ in ids if id_ not in ended]:
-            for status in await self._poll(awaited, poll_seconds(time.monotonic() - last_result)):
+            for status in await self.statuses(awaited, poll_seconds(time.monotonic() - last_result)):
                 if status.HasField("error"):
                     raise RuntimeError(f"an operation failed: {status}")
                 if status.HasField("result"):
                     ended[status.id], last_result = status.result, time.monotonic()
             self._counts["polls"] += 1
         return [ended[id_] for id_ in ids]
-
-    async def _poll(self, ids: list[str], seconds: float) -> Sequence[ops.OperationStatus]:
-        """gRPC cancels a call that a server has left unread for 30 s, and the SDK then asks again."""
-        try:
-            return await self.statuses(ids, seconds)
-        except grpc.aio.AioRpcError as error:
-            if error.code() != grpc.StatusCode.CANCELLED:
-                raise
-            self._counts["dropped_polls"] += 1
-            return []
 
     def _request(self, sampler_id: str) -> sampling_pb2.SampleRequest:
         return sampling_pb2.SampleRequest(

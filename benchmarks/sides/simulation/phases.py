@@ -45,14 +45,9 @@ async def _phases(plane: Plane, keys: list[str], size: Simulation) -> Reading:
 
     batch, counts = policy_batch(size.group), Counter[str]()
     loops = [Loop(plane.url, keys[n % len(keys)], batch, size.group, counts) for n in range(size.runs)]
-    turn = asyncio.Semaphore(size.at_once)
-
-    async def in_turn(call: Callable[[Loop], Awaitable[T]], loop: Loop) -> T:
-        async with turn:
-            return await call(loop)
 
     async def for_all(call: Callable[[Loop], Awaitable[T]]) -> list[T]:
-        return await asyncio.gather(*(in_turn(call, loop) for loop in loops))
+        return await asyncio.gather(*map(call, loops))
 
     with plane.metered("start", reading):
         await for_all(lambda loop: loop.start(MODEL))
@@ -76,6 +71,5 @@ async def _phases(plane: Plane, keys: list[str], size: Simulation) -> Reading:
     plane.hold.unlink()
     with plane.metered("release", reading):
         await results
-    reading["dropped_polls"] = counts["dropped_polls"]
     await for_all(Loop.close)
     return reading | plane.records() | {"connections": plane.connections()}

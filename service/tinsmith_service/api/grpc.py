@@ -38,6 +38,8 @@ OPTIONS = [
     # By default, calls are dropped once a thousand have arrived faster than Python takes them.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    # Or after 30 seconds in that queue. A client would send it again, to the back of the queue.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
 ]
 
 Context = grpc.aio.ServicerContext[Any, Any]
