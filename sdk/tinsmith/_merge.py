@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from ._peft_names import HEAD, PREFIX, expert_wrapper
 from .errors import BadRequestError, TinsmithError
 
 
@@ -30,7 +31,7 @@ def merge_adapter(config: dict[str, Any], weights: Path, folder: Path, dtype: st
             if not (scores and site == "lm_head"):
                 _add(model, site, adapter, config, stacked=site not in config["target_modules"])
         if scores:
-            model.score.weight.copy_(adapter.get_tensor("base_model.model.score.weight"))
+            model.score.weight.copy_(adapter.get_tensor(PREFIX + HEAD))
     try:
         model.save_pretrained(folder)
     except SafetensorError as error:
@@ -40,7 +41,7 @@ def merge_adapter(config: dict[str, Any], weights: Path, folder: Path, dtype: st
 
 def _add(model: Any, site: str, adapter: Any, config: dict[str, Any], stacked: bool) -> None:
     owner, _, parameter = site.rpartition(".") if stacked else (site, "", "weight")
-    key = f"base_model.model.{owner}{'.base_layer' if parameter == 'gate_up_proj' else ''}"
+    key = PREFIX + (expert_wrapper(site) if stacked else site)
     a, b = (adapter.get_tensor(f"{key}.lora_{letter}.weight") for letter in "AB")
     # One matrix for each expert, and a plain layer as a single expert.
     a_ERI, b_EOR = a.view(-1, config["r"], a.shape[1]), b.view(len(b), config["r"], -1).permute(2, 0, 1)

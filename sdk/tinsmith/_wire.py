@@ -16,6 +16,9 @@ ERROR_TRAILER = "tinsmith-error-bin"
 KEY_PATTERN = re.compile(r"tml-[!-~]{1,250}")
 PAIRED_LOSSES = ("bradley_terry", "dpo", "ipo", "orpo")
 """Their datums alternate between chosen and rejected, and a chunk holds whole pairs."""
+RUN_STATES: dict[int, str] = {
+    code: name.removeprefix("RUN_STATE_").lower() for name, code in runs_pb2.RunState.items() if code
+}
 
 _DTYPES: dict[pb.Dtype.ValueType, np.dtype] = {
     pb.DTYPE_FLOAT32: np.dtype("<f4"),
@@ -54,6 +57,11 @@ CHECKPOINT_KINDS = {
     runs_pb2.CHECKPOINT_KIND_SAMPLER: "sampler_weights",
     runs_pb2.CHECKPOINT_KIND_EXTERNAL: "external_weights",
 }
+
+
+def is_checkpoint(model: str) -> bool:
+    """Where one field names a model, it holds a base model or a checkpoint's path."""
+    return "://" in model
 
 
 class CheckpointPath(NamedTuple):

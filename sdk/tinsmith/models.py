@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ._requirements import require_extra
-from ._wire import show
+from ._wire import is_checkpoint, show
 from .clients.sampling import SamplingClient
 from .clients.service import ServiceClient
 from .data import Message, Renderer
@@ -40,7 +40,7 @@ def open_sampler(service: ServiceClient | None, name: str) -> SamplingClient:
     """Of a base model or a checkpoint."""
     if service is None or is_endpoint(name):
         raise BadRequestError(f"{show(name)} must be a base model or a checkpoint of a Tinsmith service")
-    return service.create_sampling_client(**{"model_path" if "://" in name else "base_model": name})
+    return service.create_sampling_client(**{"model_path" if is_checkpoint(name) else "base_model": name})
 
 
 def context_length(service: ServiceClient, base_model: str) -> int:

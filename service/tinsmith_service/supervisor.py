@@ -13,9 +13,11 @@ from typing import Any
 
 from tinsmith.errors import TinsmithError
 from tinsmith_store import messages
+from tinsmith_store.frames import Pipe
 from tinsmith_store.tables import WorkerRole
 
-from .core.deployment import OnProgress, SampleOrder, Wakeups, WorkerLostError
+from .core.deployment import OnProgress, SampleOrder, WorkerLostError
+from .core.wakeups import Wakeups
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class WorkerProcess:
         self._model, self._arguments, self._wakeups = model, arguments, wakeups
         self.obstacle: str | None = f"the worker for {model} to load it"
         self._ready, self._worker_id = asyncio.Event(), ""
-        self._pipe: messages.Pipe | None = None
+        self._pipe: Pipe | None = None
         self._samples: dict[str, asyncio.Future[bytes | None]] = {}
         self._streamed: dict[str, OnProgress] = {}
         self._tickets = itertools.count()
@@ -79,7 +81,7 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await self._spawn(theirs.fileno())
-        self._pipe = pipe = await messages.Pipe.over(ours)
+        self._pipe = pipe = await Pipe.over(ours)
         loaded, load_error = False, None
         try:
             while message := await pipe.receive():

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Protocol
 from sqlalchemy import bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session
 
+from tinsmith._ids import named_operation_id, operation_id
 from tinsmith.errors import ConflictError, QuotaExceededError, RateLimitError, RequestFailedError, TinsmithError
 
 from .blobs import Payload
 from .statement import Direct, Statement
-from .tables import Checkpoint, Kind, Metric, Operation, Recovery, Rollout, Run, Sampler, Status, operation_id
+from .tables import Checkpoint, Kind, Metric, Operation, Recovery, Rollout, Run, Sampler, Status
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Entry:
     """Stands for the sequence number of an entry that has none."""
 
     def id(self, run_id: str, epoch: int) -> str:
-        return f"{run_id}:op-{self.name}" if self.name else operation_id(run_id, epoch, self.sequence)
+        return named_operation_id(run_id, self.name) if self.name else operation_id(run_id, epoch, self.sequence)
 
 
 class Allowance(Protocol):

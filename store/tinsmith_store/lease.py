@@ -13,6 +13,7 @@ from typing import TypeVar
 from sqlalchemy import bindparam, delete, exists, null, select, update
 from sqlalchemy.orm import Session
 
+from tinsmith._ids import weight_version
 from tinsmith.errors import TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
 
@@ -24,7 +25,7 @@ from .outage import STORAGE_ERRORS, patiently
 from .saving import Saving
 from .statement import Direct, Statement
 from .store import Store
-from .tables import Kind, Metric, Operation, Run, Sampler, Status, weight_version
+from .tables import Kind, Metric, Operation, Run, Sampler, Status
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,7 @@
 The journal is the truth and these are a doorbell: any of them may be lost, repeated or late.
 """
 
-import asyncio
-import json
-import socket
-import struct
 from dataclasses import dataclass
-from typing import Any, get_args
 
 
 @dataclass(frozen=True)
@@ -150,57 +145,3 @@ class SamplePolled:
 ToWorker = Wake | Fenced | Deleted | StartSample | CancelSample | KeepSamples | WeightsStored
 FromWorker = Ready | Draining | LoadFailed | Progress | SampleProgress | SampleEnded | SampleUnknown
 Message = ToWorker | FromWorker | PollSample | SamplePolled
-
-_TYPES = {kind.__name__: kind for kind in get_args(Message)}
-_LENGTHS = struct.Struct("<II")
-
-
-def encode(message: Message) -> bytes:
-    """A frame is two lengths, the message's fields as JSON, and its body. Nothing is pickled."""
-    body: bytes = getattr(message, "body", b"")
-    header = json.dumps(vars(message) | {"type": type(message).__name__}, default=lambda _: None).encode()
-    return _LENGTHS.pack(len(header), len(body)) + header + body
-
-
-def decode(frames: bytes) -> list[Message]:
-    found, start = [], 0
-    while start < len(frames):
-        header_length, body_length = _LENGTHS.unpack_from(frames, start)
-        body = start + _LENGTHS.size + header_length
-        found.append(_message(frames[start + _LENGTHS.size : body], frames[body : body + body_length]))
-        start = body + body_length
-    return found
-
-
-def _message(header: bytes, body: bytes) -> Message:
-    fields: dict[str, Any] = json.loads(header)
-    if "body" in fields:
-        fields["body"] = body
-    message: Message = _TYPES[fields.pop("type")](**fields)
-    return message
-
-
-class Pipe:
-    """Carries frames in embedded mode."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-
-    @classmethod
-    async def over(cls, connection: socket.socket) -> "Pipe":
-        return cls(*await asyncio.open_connection(sock=connection))
-
-    def send(self, message: Message) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(encode(message))
-
-    async def receive(self) -> Message | None:
-        """None once the other end is gone."""
-        try:
-            header_length, body_length = _LENGTHS.unpack(await self._reader.readexactly(_LENGTHS.size))
-            return _message(await self._reader.readexactly(header_length), await self._reader.readexactly(body_length))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
-
-    def close(self) -> None:
-        self._writer.transport.abort()

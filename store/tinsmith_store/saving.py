@@ -4,13 +4,14 @@ import time
 
 from sqlalchemy.orm import Session
 
+from tinsmith._ids import weight_version
 from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath
 from tinsmith.errors import ConflictError
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1.runs_pb2 import CHECKPOINT_KIND_SAMPLER
 
 from . import usage
-from .tables import Checkpoint, Operation, Sampler, weight_version
+from .tables import Checkpoint, Operation, Sampler
 
 
 class Saving:

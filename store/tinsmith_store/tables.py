@@ -433,16 +433,3 @@ BLOB_COLUMNS = (
     Sampler.blob,
 )
 """A blob counts for as long as one of these names it."""
-
-
-def operation_id(run_id: str, epoch: int, sequence: int) -> str:
-    return f"{run_id}:{epoch}:{sequence}"
-
-
-def weight_version(run_id: str, position: int) -> str:
-    return f"{run_id}:v{position}"
-
-
-def parse_weight_version(version: str) -> tuple[str, int]:
-    run_id, _, position = version.rpartition(":v")
-    return run_id, int(position)

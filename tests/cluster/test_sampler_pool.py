@@ -10,6 +10,10 @@ from tests.support.clusters import Cluster
 from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.engines import tokens
 from tests.support.services import close, probe, probe_sampler, train, wait_for
+from tests.support.visitor import Visitor
+from tinsmith_service.cluster.workers import ClusterWorkers
+from tinsmith_service.core import Wakeups
+from tinsmith_service.core.models import Models
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +56,12 @@ def version_of(sampler):
     return sampler.sample([1], 1, LONG).result().weight_version
 
 
+def reason_of(future):
+    with pytest.raises(TimeoutError) as late:
+        future.result(0.5)
+    return str(late.value)
+
+
 def drawn(futures):
     return [(future.result().weight_version, future.result().sequences[0].tokens) for future in futures]
 
@@ -84,7 +94,7 @@ def test_requests_in_flight_keep_their_version_and_outlive_their_sampler(service
         assert drawn(futures) == expected
 
 
-def test_without_a_sampler_training_goes_on_and_the_queue_shows(service, new_run):
+def test_without_a_sampler_training_goes_on_and_the_queue_shows(service, model, new_run):
     with service.left_down(*service.workers[1:]):
         for worker in service.workers[1:]:
             worker.stop()
@@ -93,8 +103,27 @@ def test_without_a_sampler_training_goes_on_and_the_queue_shows(service, new_run
         wait_for(lambda: queued_tokens(service) == 3 + 2 * 40)
         with pytest.raises(TimeoutError, match="that samples to join"):
             future.result(4)
+        with Visitor(service) as visitor:
+            fields = {"prompt": "Tin", "first": model, "second": model, "max_tokens": 4, "temperature": 1}
+            assert "that samples to join" in visitor.sign_in(service.key).send_form("/playground", **fields).text
     assert len(future.result().sequences) == 2
     wait_for(lambda: queued_tokens(service) == 0)
+
+
+def test_weights_that_died_with_the_only_trainer_wait_for_another(service, model, new_run):
+    trainer, victim = train(new_run(), [0]), service.workers[0]
+    expected = probe(trainer)
+    with service.left_down(victim), service.fault(f"{service.worker(victim).pid}.writing-sampler"):
+        sampler = trainer.save_weights_and_get_sampling_client()
+        wait_for(lambda: not victim.running)
+        future = sampler.sample([1, 2, 3], 2, LONG)
+        wait_for(lambda: "that trains to join" in reason_of(future))
+        models = Models(
+            service.store, ClusterWorkers(service.store.db, service.environment["TINSMITH_REDIS_URL"], [], Wakeups())
+        )
+        assert models.lack_workers(f"a worker for {model} that trains to join; there is none now")
+        assert not models.obstacles()
+    assert len(future.result().sequences) == 2 and close(probe_sampler(sampler), expected)
 
 
 def test_asynchronous_rl_learns_and_survives_the_loss_of_a_sampler(service, new_run, tmp_path):

@@ -152,7 +152,7 @@ def test_a_quota_says_whether_to_retry(service, connect, model, tenant_name):
 @pytest.mark.parametrize("route", ["completions", "samples"])
 def test_a_long_prompt_waits_for_its_tenants_turn_to_tokenize(service, model, route):
     """Or two such requests would hold both threads on which every tenant's requests are checked."""
-    workers = SimpleNamespace(models=[model], obstacle=lambda _: None)
+    workers = SimpleNamespace(models=[model], obstacle=lambda *_, **__: None)
     core, free = Core(service.store, workers, Wakeups(), LocalCalls(), Retention()), threading.Event()
 
     async def main():

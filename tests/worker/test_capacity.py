@@ -1,5 +1,9 @@
 """`tinsmith plan`, and a worker's refusal of a model that cannot fit."""
 
+import json
+import os
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
@@ -14,7 +18,7 @@ from tinsmith_worker.engine import Engine, EngineConfig, EngineError
 from tinsmith_worker.engine.check import adapt_and_check
 from tinsmith_worker.engine.config import choose_budgets
 from tinsmith_worker.engine.loading import load_model, outline_model
-from tinsmith_worker.ranks.place import Place
+from tinsmith_worker.ranks.place import Place, take_place
 from tinsmith_worker.ranks.team import Team
 
 GIB = 1 << 30
@@ -58,6 +62,10 @@ def test_heads_that_do_not_divide_keep_the_whole_cache(large):
     assert three["kv_cache"] == one["kv_cache"] and three["weights"] < 0.34 * one["weights"]
 
 
+def test_ranks_of_a_cpu_are_hosts(model):
+    assert "Ranks needed: 2, each on a host" in plan(model, "--ranks=2")
+
+
 def test_its_flags_are_a_workers(model):
     flags = plan(model).rpartition("worker with ")[2].split()
     assert len(flags) == 5
@@ -66,7 +74,12 @@ def test_its_flags_are_a_workers(model):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--gpu=voodoo", "'voodoo' is not one of"), ("--gpu=0GB", "is not one"), ("--runs=0", "--runs")],
+    [
+        ("--gpu=voodoo", "'voodoo' is not one of"),
+        ("--gpu=0GB", "is not one"),
+        ("--runs=0", "--runs"),
+        ("--kv-cache-tokens=9", "cannot hold one sequence of 4096"),
+    ],
 )
 def test_bad_flags(model, flag, message):
     assert message in plan(model, flag, fail=True)
@@ -99,6 +112,12 @@ def test_a_model_that_cannot_be_estimated_is_not_refused(model, monkeypatch):
 def test_ranks_on_one_host_share_its_memory():
     one, four = (choose_budgets(EngineConfig("cpu", local_ranks=n), 0, 1 << 20).kv_cache_tokens for n in (1, 4))
     assert four == pytest.approx(max(one / 4, 128), abs=1)
+
+
+def test_other_ranks_hear_of_the_role(model):
+    with mock.patch.dict(os.environ), mock.patch("subprocess.Popen") as start, mock.patch("threading.Thread"):
+        os.close(take_place(model, EngineSettings(ranks=2), samples=False, under_torchrun=False).listener)
+    assert json.loads(start.call_args.args[0][-1])["samples"] is False
 
 
 def test_a_trainer_has_no_cache_and_the_whole_context(model):

@@ -37,6 +37,11 @@ def test_a_new_machine_passes_and_is_left_as_it_was(tmp_path):
     assert "start one with `tinsmith serve`" in result.stdout
 
 
+def test_it_looks_for_the_compiler_that_the_engine_would_use(tmp_path):
+    arguments = ["doctor", "--device=cpu", f"--home={tmp_path}"]
+    assert "with GCC installed" in CliRunner().invoke(main, arguments, env={"CC": "no-such-compiler"}).stdout
+
+
 def test_each_fault_of_an_embedded_service_has_its_fix(service, model, tmp_path):
     (tmp_path / "tinsmith.db").write_text("no database" * 100)
     (tmp_path / "blobs").write_text("no folder")

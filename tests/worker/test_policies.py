@@ -1,11 +1,13 @@
 """The rules for who keeps a place in memory, which the SDK shows only in part."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
 from tinsmith_worker.residency import Residency
 from tinsmith_worker.sampler_cache import SamplerCache
+from tinsmith_worker.samplers import Samplers
 from tinsmith_worker.turns import Turns
 
 
@@ -164,3 +166,16 @@ def test_each_resident_run_keeps_its_sampler_and_none_is_dropped_under_a_job():
     cache.add("d:v1", "weights")
     cache.release("a")
     assert dropped[2:] == ["c:v1", "b:v1", "a:v1"]
+
+
+def test_weights_that_are_not_stored_are_looked_for_only_while_a_request_waits():
+    async def scenario():
+        store = mock.Mock(**{"db.brief": mock.AsyncMock(return_value=None)})
+        samplers = Samplers(store, mock.Mock(), lambda *_: None, runs=4)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.05), samplers.weights("run:v1", "tenant"):
+                pass
+        [search] = samplers._loading.values()
+        assert (await asyncio.wait([search], timeout=30))[0] and not samplers._loading
+
+    asyncio.run(scenario())

@@ -8,7 +8,7 @@ from tests.support.engines import run, sample_job, tiny_engine, tokens
 from tinsmith._wire import unpack_tensor
 from tinsmith.v1 import sampling_pb2 as pb
 from tinsmith_service.core.feed import Feed
-from tinsmith_store import messages
+from tinsmith_store import frames, messages
 from tinsmith_worker import translate
 from tinsmith_worker.cluster import QueueLink
 from tinsmith_worker.progress import ProgressRelay
@@ -49,7 +49,7 @@ def test_a_lagging_loop_sends_one_message_and_the_feed_gets_the_whole_sample():
             await asyncio.sleep(0)
         response = translate.sample_response(pb.SampleRequest(), job.future.result(0))
         feed = Feed()
-        for message in messages.decode(b"".join(map(messages.encode, sent))):
+        for message in frames.decode(b"".join(map(frames.encode, sent))):
             feed.add(message)
         feed.follow(asyncio.create_task(asyncio.sleep(0, pb.SampleOutcome(response=response))))
         return response, [item async for item in feed]

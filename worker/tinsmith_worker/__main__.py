@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith_store import messages
+from tinsmith_store.frames import Pipe
 from tinsmith_store.log_lines import start_logging
 from tinsmith_store.settings import EngineSettings, WorkerSettings
 
@@ -23,7 +24,7 @@ DRAIN_SECONDS = 15
 class PipeLink:
     unwanted_seconds = math.inf
 
-    def __init__(self, pipe: messages.Pipe) -> None:
+    def __init__(self, pipe: Pipe) -> None:
         self.send = pipe.send
         self.inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
         self.closed = asyncio.Event()
@@ -33,7 +34,7 @@ class PipeLink:
     def ring(self, run_id: str, worker_id: str) -> None:
         """There is no other worker to tell."""
 
-    async def _listen(self, pipe: messages.Pipe) -> None:
+    async def _listen(self, pipe: Pipe) -> None:
         while message := await pipe.receive():
             self.inbox.put_nowait(message)
         self.unwanted_seconds = 0
@@ -41,7 +42,7 @@ class PipeLink:
 
 
 def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any]) -> None:
-    place = take_place(model, settings := EngineSettings(**engine), under_torchrun=False)
+    place = take_place(model, settings := EngineSettings(**engine), samples=True, under_torchrun=False)
     with importing_torch(settings.device):
         from tinsmith_store.roster import Offer
         from tinsmith_store.store import Store
@@ -52,7 +53,7 @@ def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[
         from .worker import Worker
 
     async def serve() -> int:
-        link, store = PipeLink(await messages.Pipe.over(socket.socket(fileno=pipe))), Store.in_folder(Path(home))
+        link, store = PipeLink(await Pipe.over(socket.socket(fileno=pipe))), Store.in_folder(Path(home))
         membership, team = Membership(store.db, Offer(model, ranks=place.ranks), None), Team(place, settings)
         try:
             await Worker(store, link, membership, WorkerSettings(**worker)).run(

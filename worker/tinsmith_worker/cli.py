@@ -20,6 +20,7 @@ from tinsmith_store.settings import (
     WorkerSettings,
     server_command,
 )
+from tinsmith_store.settings.kinds import DTYPE, RANKS, ROLE
 
 from .allocator import restart_with_tunables
 from .capacity.devices import GPU_GIB, gpu_bytes
@@ -78,9 +79,9 @@ def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) 
 @click.command()
 @click.option("--model", required=True, metavar="NAME_OR_FOLDER", help="Only its config.json is read.")
 @click.option("--gpu", default="cpu", show_default=True, help=f"{', '.join(GPU_GIB)}, a size such as 48GiB, or cpu.")
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), show_default="by device")
-@click.option("--ranks", type=click.IntRange(1, 1024), help="Estimate for this many.", show_default="1, 2, 4 and so on")
-@click.option("--role", type=click.Choice(["train", "sample", "both"]), default="both", show_default=True)
+@click.option("--dtype", type=DTYPE, show_default="by device")
+@click.option("--ranks", type=RANKS, help="Estimate for this many.", show_default="1, 2, 4 and so on")
+@click.option("--role", type=ROLE, default="both", show_default=True)
 @click.option("--runs", type=SIZE, default=4, show_default=True, help="Runs that are on the device together.")
 @click.option("--lora-rank", type=SIZE, default=32, show_default=True, help="Of each run.")
 @click.option("--context", type=SIZE, default=4096, show_default=True, help="Tokens of the longest sequence.")
@@ -98,12 +99,15 @@ def plan(
     if (gpu := gpu.lower()) != "cpu" and not gpu_bytes(gpu):
         known = f"one of {', '.join(GPU_GIB)} or cpu, or a size such as 48GiB"
         raise click.BadParameter(f"{gpu!r} is not {known}.", param_hint="--gpu")
+    if (kv_cache_tokens := kv_cache_tokens or 8 * work["context"]) < work["context"] and work["role"] != "train":
+        problem = f"{kv_cache_tokens} cannot hold one sequence of {work['context']}; raise it, or lower --context."
+        raise click.BadParameter(problem, param_hint="--kv-cache-tokens")
     require_extra("worker")
     from .capacity.estimate import Work
     from .capacity.plan import describe_plan, make_plan
 
     try:
-        made = make_plan(model, gpu, dtype, ranks, Work(**work, kv_cache_tokens=kv_cache_tokens or 8 * work["context"]))
+        made = make_plan(model, gpu, dtype, ranks, Work(**work, kv_cache_tokens=kv_cache_tokens))
     except Exception as error:  # A config can be wrong in any way.
         raise TinsmithError(f"cannot plan for {model}: {type(error).__name__}: {error}") from None
     if as_json:

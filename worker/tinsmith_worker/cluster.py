@@ -70,9 +70,10 @@ def run(
 ) -> NoReturn:
     # Until the worker has joined there is nothing to drain. A container's first process would ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    place = take_place(model, engine, under_torchrun="TORCHELASTIC_RUN_ID" in os.environ)
+    samples = role != WorkerRole.TRAIN
+    place = take_place(model, engine, samples, under_torchrun="TORCHELASTIC_RUN_ID" in os.environ)
     if place.rank:
-        follow(model, engine, place)
+        follow(model, engine, samples, place)
     check_redis(redis)
     store = open_store(store_settings)
     offer = roster.Offer(model, WorkerRole(role), place.ranks)
@@ -89,7 +90,7 @@ def run(
         link, stop = QueueLink(redis.redis_url, membership.address, offer.role), asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stop.set)
-        worker, team = Worker(store, link, membership, settings), Team(place, engine, role != WorkerRole.TRAIN)
+        worker, team = Worker(store, link, membership, settings), Team(place, engine, samples)
         readings.report = lambda: worker.report
         try:
             await worker.run(partial(load_and_publish, team), stop, lease.drain_seconds)

@@ -8,13 +8,14 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from tinsmith._ids import weight_version
 from tinsmith.errors import ConflictError, InternalServerError, QuotaExceededError, RequestFailedError, TinsmithError
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1 import runs_pb2
 from tinsmith_store import log_lines
 from tinsmith_store.blobs import DamagedBlobError
 from tinsmith_store.lease import Lease
-from tinsmith_store.tables import Kind, Operation, Status, weight_version
+from tinsmith_store.tables import Kind, Operation, Status
 
 from . import step_curves, translate
 from .engine import AdamSettings, Adapter, Learner, TrainJob, TrainResult, TrainState

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tinsmith_store.tables import parse_weight_version
+from tinsmith._ids import parse_weight_version
 
 T = TypeVar("T")
 
@@ -85,6 +85,9 @@ class SamplerCache(Generic[T]):
             if not self._pins[version]:
                 del self._pins[version]
                 self.trim()
+
+    def is_pinned(self, version: str) -> bool:
+        return version in self._pins
 
     def release(self, run_id: str) -> None:
         for entry in self._entries.values():

@@ -6,13 +6,15 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from sqlalchemy import select
 
+from tinsmith._ids import parse_weight_version
 from tinsmith.errors import NotFoundError
 from tinsmith_store.outage import patiently
 from tinsmith_store.store import Store
-from tinsmith_store.tables import Checkpoint, Sampler, parse_weight_version
+from tinsmith_store.tables import Checkpoint, Sampler
 
 from .engine import Adapter
 from .engine_thread import EngineThread
@@ -58,15 +60,16 @@ class Samplers:
         self._thread.call(self._thread.engine.forget, version)
 
     def _start_loading(self, version: str) -> asyncio.Task[Adapter]:
-        if version not in self._loading:
+        if version not in self._loading or self._loading[version].done():
             self._stored[version] = asyncio.Event()
             self._loading[version] = task = asyncio.create_task(patiently(lambda: self._load(version)))
-            task.add_done_callback(lambda _: self._end_loading(version))
+            task.add_done_callback(partial(self._end_loading, version))
         return self._loading[version]
 
-    def _end_loading(self, version: str) -> None:
-        del self._stored[version]
-        if not (task := self._loading.pop(version)).cancelled():
+    def _end_loading(self, version: str, task: asyncio.Task[Adapter]) -> None:
+        if self._loading.get(version) is task:
+            del self._stored[version], self._loading[version]
+        if not task.cancelled():
             task.exception()  # It is for the requests that wait, and there may be none.
 
     async def _load(self, version: str) -> Adapter:
@@ -75,6 +78,8 @@ class Samplers:
             # The last worker died before it stored them, or a worker is storing them now.
             if adapter := self._unstored(parse_weight_version(version)[0], version):
                 break
+            if not self.cache.is_pinned(version):
+                raise NotFoundError(f"sampler {version} is not stored, and no request waits for it")
             with suppress(TimeoutError):
                 await asyncio.wait_for(stored.wait(), LOOK_SECONDS)
             stored.clear()

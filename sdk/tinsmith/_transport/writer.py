@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from .._ids import operation_id
 from ..errors import NotFoundError, RateLimitError, TinsmithError, from_proto
 from ..v1 import operations_pb2 as ops
 from ..v1 import service_pb2 as pb
@@ -193,7 +194,7 @@ class Writer:
         return True
 
     def _id(self, outcome: Outcome) -> str:
-        return f"{self._run_id}:{self._epoch}:{outcome.sequence}"
+        return operation_id(self._run_id, self._epoch, outcome.sequence)
 
     def _give_up(self, outcomes: Collection[Outcome], error: TinsmithError) -> None:
         """These calls may or may not have happened. A caller who repeats a batch must not step on both."""

@@ -7,8 +7,8 @@ from typing import Literal
 import tinsmith
 from tinsmith.data import Rendered
 from tinsmith.recipes.parts import Config, Metrics, Outcome, Run, option
+from tinsmith.recipes.parts.preferences import preference_metrics
 from tinsmith.recipes.parts.reference import Reference
-from tinsmith.recipes.reward import pair_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +36,10 @@ def train(config: DpoConfig, service: tinsmith.ServiceClient, loss: Literal["dpo
                 [reply for row in run.rows.held_out for reply in row.sequences], reference, config.beta
             )
             sums = trainer.forward(data, loss, options, skip_unused_logprobs=True).result().metrics
-            return pair_metrics(sums, len(run.rows.held_out))
+            return preference_metrics(sums, len(run.rows.held_out))
 
         for _ in run.steps(evaluate):
             data, options = batch([reply for row in run.batch() for reply in row.sequences], reference, config.beta)
             sums = run.update(trainer, data, loss, options)
-            run.log(pair_metrics(sums, config.batch_size) | {"grad_norm": sums["grad_norm"]})
+            run.log(preference_metrics(sums, config.batch_size) | {"grad_norm": sums["grad_norm"]})
         return run.outcome()

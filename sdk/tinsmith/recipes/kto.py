@@ -10,6 +10,7 @@ from tinsmith.data import Rendered
 from tinsmith.data.preparing import Row
 from tinsmith.recipes.dpo import DpoConfig
 from tinsmith.recipes.parts import Metrics, Outcome, Run, option
+from tinsmith.recipes.parts.preferences import preference_metrics
 from tinsmith.recipes.parts.reference import Reference
 
 
@@ -45,11 +46,7 @@ def batch(
 
 
 def label_metrics(sums: Metrics, rows: Sequence[Row]) -> Metrics:
-    liked = sum(row.example.label for row in rows)
-    chosen = sums["chosen_reward:sum"] / max(liked, 1)
-    rejected = sums["rejected_reward:sum"] / max(len(rows) - liked, 1)
-    rewards = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
-    return {"loss": sums["loss:sum"], "accuracy": sums["correct:sum"] / len(rows), **rewards}
+    return preference_metrics(sums, len(rows), liked=sum(row.example.label for row in rows))
 
 
 def train(config: KtoConfig, service: tinsmith.ServiceClient) -> Outcome:

@@ -8,7 +8,7 @@ import numpy as np
 import tinsmith
 from tinsmith.data.preparing import Row
 from tinsmith.recipes.parts import Config, Metrics, Outcome, Run, option
-from tinsmith.recipes.reward import pair_metrics
+from tinsmith.recipes.parts.preferences import preference_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +35,10 @@ def train(config: OrpoConfig, service: tinsmith.ServiceClient) -> Outcome:
         def evaluate() -> Metrics:
             data, options = batch(config, run.rows.held_out)
             sums = trainer.forward(data, "orpo", options, skip_unused_logprobs=True).result().metrics
-            return pair_metrics(sums, len(run.rows.held_out))
+            return preference_metrics(sums, len(run.rows.held_out))
 
         for _ in run.steps(evaluate):
             data, options = batch(config, run.batch())
             sums = run.update(trainer, data, "orpo", options)
-            run.log(pair_metrics(sums, config.batch_size) | {"grad_norm": sums["grad_norm"]})
+            run.log(preference_metrics(sums, config.batch_size) | {"grad_norm": sums["grad_norm"]})
         return run.outcome()

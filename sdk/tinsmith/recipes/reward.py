@@ -1,12 +1,13 @@
 """A reward model: a scalar head that scores the chosen reply above the rejected one (Bradley-Terry)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tinsmith
 from tinsmith.data.preparing import Row
 from tinsmith.data.summary import length_baseline
 from tinsmith.recipes.parts import Config, Metrics, Outcome, Run, option
+from tinsmith.recipes.parts.preferences import preference_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +23,6 @@ def batch(config: RewardConfig, rows: Sequence[Row]) -> tuple[list[tinsmith.Datu
     return data, {"margin": config.margin, "center_coeff": config.center_coeff, "scale": 1 / len(rows)}
 
 
-def pair_metrics(sums: Mapping[str, float], pairs: int) -> Metrics:
-    chosen, rejected = sums["chosen_reward:sum"] / pairs, sums["rejected_reward:sum"] / pairs
-    rewards = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
-    return {"loss": sums["loss:sum"], "accuracy": sums["correct:sum"] / pairs, **rewards}
-
-
 def train(config: RewardConfig, service: tinsmith.ServiceClient) -> Outcome:
     with Run("reward", config, service, "pairs") as run:
         trainer, held_out = run.trainer("reward", scalar_head=True), run.rows.held_out
@@ -36,10 +31,10 @@ def train(config: RewardConfig, service: tinsmith.ServiceClient) -> Outcome:
             data, options = batch(config, held_out)
             sums = trainer.forward(data, "bradley_terry", options).result().metrics
             baseline = length_baseline([row.example for row in held_out])
-            return pair_metrics(sums, len(held_out)) | {"length_baseline": baseline}
+            return preference_metrics(sums, len(held_out)) | {"length_baseline": baseline}
 
         for _ in run.steps(evaluate):
             data, options = batch(config, run.batch())
             sums = run.update(trainer, data, "bradley_terry", options)
-            run.log(pair_metrics(sums, config.batch_size) | {"grad_norm": sums["grad_norm"]})
+            run.log(preference_metrics(sums, config.batch_size) | {"grad_norm": sums["grad_norm"]})
         return run.outcome()

@@ -13,9 +13,10 @@ from starlette.exceptions import HTTPException
 from tinsmith.errors import TinsmithError
 
 from . import downloads, openai, rest, tinker
+from .failures import unrouted
 from .gate import UNCOUNTED, Gate
 from .tls import Tls
-from .web import KeyedRoute, Visiting, takes, unrouted
+from .web import KeyedRoute, Visiting, takes
 
 KEEP_ALIVE_SECONDS = 120
 """Longer than clients and proxies keep a connection, so that it is never closed under a request."""

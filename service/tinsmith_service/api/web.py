@@ -1,7 +1,6 @@
-"""What the HTTP front ends share: routes that check the key before they read the body, and one shape of error."""
+"""What the HTTP front ends share: routes that check the key before they read the body."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
@@ -14,34 +13,20 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from google.protobuf.message import Message
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tinsmith import errors
 from tinsmith._wire import show
-from tinsmith.errors import BadRequestError, QuotaExceededError, TinsmithError
-from tinsmith.v1.common_pb2 import ErrorCode
+from tinsmith.errors import BadRequestError, TinsmithError
 
 from ..core import Caller, Core
-from ..core.errors import SampleLostError, public_error
+from ..core.errors import public_error
 from .decoding import MAX_FIELDS, PLAIN_BYTES
+from .failures import describe_error, error_headers, name_the_field, status_of
 from .gate import PLAIN, Gate, Terms, bearer, reading
 
 T = TypeVar("T")
 
 HUNG_UP = 499
-_STATUSES: dict[type[TinsmithError], int] = {
-    errors.BadRequestError: 400,
-    errors.AuthenticationError: 401,
-    errors.PermissionDeniedError: 403,
-    errors.NotFoundError: 404,
-    errors.ConflictError: 409,
-    SampleLostError: 410,
-    errors.RequestFailedError: 422,
-    errors.QuotaExceededError: 429,
-    errors.TinsmithError: 500,
-    errors.APIConnectionError: 503,
-}
 
 
 @dataclass(frozen=True)
@@ -115,7 +100,7 @@ class ReportingRoute(APIRoute):
         except ClientDisconnect:
             return Response(status_code=HUNG_UP)
         except RequestValidationError as error:
-            return await self.failure(request, _name_the_field(error))
+            return await self.failure(request, name_the_field(error))
         except Exception as error:
             return await self.failure(request, public_error(error))
 
@@ -188,41 +173,3 @@ def parse_json(body: bytes) -> Any:
         return pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise BadRequestError(f"the body is not JSON: {error}") from None
-
-
-def _name_the_field(error: RequestValidationError) -> BadRequestError:
-    first = max(error.errors()[:20], key=lambda each: len(each["loc"]))  # Of a union, the branch that got furthest.
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"][1:]).lstrip(".")
-    field = show(field) if field else "the body"
-    if first["type"] == "extra_forbidden":
-        return BadRequestError(f"unknown field {field}")
-    if first["type"] == "missing":
-        return BadRequestError(f"{field} is missing")
-    reason = first["msg"].removeprefix("Value error, ")
-    return BadRequestError(f"{field} is {show(first['input'])}: {reason[:1].lower()}{reason[1:500]}")
-
-
-def status_of(error: TinsmithError) -> int:
-    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
-
-
-def error_headers(error: TinsmithError) -> dict[str, str]:
-    if isinstance(error, QuotaExceededError) and error.retry_after is not None:
-        return {"Retry-After": str(math.ceil(error.retry_after))}
-    return {"WWW-Authenticate": "Bearer"} if isinstance(error, errors.AuthenticationError) else {}
-
-
-def describe_error(error: TinsmithError) -> dict[str, Any]:
-    described = {"code": ErrorCode.Name(error.code).removeprefix("ERROR_CODE_").lower(), "message": error.message}
-    if isinstance(error, QuotaExceededError):
-        return described | {"limit": error.limit, "retry_after_seconds": error.retry_after}
-    return described
-
-
-async def unrouted(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    kind = errors.NotFoundError if error.status_code == 404 else BadRequestError
-    described = describe_error(
-        kind(f"{error.detail.lower()}: {request.method} {show(request.scope['path'])}; see /docs")
-    )
-    return JSONResponse({"error": described}, error.status_code, error.headers)

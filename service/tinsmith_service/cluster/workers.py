@@ -17,7 +17,8 @@ from tinsmith_store.outage import STORAGE_ERRORS
 from tinsmith_store.roster import Member
 from tinsmith_store.tables import Model, WorkerRole, WorkerState
 
-from ..core.deployment import OnProgress, SampleOrder, Wakeups, WorkerLostError
+from ..core.deployment import OnProgress, SampleOrder, WorkerLostError
+from ..core.wakeups import Wakeups
 from ..serving import OnChange
 from .peers import RedisPeers
 from .spreading import Spreader

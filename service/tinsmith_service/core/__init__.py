@@ -6,7 +6,7 @@ from tinsmith_store.store import Store
 from .access import Access, Caller
 from .audit import Audit
 from .checkpoints import Checkpoints
-from .deployment import CallCounter, Peers, Wakeups, Workers
+from .deployment import CallCounter, Peers, Workers
 from .exchange import Exchange
 from .held_samples import HeldSamples
 from .keys import Keys
@@ -23,6 +23,7 @@ from .sign_ins import SignIns
 from .tenants import Tenants
 from .text import Texts
 from .usage import UsageReports
+from .wakeups import Wakeups
 from .watch.curves import Curves
 from .watch.fleet import Fleet
 from .watch.overview import Overview

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sqlalchemy import Select, or_, select
 from sqlalchemy.orm import Session
 
-from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath, show
+from tinsmith._wire import CHECKPOINT_KINDS, CheckpointPath, is_checkpoint, show
 from tinsmith.errors import BadRequestError, NotFoundError
 from tinsmith.v1 import checkpoints_pb2, runs_pb2
 from tinsmith.v1 import service_pb2 as pb
@@ -82,11 +82,6 @@ class Checkpoints:
             session.delete(find_checkpoint(session, caller, request.path)[0])
             audit.record_own(session, caller, "checkpoint.delete", str(CheckpointPath.parse(request.path)))
         return pb.DeleteCheckpointResponse()
-
-
-def is_checkpoint(model: str) -> bool:
-    """Where one field names what to sample, it holds a base model or a checkpoint's path."""
-    return "://" in model
 
 
 def sampler_for(model: str) -> pb.OpenSamplerRequest:

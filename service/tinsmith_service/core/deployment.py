@@ -1,9 +1,6 @@
 """What the core needs from the way it is deployed."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -77,35 +74,3 @@ class Peers(Protocol):
 class CallCounter(Protocol):
     async def count(self, tenant_id: str, second: int) -> int:
         """Add a call, and return how many the tenant has made in that second."""
-
-
-class Listener(asyncio.Event):
-    position = 0
-    """Progress before this does not wake it, or each result would make all of a run's waiting calls read again."""
-
-
-class Wakeups:
-    """Wakes the calls that wait on a run, so that none of them polls or holds a database connection."""
-
-    def __init__(self) -> None:
-        self._listeners: dict[str, set[Listener]] = defaultdict(set)
-
-    def notify(self, run_id: str, position: int | None = None) -> None:
-        for listener in self._listeners.get(run_id, ()):
-            if position is None or position >= listener.position:
-                listener.set()
-
-    def notify_all(self) -> None:
-        for run_id in self._listeners:
-            self.notify(run_id)
-
-    @contextmanager
-    def listen(self, run_id: str) -> Iterator[Listener]:
-        listener = Listener()
-        self._listeners[run_id].add(listener)
-        try:
-            yield listener
-        finally:
-            self._listeners[run_id].remove(listener)
-            if not self._listeners[run_id]:
-                del self._listeners[run_id]

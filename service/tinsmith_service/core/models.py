@@ -10,7 +10,7 @@ from tinsmith.errors import APIConnectionError, NotFoundError
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.store import Store
-from tinsmith_store.tables import Model
+from tinsmith_store.tables import Model, WorkerRole
 
 from .access import Caller
 from .common import threaded
@@ -27,11 +27,15 @@ class Models:
     def __init__(self, store: Store, workers: Workers) -> None:
         self._db, self._blobs, self._workers = store.db, store.blobs, workers
 
-    def obstacles(self) -> dict[str, str]:
-        """The models that cannot take work now, with what each waits for."""
+    def obstacles(self, role: WorkerRole | None = None) -> dict[str, str]:
+        """The models that cannot take any work now, or that of one role, with what each waits for."""
         if not self._workers.models:
             return {"": "a worker to join"}
-        return {name: reason for name in self._workers.models if (reason := self._workers.obstacle(name))}
+        return {name: reason for name in self._workers.models if (reason := self._workers.obstacle(name, role=role))}
+
+    def lack_workers(self, waiting_for: str) -> bool:
+        """Whether work that says it waits for this has no worker, and is not just waiting its turn."""
+        return any(waiting_for in self.obstacles(role).values() for role in (WorkerRole.TRAIN, WorkerRole.SAMPLE))
 
     def require(self, via: Direct | Session, name: str) -> Model:
         if name not in self._workers.models:

@@ -33,13 +33,14 @@ from tinsmith_store.tables import Kind, Model, Run, Status
 from . import audit
 from .access import Caller
 from .common import SMALL_BYTES, fingerprint, sized, threaded
-from .deployment import Wakeups, Workers
+from .deployment import Workers
 from .models import Models
 from .ownership import Whereabouts, find_overseen_run, find_whereabouts, no_such_run
 from .quotas import Allowance
 from .statuses import Statuses
 from .validation.checks import check_request_id, check_text, in_range
 from .validation.training import complete_operation
+from .wakeups import Wakeups
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from sqlalchemy import ColumnElement, Select, bindparam, select, true
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import show
-from tinsmith.errors import NotFoundError
+from tinsmith.errors import ConflictError, NotFoundError
+from tinsmith_store import usage
 from tinsmith_store.statement import Direct, Statement
 from tinsmith_store.tables import Run, Tenant
 
@@ -73,13 +74,17 @@ def find_whereabouts(direct: Direct, caller: Caller, run_id: str) -> Whereabouts
     return Whereabouts(*row)
 
 
+def earlier_run(session: Session, caller: Caller, request_id: str, sha256: str | None = None) -> Run | None:
+    """The run that this request has made before. Given its hash, a request with other content is refused."""
+    usage.lock_tenant(session, caller.tenant_id)  # A repeat may be racing on another replica.
+    run = session.scalar(select(Run).where(Run.tenant_id == caller.tenant_id, Run.request_id == request_id))
+    if run and sha256 and run.request_sha256 != sha256:
+        raise ConflictError(f"request_id {show(request_id)} was used before with other content")
+    return run
+
+
 def new_run_id() -> str:
     return f"run-{secrets.token_hex(8)}"
-
-
-def run_of(operation_id: str) -> str:
-    """An operation's id is `RUN:op-NAME` or `RUN:EPOCH:SEQUENCE`, and a session's run has colons of its own."""
-    return operation_id.rsplit(":", 1 if ":op-" in operation_id else 2)[0]
 
 
 def no_such_run(run_id: str) -> NotFoundError:

@@ -14,7 +14,7 @@ from tinsmith.errors import APIConnectionError, BadRequestError, ConflictError, 
 from tinsmith.v1 import sampling_pb2, text_pb2
 from tinsmith_store import usage
 from tinsmith_store.database import Database
-from tinsmith_store.tables import Comparison, Vote
+from tinsmith_store.tables import Comparison, Vote, WorkerRole
 
 from .access import Access, Caller
 from .checkpoints import sampler_for
@@ -136,7 +136,8 @@ class Playground:
     ) -> sampling_pb2.SampleRequest:
         check_text("model", model)
         sampler = await self._samplers.open(caller, sampler_for(model))
-        if obstacle := self._models.obstacles().get(sampler.base_model):  # Someone is watching, so it does not wait.
+        # Someone is watching, so it does not wait.
+        if obstacle := self._models.obstacles(WorkerRole.SAMPLE).get(sampler.base_model):
             raise APIConnectionError(f"waiting for {obstacle}")
         text = text_pb2.TokenizeRequest(base_model=sampler.base_model)
         if chat:

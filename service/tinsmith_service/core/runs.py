@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from sqlalchemy import ColumnElement, String, cast, delete, func, or_, select
 from sqlalchemy.orm import Session, aliased
 
-from tinsmith._wire import show
-from tinsmith.errors import BadRequestError, ConflictError
+from tinsmith.errors import BadRequestError
 from tinsmith.v1 import runs_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store import journal, messages, usage
@@ -24,7 +23,7 @@ from .checkpoints import describe_checkpoint, find_usable, owned_checkpoints
 from .common import fingerprint, paged, threaded, timestamp
 from .deployment import Workers
 from .models import Models
-from .ownership import Whereabouts, find_overseen_run, find_run, find_tenant, new_run_id, overseen
+from .ownership import Whereabouts, earlier_run, find_overseen_run, find_run, find_tenant, new_run_id, overseen
 from .quotas import Allowance
 from .validation.checks import check_metadata, check_request_id, in_range
 from .validation.training import complete_lora
@@ -47,10 +46,8 @@ class Runs:
         caller.require_member("create runs")
         check_request_id(request.request_id)
         check_metadata(request.user_metadata)
-        earlier = select(Run).where(Run.tenant_id == caller.tenant_id, Run.request_id == request.request_id)
         with self._db.write() as session:
-            usage.lock_tenant(session, caller.tenant_id)  # A repeat may be racing on another replica.
-            if (run := session.scalar(earlier)) is None:
+            if (run := earlier_run(session, caller, request.request_id, fingerprint(request))) is None:
                 run = _continued(session, caller, request) if request.state_path else _fresh(request)
                 self._models.require(session, run.base_model)
                 run.id, run.tenant_id, run.key_id = run_id or new_run_id(), caller.tenant_id, caller.key_id
@@ -67,8 +64,6 @@ class Runs:
                 described = _facts(run, caller.tenant_name, {})
                 described.state = runs_pb2.RUN_STATE_RUNNING
                 return pb.CreateRunResponse(run=described, epoch=1)
-            if run.request_sha256 != fingerprint(request):
-                raise ConflictError(f"request_id {show(request.request_id)} was used before with other content")
             return pb.CreateRunResponse(run=self._describe(session, caller, run), epoch=1)
 
     @threaded

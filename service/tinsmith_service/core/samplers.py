@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, or_, select, update
 
+from tinsmith._ids import weight_version
 from tinsmith._wire import show
 from tinsmith.errors import (
     BadRequestError,
@@ -16,7 +17,7 @@ from tinsmith_store.database import Database
 from tinsmith_store.dialects import Now, upsert
 from tinsmith_store.settings import IdleSettings
 from tinsmith_store.statement import Direct, Statement
-from tinsmith_store.tables import Checkpoint, Model, Run, Sampler, weight_version
+from tinsmith_store.tables import Checkpoint, Model, Run, Sampler
 
 from .access import Caller
 from .checkpoints import find_usable
@@ -34,7 +35,7 @@ MAX_LAG_SECONDS = 30
 
 _PUBLIC = SAVED.where(Checkpoint.public, or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > Now()))
 _SAMPLER = Statement(
-    select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at, STOPPED.label("stopped"))
+    select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at, Sampler.blob, STOPPED.label("stopped"))
     .join(Sampler)
     .where(Sampler.id == bindparam("sampler"), or_(Run.tenant_id == bindparam("tenant"), _PUBLIC))
 )
@@ -44,6 +45,7 @@ class Source(NamedTuple):
     model: Model
     run_id: str | None = None
     worker_id: str | None = None
+    stored: bool = True
 
 
 class Samplers:
@@ -114,7 +116,7 @@ class Samplers:
             raise stopped_error()
         if self._is_stale(row.last_used_at):
             stale.add(sampler_id)
-        return Source(self._models.require(direct, row.base_model), row.run_id, row.worker_id)
+        return Source(self._models.require(direct, row.base_model), row.run_id, row.worker_id, bool(row.blob))
 
     def _is_stale(self, last_used_at: float) -> bool:
         """Noting every use would put another disk write on the hot path. Housekeeping allows for the lag."""

@@ -42,11 +42,14 @@ class StartedSample:
     """Cancel it to free the work."""
     sampler_id: str
     base_model: str
+    needs_trainer: bool = False
+    """Its weights were not stored when it came, so only a worker that trains could provide them."""
 
 
 class _Admitted(NamedTuple):
     order: SampleOrder
     charge: Charge
+    needs_trainer: bool
     feed: Feed | None = None
 
 
@@ -61,11 +64,9 @@ class Sampling:
     async def sample(self, caller: Caller, request: sampling_pb2.SampleRequest) -> sampling_pb2.SampleResponse:
         return response_of(await (await self.start_one(caller, request)).outcome)
 
-    async def start_one(
-        self, caller: Caller, request: sampling_pb2.SampleRequest, feed: Feed | None = None
-    ) -> StartedSample:
+    async def start_one(self, caller: Caller, request: sampling_pb2.SampleRequest) -> StartedSample:
         """Raises if the request is refused."""
-        [started] = await self.start_all(caller, [request], [feed] if feed else [])
+        [started] = await self.start_all(caller, [request])
         return started
 
     async def start_all(
@@ -81,8 +82,8 @@ class Sampling:
                 self._ledger.close(each.charge)
             raise _for_all(refusal, caller, requests)
         for index, feed in enumerate(feeds):
-            order, charge, _ = admitted[index]
-            admitted[index] = _Admitted(replace(order, on_progress=feed.add), charge, feed)
+            order = replace(admitted[index].order, on_progress=feed.add)
+            admitted[index] = admitted[index]._replace(order=order, feed=feed)
         return [self._start(request, each) for request, each in zip(requests, admitted, strict=True)]
 
     async def start(self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]) -> list[StartedSample]:
@@ -96,6 +97,8 @@ class Sampling:
 
     def waiting_for(self, sample: StartedSample) -> str:
         obstacle = self._workers.obstacle(sample.base_model, role=WorkerRole.SAMPLE)
+        if sample.needs_trainer and not obstacle:
+            obstacle = self._workers.obstacle(sample.base_model, role=WorkerRole.TRAIN)
         return obstacle or f"the worker for {sample.base_model} to generate it"
 
     async def _verdicts(
@@ -121,7 +124,7 @@ class Sampling:
         task.add_done_callback(lambda _: self._close(verdict))
         if verdict.feed:
             verdict.feed.follow(task)
-        return StartedSample(task, request.sampler_id, verdict.order.model)
+        return StartedSample(task, request.sampler_id, verdict.order.model, verdict.needs_trainer)
 
     def _close(self, admitted: _Admitted) -> None:
         self._open[admitted.order.tenant_id] -= 1
@@ -168,7 +171,7 @@ def _verdict(
         body=request.SerializeToString(),
     )
     account = Account(caller.tenant_id, caller.key_id, model)
-    return _Admitted(order, Charge(digest[16:].hex(), account, len(prompt), order.most_tokens))
+    return _Admitted(order, Charge(digest[16:].hex(), account, len(prompt), order.most_tokens), not source.stored)
 
 
 def _most_tokens(request: sampling_pb2.SampleRequest) -> int:

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from tinsmith._wire import RUN_STATES
 from tinsmith.v1 import admin_pb2, runs_pb2
 
 __all__ = [
@@ -76,7 +77,7 @@ def short_model(name: str) -> str:
 
 
 def state_name(state: int) -> str:
-    return runs_pb2.RunState.Name(runs_pb2.RunState.ValueType(state)).removeprefix("RUN_STATE_").lower()
+    return RUN_STATES[state]
 
 
 def role_name(role: int) -> str:

@@ -2,10 +2,9 @@
 
 from fastapi import Response
 
+from tinsmith._wire import RUN_STATES
 from tinsmith.v1.admin_pb2 import DrainWorkerRequest
-from tinsmith.v1.runs_pb2 import RunState
 
-from ..core.watch.fleet import ailment
 from .formats import state_name
 from .routing import Viewing, done, new_router
 
@@ -19,9 +18,8 @@ async def overview(view: Viewing) -> Response:
     return await view.page(
         "overview.html",
         glance=glance,
-        states={state_name(state): glance.states[state] for state in RunState.values() if state},
+        states={state_name(state): glance.states[state] for state in RUN_STATES},
         history={"times": times, "lines": list(zip(("prefill", "sampled", "trained"), rates, strict=True))},
-        ailments={each.id: ailment(each.load.pass_seconds, each.load.age_seconds) for each in glance.workers},
     )
 
 

@@ -13,8 +13,9 @@ from tinsmith._wire import show
 from tinsmith.errors import AuthenticationError, BadRequestError, TinsmithError
 from tinsmith.v1.common_pb2 import Page
 
+from ..api.failures import status_of, unrouted
 from ..api.gate import PLAIN, Gate
-from ..api.web import ReportingRoute, Visit, read_body, status_of, unrouted
+from ..api.web import ReportingRoute, Visit, read_body
 from . import cookies
 from .rendering import render
 

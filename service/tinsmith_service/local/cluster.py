@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tinsmith._launch import is_ready
 from tinsmith_store.cluster.connect import upgrade_store
+from tinsmith_store.cores import thread_share
 from tinsmith_store.settings import (
     EngineSettings,
     LeaseSettings,
@@ -64,9 +65,7 @@ def run(
         upgrade_store(store)
         flags, logs = [f"--database-pool={size.database_pool}", *as_flags(lease, worker, engine)], backing.folder
         roles = ["train" if size.samplers else "both"] * size.workers + ["sample"] * size.samplers
-        processes = len(models) * len(roles) * (engine.ranks or 1)
-        # OpenMP pools that share cores starve each other.
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // processes, 1)))
+        os.environ.update(thread_share(len(models) * len(roles) * (engine.ranks or 1)))
         workers = [
             _worker(f"worker-{number}", model, [f"--role={role}", *flags], logs, lease.drain_seconds)
             for number, (model, role) in enumerate(product(models, roles), 1)

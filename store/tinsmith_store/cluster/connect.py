@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import redis
 from sqlalchemy import select, text
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import SQLAlchemyError
 
 from tinsmith.errors import TinsmithError
 
@@ -17,17 +17,21 @@ from ..settings import RedisSettings, StoreSettings
 from ..store import Store
 from ..tables import REVISION, Installation
 
+_UPGRADE = "run `tinsmith db upgrade`"
+
+
+class SetupError(TinsmithError):
+    def __init__(self, found: str, fix: str) -> None:
+        self.found, self.fix = found.rstrip("."), fix
+        super().__init__(f"{self.found}: {fix}")
+
 
 def open_store(settings: StoreSettings) -> Store:
     with _opening(settings) as (db, blobs):
-        if (revision := db.revision()) != REVISION:
-            fix = "install that release" if (revision or "") > REVISION else "run `tinsmith db upgrade`"
-            raise TinsmithError(f"{db.name} has schema {revision or 'none'}, and this release needs {REVISION}: {fix}")
+        require_schema(db)
         with db.read() as session:
             installation = session.scalar(select(Installation.id))
-        if (owner := blobs.owner()) is None:
-            raise TinsmithError(f"{blobs.url} is not set up: correct --s3-url, or run `tinsmith db upgrade`")
-        _require_same(owner, installation, db, blobs)
+        _require_same(require_owner(blobs), installation, db, blobs)
     return Store(db, blobs)
 
 
@@ -50,26 +54,50 @@ def check_redis(settings: RedisSettings) -> None:
         with redis.Redis.from_url(settings.redis_url, socket_timeout=5, socket_connect_timeout=5) as client:
             client.ping()
     except (redis.RedisError, ValueError, TypeError) as error:
-        raise TinsmithError(f"cannot use Redis: {str(error).rstrip('.')}. Start it, or correct --redis-url") from None
+        raise SetupError(f"cannot use Redis: {error}", "start it, or correct --redis-url") from None
+
+
+def require_schema(db: Postgres) -> None:
+    if (revision := db.revision()) != REVISION:
+        fix = "install that release" if (revision or "") > REVISION else _UPGRADE
+        raise SetupError(f"{db.name} has schema {revision or 'none'}, and this release needs {REVISION}", fix)
+
+
+def require_owner(blobs: S3Blobs) -> str:
+    if (owner := blobs.owner()) is None:
+        raise SetupError(f"{blobs.url} is not set up", f"correct --s3-url, or {_UPGRADE}")
+    return owner
+
+
+@contextmanager
+def using_postgres(url: str, connections: int) -> Iterator[Postgres]:
+    try:
+        yield Postgres(url, connections)
+    except SQLAlchemyError as error:
+        raise SetupError(f"cannot use PostgreSQL: {cause_of(error)}", "start it, or correct --database-url") from None
+
+
+@contextmanager
+def using_s3(url: str, endpoint_url: str | None) -> Iterator[S3Blobs]:
+    try:
+        yield S3Blobs(url, endpoint_url)
+    except OSError as error:
+        fix = f"check --s3-endpoint-url, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; for a missing bucket, {_UPGRADE}"
+        raise SetupError(f"cannot use {url}: {error.__cause__ or error}", fix) from None
 
 
 def _require_same(owner: str, installation: str | None, db: Postgres, blobs: S3Blobs) -> None:
     if owner != installation:
-        raise TinsmithError(
-            f"{blobs.url} holds the files of another database than {db.name}, whose housekeeping would delete "
-            "them: correct --database-url, or give --s3-url a prefix of its own"
+        raise SetupError(
+            f"{blobs.url} holds the files of another database than {db.name}, whose housekeeping would delete them",
+            "correct --database-url, or give --s3-url a prefix of its own",
         )
 
 
 @contextmanager
 def _opening(settings: StoreSettings) -> Iterator[tuple[Postgres, S3Blobs]]:
-    try:
-        db = Postgres(settings.database_url, settings.database_pool)
-        yield db, S3Blobs(settings.s3_url, settings.s3_endpoint_url)
-    except DBAPIError as error:
-        raise TinsmithError(f"cannot use PostgreSQL: {cause_of(error)}. Start it, or correct --database-url") from None
-    except OSError as error:
-        raise TinsmithError(
-            f"cannot use {settings.s3_url}: {error.__cause__ or error}. Check --s3-endpoint-url, AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY; `tinsmith db upgrade` makes a missing bucket"
-        ) from None
+    with (
+        using_postgres(settings.database_url, settings.database_pool) as db,
+        using_s3(settings.s3_url, settings.s3_endpoint_url) as blobs,
+    ):
+        yield db, blobs

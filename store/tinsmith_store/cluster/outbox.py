@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from .. import messages
+from ..frames import encode
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Outbox:
 def _pieces(batch: list[messages.Message]) -> Iterator[bytes]:
     frames = bytearray()
     for message in batch:
-        frames += messages.encode(message)
+        frames += encode(message)
         if len(frames) >= BATCH_BYTES:
             yield bytes(frames)
             frames.clear()

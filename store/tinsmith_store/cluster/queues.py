@@ -10,6 +10,7 @@ from typing import Any
 from celery import Celery
 
 from .. import messages
+from ..frames import decode
 from .outbox import Outbox
 from .replies import OPTIONS
 
@@ -66,7 +67,7 @@ def receive(app: Celery, address: str, on_message: Callable[[messages.Message], 
 
     @app.task(name=DELIVER, shared=False)
     def deliver(frames: str) -> None:
-        for message in messages.decode(base64.b64decode(frames)):
+        for message in decode(base64.b64decode(frames)):
             on_message(message)
 
     consume(app, address, queue_of(address))

@@ -13,6 +13,7 @@ import redis
 import redis.asyncio
 
 from .. import messages
+from ..frames import decode
 from .outbox import Outbox
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ async def subscribe(
 
 
 def _hand_over(frames: bytes, on_message: OnMessage) -> None:
-    for message in messages.decode(frames):
+    for message in decode(frames):
         on_message(message)
 
 

@@ -9,7 +9,7 @@ import click
 from tinsmith._local import DEFAULT_GRPC_PORT, default_home
 
 from ..log_lines import FORMATS, LEVELS
-from .kinds import COUNT, FILE, FOLDER, PORT, SECONDS, Number, Url, setting
+from .kinds import COUNT, DTYPE, FILE, FOLDER, PORT, RANKS, ROLE, SECONDS, Number, Url, setting
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,9 @@ class EngineSettings:
     device: str | None = setting(
         click.STRING, None, "A torch device, such as cuda:1.", show_default="cuda if present, else cpu"
     )
-    dtype: str | None = setting(
-        click.Choice(["float32", "bfloat16"]), None, "Of the base model.", show_default="by device"
-    )
+    dtype: str | None = setting(DTYPE, None, "Of the base model.", show_default="by device")
     ranks: int | None = setting(
-        click.IntRange(1, 1024),
+        RANKS,
         None,
         "Processes that share the model, each with a device of its own.",
         show_default="1, or as many as torchrun started",
@@ -165,7 +163,7 @@ class LeaseSettings:
 
 @dataclass(frozen=True)
 class RoleSettings:
-    role: str = setting(click.Choice(["train", "sample", "both"]), "both", "Which work it takes.")
+    role: str = setting(ROLE, "both", "Which work it takes.")
 
 
 @dataclass(frozen=True)

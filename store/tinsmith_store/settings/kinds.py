@@ -47,5 +47,8 @@ class Url(click.types.StringParamType):
 PORT = click.IntRange(0, 65535)
 SECONDS = Number(0, min_open=True)
 COUNT = click.IntRange(1)
+DTYPE = click.Choice(["float32", "bfloat16"])
+RANKS = click.IntRange(1, 1024)
+ROLE = click.Choice(["train", "sample", "both"])
 FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)

@@ -30,7 +30,7 @@ def make_plan(model: str, gpu: str, dtype: str | None, ranks: int | None, work: 
         spare = min(fewest.activations, room - fewest.least + fewest.least_activations)
         flags = [f"--ranks={fewest.ranks}", f"--dtype={dtype}", f"--resident-runs={work.runs}"]
         flags += [f"--role={work.role}"] if work.role != "both" else []
-        flags += [f"--kv-cache-tokens={max(work.context, work.kv_cache_tokens)}"] if work.role != "train" else []
+        flags += [f"--kv-cache-tokens={work.kv_cache_tokens}"] if work.role != "train" else []
         flags += [f"--activation-mib={-(-spare >> 20)}"] if spare else []
     return {
         "model": model,
@@ -60,4 +60,6 @@ def describe_plan(plan: dict[str, Any]) -> str:
         lines.append(f"{each['ranks']:5}" + "".join(f"{each[name] / GIB:12.2f}" for name in COLUMNS) + f"  {fits}")
     if not plan["ranks"]:
         return "\n".join([*lines, "", "It does not fit. Try a larger device, or fewer runs or tokens."])
-    return "\n".join([*lines, "", f"Ranks needed: {plan['ranks']}. Start a worker with {' '.join(plan['flags'])}"])
+    hosts = ", each on a host like this one, under torchrun" if plan["device"] == "cpu" and plan["ranks"] > 1 else ""
+    advice = f"Ranks needed: {plan['ranks']}{hosts}. Start a worker with {' '.join(plan['flags'])}"
+    return "\n".join([*lines, "", advice])

@@ -1,7 +1,6 @@
 """The device, and the base models."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +13,7 @@ def device(name: str | None) -> str:
     import torch
 
     from ..engine.config import EngineConfig, total_memory
+    from ..engine.cpu.check import compiler
 
     config = EngineConfig(device=name)
     try:
@@ -27,7 +27,7 @@ def device(name: str | None) -> str:
         fix = "install a CUDA build of torch that fits the driver in nvidia-smi, or choose --device cpu"
         raise Problem(f"NVIDIA's driver is installed, but torch {torch.__version__} finds no GPU", fix)
     about = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"{torch.get_num_threads()} threads"
-    slower = "; with GCC installed it would be faster" if chosen.type == "cpu" and not _has_compiler() else ""
+    slower = "; with GCC installed it would be faster" if chosen.type == "cpu" and not shutil.which(compiler()) else ""
     return f"{chosen} ({about}, {total_memory(chosen) / 2**30:.0f} GiB), torch {torch.__version__}{slower}"
 
 
@@ -67,7 +67,3 @@ def _read_headers(folder: Path) -> None:
             safe_open(file := folder / shard, "pt")
     except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Problem(f"cannot read {file}: {error}", "download it again; in a Git clone, run git lfs pull") from None
-
-
-def _has_compiler() -> bool:
-    return bool(shutil.which(os.environ.get("CC") or "cc") or shutil.which("gcc"))

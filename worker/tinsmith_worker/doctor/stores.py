@@ -4,16 +4,15 @@ import shutil
 import socket
 import sqlite3
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tinsmith.errors import TinsmithError
 from tinsmith_store.settings import DoctorSettings, RedisSettings, StoreSettings
 
 from .finding import Problem
 
 LEAST_FREE_BYTES = 1 << 30
-_UPGRADE = "run `tinsmith db upgrade`"
 
 
 def sqlite(home: Path) -> str:
@@ -57,61 +56,47 @@ def folder(home: Path) -> str:
     return found
 
 
-def postgres(settings: DoctorSettings) -> str:
-    from sqlalchemy.exc import SQLAlchemyError
-
-    from tinsmith_store.database.postgres import Postgres
-    from tinsmith_store.outage import cause_of
-    from tinsmith_store.tables import REVISION
+@contextmanager
+def _as_problem() -> Iterator[None]:
+    """A cluster's checks are those that its processes make as they start."""
+    from tinsmith_store.cluster.connect import SetupError
 
     try:
-        revision = (db := Postgres(_given(settings.database_url, "--database-url"), 1)).revision()
-        db.engine.dispose()
-    except SQLAlchemyError as error:
-        raise Problem(f"cannot use PostgreSQL: {cause_of(error)}", "start it, or correct --database-url") from None
-    if revision != REVISION:
-        fix = "install that release" if (revision or "") > REVISION else _UPGRADE
-        raise Problem(f"{db.name} has schema {revision or 'none'}, and this release needs {REVISION}", fix)
-    return f"{db.name}, schema {revision}"
+        yield
+    except SetupError as error:
+        raise Problem(error.found, error.fix) from None
 
 
+@_as_problem()
+def postgres(settings: DoctorSettings) -> str:
+    from tinsmith_store.cluster.connect import require_schema, using_postgres
+    from tinsmith_store.tables import REVISION
+
+    with using_postgres(_given(settings.database_url, "--database-url"), 1) as db:
+        require_schema(db)
+    db.engine.dispose()
+    return f"{db.name}, schema {REVISION}"
+
+
+@_as_problem()
 def redis(settings: DoctorSettings) -> str:
     from tinsmith_store.cluster.connect import check_redis
 
-    try:
-        check_redis(RedisSettings(_given(settings.redis_url, "--redis-url")))
-    except TinsmithError as error:
-        raise Problem(error.message.rpartition(". ")[0], "start it, or correct --redis-url") from None
+    check_redis(RedisSettings(_given(settings.redis_url, "--redis-url")))
     return "Redis answers"
 
 
+@_as_problem()
 def s3(settings: DoctorSettings, database_works: bool) -> str:
-    from tinsmith_store.blobs.s3 import S3Blobs
+    from tinsmith_store.cluster.connect import open_store, require_owner, using_s3
 
-    url = _given(settings.s3_url, "--s3-url")
-    try:
-        if (blobs := S3Blobs(url, settings.s3_endpoint_url)).owner() is None:
-            raise Problem(f"{url} is not set up", f"correct --s3-url, or {_UPGRADE}")
+    with using_s3(url := _given(settings.s3_url, "--s3-url"), settings.s3_endpoint_url) as blobs:
+        require_owner(blobs)
         blobs.get(key := blobs.put("probe", b"probe"))
         blobs.delete(key)
-    except (OSError, TinsmithError) as error:
-        fix = f"check --s3-endpoint-url, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; for a missing bucket, {_UPGRADE}"
-        raise Problem(f"cannot use {url}: {error.__cause__ or error}", fix) from None
-    if database_works:
-        _require_one_installation(settings)
+    if database_works and settings.database_url:  # The two must belong to one installation.
+        open_store(StoreSettings(1, settings.database_url, url, settings.s3_endpoint_url)).db.engine.dispose()
     return f"{url} can be written, read and cleaned"
-
-
-def _require_one_installation(settings: DoctorSettings) -> None:
-    from tinsmith_store.cluster.connect import open_store
-
-    assert settings.database_url and settings.s3_url
-    store = StoreSettings(1, settings.database_url, settings.s3_url, settings.s3_endpoint_url)
-    try:
-        open_store(store).db.engine.dispose()
-    except TinsmithError as error:
-        found, _, fix = error.message.rpartition(": ")
-        raise Problem(found, fix) from None
 
 
 def _given(url: str | None, flag: str) -> str:

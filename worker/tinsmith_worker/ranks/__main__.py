@@ -17,11 +17,11 @@ from .place import Place
 PR_SET_PDEATHSIG = 1
 
 
-def main(model: str, engine: dict[str, Any], rank: int, port: int) -> None:
+def main(model: str, engine: dict[str, Any], samples: bool, rank: int, port: int) -> None:
     if sys.platform == "linux":  # A frozen rank cannot end itself, and would keep its device from its successor.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
     threading.Thread(target=_end_with_input, name="rank", daemon=True).start()
-    follow(model, EngineSettings(**engine), Place(rank, engine["ranks"], rank, engine["ranks"], port))
+    follow(model, EngineSettings(**engine), samples, Place(rank, engine["ranks"], rank, engine["ranks"], port))
 
 
 def _end_with_input() -> None:

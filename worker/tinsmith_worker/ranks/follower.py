@@ -18,7 +18,7 @@ REPORT_SECONDS = 5
 """A model that does not load fails on rank 0 too, which must live to tell the service why."""
 
 
-def follow(model: str, settings: EngineSettings, place: Place) -> NoReturn:
+def follow(model: str, settings: EngineSettings, samples: bool, place: Place) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # All ranks may get these, and rank 0 needs the others to drain.
         signal.signal(number, signal.SIG_IGN)
     with importing_torch(settings.device):
@@ -26,7 +26,7 @@ def follow(model: str, settings: EngineSettings, place: Place) -> NoReturn:
         from .team import Team
 
     try:
-        config, group = Team(place, settings).prepare(model)
+        config, group = Team(place, settings, samples).prepare(model)
         assert group is not None
         run = Engine.follow(model, config, group)
     except Exception as error:

@@ -11,6 +11,7 @@ import threading
 from dataclasses import dataclass, field
 
 from tinsmith.errors import TinsmithError
+from tinsmith_store.cores import thread_share
 from tinsmith_store.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -33,30 +34,30 @@ class Place:
     """Set once the ranks are to end in order."""
 
 
-def take_place(model: str, settings: EngineSettings, under_torchrun: bool) -> Place:
+def take_place(model: str, settings: EngineSettings, samples: bool, under_torchrun: bool) -> Place:
     """Call it before torch is imported, so that all ranks import it at once."""
     if under_torchrun:
         place = Place(_given("RANK"), _given("WORLD_SIZE"), _given("LOCAL_RANK"), _given("LOCAL_WORLD_SIZE"))
         if settings.ranks not in (None, place.ranks):
             raise TinsmithError(f"--ranks is {settings.ranks}, but torchrun has started {place.ranks}; leave it out")
         return place
-    return _start_others(model, settings, settings.ranks) if settings.ranks and settings.ranks > 1 else Place()
+    work, ranks = {"model": model, "engine": vars(settings), "samples": samples}, settings.ranks or 1
+    return _start_others(work, ranks) if ranks > 1 else Place()
 
 
 def _given(name: str) -> int:
     return int(os.environ[name])
 
 
-def _start_others(model: str, settings: EngineSettings, ranks: int) -> Place:
+def _start_others(work: dict[str, object], ranks: int) -> Place:
     """torchrun would listen on every interface, close the service's pipe, and hold a third copy of torch."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     place = Place(0, ranks, 0, ranks, port, listener.detach())
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks, 1)))
+    os.environ.update(thread_share(ranks))
     for rank in range(1, ranks):
-        arguments = json.dumps({"model": model, "engine": vars(settings), "rank": rank, "port": port})
+        arguments = json.dumps(work | {"rank": rank, "port": port})
         # Its input closes when this process ends, however that happens.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tinsmith_worker.ranks", arguments], stdin=subprocess.PIPE

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tinsmith
+from tinsmith._wire import is_checkpoint
 
 from .config import LoopConfig
 from .folder import Folder
@@ -66,7 +67,7 @@ class Loop(ExitStack):
         about = self._about(name)
         if path := self._folder.saved.get("checkpoints", {}).get(name):
             trainer = service.create_training_client_from_state_with_optimizer(path, user_metadata=about)
-        elif "://" in start:
+        elif is_checkpoint(start):
             trainer = service.create_training_client_from_state(start, user_metadata=about, scalar_head=scalar_head)
         else:
             # Without the unembedding, an adapter merges into tied embeddings with any tool.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 import tinsmith
+from tinsmith._wire import is_checkpoint
 
 from ...data.preparing import Row, Use
 from ...models import open_sampler
@@ -45,7 +46,7 @@ class Run(Loop):
         service = self.service
         idle = (
             service.create_training_client_from_state(model)
-            if "://" in model
+            if is_checkpoint(model)
             else service.create_lora_training_client(model, 1)
         )
         self.callback(self._release, idle, delete=True)

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from ...core.common import sized
 from ...core.errors import public_error
 from ...core.feed import Feed
-from ..web import describe_error
+from ..failures import describe_error
 from .reply import Reply
 
 KEEP_ALIVE_SECONDS = 2

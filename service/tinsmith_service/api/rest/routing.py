@@ -16,8 +16,9 @@ from tinsmith.v1.common_pb2 import Error
 from ...core.common import sized
 from ...core.operations import MAX_WAIT_SECONDS
 from ...core.validation.checks import MAX_NAME, in_range
+from ..failures import describe_error, error_headers, status_of
 from ..gate import PLAIN, Terms
-from ..web import KeyedRoute, Visit, Visiting, describe_error, error_headers, parse_json, status_of, takes
+from ..web import KeyedRoute, Visit, Visiting, parse_json, takes
 from . import plain
 from .schemas import Schema, reference
 

@@ -7,13 +7,13 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from google.protobuf.message import Message
 
+from tinsmith._ids import run_of
 from tinsmith.errors import InternalServerError, TinsmithError, from_proto
 from tinsmith.v1 import operations_pb2 as ops
 from tinsmith.v1 import service_pb2 as pb
 
 from ...core.common import sized
 from ...core.errors import SampleLostError
-from ...core.ownership import run_of
 from ..gate import UNCOUNTED
 from ..web import Visit, Visiting, takes
 from .batches import batch_result
@@ -111,7 +111,7 @@ async def _binary(size_bytes: int, build: Callable[[], Message]) -> Response:
 
 def _pending(visit: Visit, waiting_for: str) -> Response:
     """The SDK logs the reason unless the state is active."""
-    state = "paused_capacity" if waiting_for in visit.core.models.obstacles().values() else "active"
+    state = "paused_capacity" if visit.core.models.lack_workers(waiting_for) else "active"
     return JSONResponse({"queue_state": state, "queue_state_reason": f"waiting for {waiting_for}"}, 408)
 
 

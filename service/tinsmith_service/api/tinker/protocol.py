@@ -11,7 +11,8 @@ from tinsmith import errors
 from tinsmith._wire import show
 from tinsmith.errors import BadRequestError, TinsmithError
 
-from ..web import KeyedRoute, status_of
+from ..failures import status_of
+from ..web import KeyedRoute
 
 PROJECT = "default"
 """Stands for the tenant, since the SDK copies weights only into a project."""

@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 import safetensors
 
+from tinsmith._peft_names import HEAD, PREFIX
 from tinsmith._wire import show
 from tinsmith.errors import BadRequestError
 from tinsmith.v1 import runs_pb2
@@ -19,7 +20,7 @@ from . import tensors
 from .anatomy import Anatomy, Site
 from .peft_config import PeftConfig
 from .tensors import FLOATS, TensorFile
-from .to_peft import HEAD, PREFIX, WEIGHTS
+from .to_peft import WEIGHTS
 
 STATE_FORMAT = 2
 MAX_HEADER_BYTES = 4 << 20

@@ -2,11 +2,10 @@
 
 import time
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tinsmith._wire import show
-from tinsmith.errors import ConflictError, NotFoundError
+from tinsmith.errors import NotFoundError
 from tinsmith.v1 import runs_pb2
 from tinsmith_store import usage
 from tinsmith_store.tables import Checkpoint, Run
@@ -14,19 +13,12 @@ from tinsmith_store.tables import Checkpoint, Run
 from .. import audit
 from ..access import Caller
 from ..checkpoints import describe_checkpoint, owned_checkpoints
-from ..ownership import new_run_id
-
-
-def earlier_run(session: Session, caller: Caller, request_id: str) -> Run | None:
-    usage.lock_tenant(session, caller.tenant_id)  # A repeat may be racing on another replica.
-    return session.scalar(select(Run).where(Run.tenant_id == caller.tenant_id, Run.request_id == request_id))
+from ..ownership import earlier_run, new_run_id
 
 
 def earlier_result(session: Session, caller: Caller, request_id: str, sha256: str) -> runs_pb2.Checkpoint | None:
-    if (run := earlier_run(session, caller, request_id)) is None:
+    if (run := earlier_run(session, caller, request_id, sha256)) is None:
         return None
-    if run.request_sha256 != sha256:
-        raise ConflictError(f"request_id {show(request_id)} was used before with other content")
     first = owned_checkpoints(caller).where(Checkpoint.run_id == run.id, Checkpoint.position == 0)
     if (checkpoint := session.scalar(first)) is None:
         raise NotFoundError(f"request_id {show(request_id)} made a checkpoint of {run.id} that is no longer there")

@@ -17,6 +17,7 @@ from tinsmith_store.tables import Checkpoint, Model, Run
 from ..access import Caller
 from ..common import fingerprint, sized, threaded
 from ..models import Models
+from ..ownership import earlier_run
 from ..validation.checks import check_metadata, check_name, check_request, check_request_id, check_text
 from . import holders
 from .anatomy import Anatomy
@@ -67,7 +68,7 @@ class Imports:
                 if header.base_model:
                     raise
                 raise BadRequestError(f"the adapter is for an {error.message}; {override}") from None
-            if holders.earlier_run(session, caller, header.request_id) is None:
+            if earlier_run(session, caller, header.request_id) is None:
                 holders.require_room(session, caller, 1)
             return Anatomy.of(session.get_one(Model, model.name))
 

@@ -6,13 +6,12 @@ from typing import IO
 
 import numpy as np
 
+from tinsmith._peft_names import HEAD, PREFIX, expert_wrapper
+
 from . import tensors
 from .tensors import TensorFile
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
-HEAD = "score.weight"
-"""The scalar head, under the name that transformers' sequence classifiers give it."""
 
 
 def adapter_config(state: IO[bytes], base_model: str, conv1d: bool) -> bytes:
@@ -45,7 +44,7 @@ def adapter_weights(state: IO[bytes]) -> Iterator[bytes]:
     for site, stacked in _sites(stored).items():
         a, b = f"weights/{site}.lora_A", f"weights/{site}.lora_B"
         (*stack, rank, inputs), outputs = stored.shape(a), stored.shape(b)[-2]
-        module, folded = PREFIX + (_wrapper(site) if stacked else site), rank * (stack[0] if stacked else 1)
+        module, folded = PREFIX + (expert_wrapper(site) if stacked else site), rank * (stack[0] if stacked else 1)
         shapes |= {f"{module}.lora_A.weight": (folded, inputs), f"{module}.lora_B.weight": (outputs, folded)}
         sources += [a, b]
     if (head := f"weights/{HEAD}") in stored.entries:
@@ -59,12 +58,6 @@ def _sites(stored: TensorFile) -> dict[str, bool]:
     """Whether each is a stack of experts."""
     names = (name for name in stored.entries if name.startswith("weights/") and name.endswith(".lora_A"))
     return {name.removeprefix("weights/").removesuffix(".lora_A"): len(stored.shape(name)) == 3 for name in names}
-
-
-def _wrapper(site: str) -> str:
-    """PEFT wraps the experts' module once for each parameter, and the first one's wrapper ends up inside."""
-    module, _, parameter = site.rpartition(".")
-    return f"{module}.base_layer" if parameter == "gate_up_proj" else module
 
 
 def _folded(name: str, matrix: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, func, select, true
@@ -22,7 +23,7 @@ from ..ownership import overseen
 from ..runs import describe_runs
 from ..sampling import Sampling
 from .activity import Activity
-from .fleet import describe_workers
+from .fleet import ailment, describe_workers
 from .timelines import FAILED, bare_operations, describe_operation
 
 HISTORY_SECONDS, RATE_SECONDS, RECENT_SECONDS, FAILURE_SECONDS = 900, 60, 300, 24 * 3600
@@ -63,6 +64,10 @@ class Glance:
     workers: list[admin_pb2.Worker]
     """Empty but for an operator, like `deaths`."""
     deaths: list[Death]
+
+    @cached_property
+    def ailments(self) -> dict[str, str | None]:
+        return {each.id: ailment(each.load.pass_seconds, each.load.age_seconds) for each in self.workers}
 
 
 class Overview:

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from tinsmith.v1 import runs_pb2
+from tinsmith._wire import RUN_STATES
 from tinsmith_store import reports
 from tinsmith_store.database import Database
 from tinsmith_store.reports import Report
@@ -25,7 +25,6 @@ from .fleet import describe_workers
 from .overview import RECENT_SECONDS, deaths, failed_since
 
 _WORKER_STATES = ("loading", "ready", "draining", "silent")
-_RUN_STATES = {code: name.rpartition("_")[2].lower() for name, code in runs_pb2.RunState.items() if code}
 
 
 class Vitals:
@@ -60,12 +59,12 @@ class Vitals:
         yield self._by_model("recent_failures", "Operations that failed or were refused within five minutes.", failures)
         counts = select(Run.base_model, activity.state.label("state"), func.count()).where(overseen(caller))
         runs = session.execute(counts.group_by(Run.base_model, "state"))
-        found = {(model, _RUN_STATES[state]): count for model, state, count in runs}
-        yield self._by_state("runs", "Runs that are not deleted.", tuple(_RUN_STATES.values()), found)
+        found = {(model, RUN_STATES[state]): count for model, state, count in runs}
+        yield self._by_state("runs", "Runs that are not deleted.", tuple(RUN_STATES.values()), found)
 
     def _of_workers(self, session: Session) -> Iterator[Metric]:
         ready = {model: not self._workers.obstacle(model) for model in self._workers.models}
-        yield self._by_model("model_ready", "1 if a worker can take the model's work.", ready)
+        yield self._by_model("model_ready", "1 if the model has a worker, of any role.", ready)
         dead = Counter(death.base_model for death in deaths(session))
         yield self._by_model("recent_worker_deaths", "Workers that died within an hour.", dead)
         workers, latest = describe_workers(session), reports.latest(session)

@@ -32,9 +32,13 @@ LANES = {"AVX512": 16, "AVX2": 8}
 Random = Callable[..., Tensor]
 
 
+def compiler() -> str:
+    return os.environ.get("CC") or "gcc"
+
+
 def checked_library() -> Library | None:
     try:
-        library = build(os.environ.get("CC", "gcc"), LANES.get(torch.backends.cpu.get_cpu_capability(), 4))
+        library = build(compiler(), LANES.get(torch.backends.cpu.get_cpu_capability(), 4))
         check(library)
     except Exception as error:
         logger.warning(

@@ -84,8 +84,9 @@ def check_function(
         return compare([*outputs, *gradients], [*expected, *expected_gradients], make.dtype)
 
 
-def check_tree_attention(build: TreeAttentionFactory, shape: AttentionShape, make: Inputs, length: int = 70) -> float:
+def check_tree_attention(build: TreeAttentionFactory, shape: AttentionShape, make: Inputs) -> float:
     """A tree that forks twice behind a prompt, then another group that starts inside a block."""
+    length = 70
     prompt = np.zeros(length, dtype=np.int64)
     replies = [[1] * length, [2] * 9 + [3] * 5, [2] * 9 + [4] * 2]
     forest = pack([[np.concatenate([prompt, reply]) for reply in replies], [prompt[:1], prompt[: length // 2] + 1]])
@@ -99,10 +100,9 @@ def check_tree_attention(build: TreeAttentionFactory, shape: AttentionShape, mak
 
 
 @torch.no_grad()
-def check_paged_attention(
-    build: CachedAttentionFactory, shape: AttentionShape, make: Inputs, length: int = 70, crowd: int = 66
-) -> float:
+def check_paged_attention(build: CachedAttentionFactory, shape: AttentionShape, make: Inputs) -> float:
     """Prefill, a mixed pass, a few sequences decoding, then a crowd. Every slot not in use holds NaN."""
+    length, crowd = 70, 66
     capacity = 2 * length + crowd + 8
     slots = np.random.default_rng(0).permutation(capacity)
     first, second, spare = np.split(slots, [length + 3, 2 * length + 8])

@@ -1,0 +1,11 @@
+"""What PEFT calls an adapter's tensors. The service writes them, and the SDK reads them to merge."""
+
+PREFIX = "base_model.model."
+HEAD = "score.weight"
+"""The scalar head, under the name that transformers' sequence classifiers give it."""
+
+
+def expert_wrapper(site: str) -> str:
+    """PEFT wraps the experts' module once for each parameter, and the first one's wrapper ends up inside."""
+    module, _, parameter = site.rpartition(".")
+    return f"{module}.base_layer" if parameter == "gate_up_proj" else module
