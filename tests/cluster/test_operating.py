@@ -47,7 +47,7 @@ def test_what_stops_a_start_is_said_with_its_fix(backing, cluster):
     refused("is not set up", "api")
     for _ in range(2):
         assert run(fresh, "db", "upgrade", s3_url="s3://new-bucket")[0] == run(fresh, "db", "upgrade")[0] == 0
-    refused("Check --s3-endpoint-url", "api", s3_endpoint_url=f"http://{nowhere}")
+    refused("check --s3-endpoint-url", "api", s3_endpoint_url=f"http://{nowhere}")
     refused("AWS_SECRET_ACCESS_KEY", "api", AWS_SECRET_ACCESS_KEY="hunter2")
     refused("set TINSMITH_ADMIN_KEY", "api")
 
