@@ -1,130 +1,48 @@
+"""How the tests are run. The fixtures that all share are in support/fixtures.py."""
+
+import gc
 import os
-import sys
-import tempfile
-from contextlib import ExitStack
-from functools import cache
-from pathlib import Path
 
 import pytest
-import torch
-from hypothesis import settings
-
-from tests.support.clusters import Cluster
-from tests.support.deployment import Deployment, warm_starts
-from tests.support.models import save_tiny_model
-from tests.support.needs import lacking
-from tests.support.services import Service
-from tinsmith_service.local.backing import Backing, missing_programs
-
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
-settings.load_profile("seeded")
 
 LONGEST_FIRST = [
+    "test_02_durable.py",
     "test_failover.py",
     "test_demo.py",
-    "test_02_durable.py",
     "test_pieces.py",
     "test_suite.py",
     "test_serve.py",
+    "test_quotas.py",
+    "test_browser.py",
 ]
 
 
-def pytest_configure(config):
-    """Side by side, test processes and their services get a thread each: spinning OpenMP pools starve each other."""
-    if hasattr(config, "workerinput"):
-        os.environ["OMP_NUM_THREADS"] = "1"
-        torch.set_num_threads(1)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    config = session.config
+    if config.pluginmanager.has_plugin("dsession"):  # It only hands tests out, and all wait while it imports.
+        return (yield)
+    # Imports make millions of objects that live for good, and every full collection would look through them.
+    gc.disable()
+    try:
+        config.pluginmanager.import_plugin("tests.support.fixtures")
+        if hasattr(config, "workerinput"):
+            _use_one_thread()
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
-    """So that both processes finish together."""
+    """So that the processes finish together."""
     rank = {name: index for index, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_environment(tmp_path_factory):
-    """No test sees the developer's own service, settings or keys."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("TINSMITH_", "AWS_", "TINKER_", "OPENAI_"))]:
-            if name != "TINSMITH_REQUIRE_ALL":
-                patch.delenv(name)
-        patch.setenv("TINKER_TELEMETRY", "0")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("TINSMITH_HOME", str(tmp_path_factory.mktemp("default-home")))
-        yield
+def _use_one_thread():
+    """For test processes and their services alike: side by side, spinning OpenMP pools starve each other."""
+    import torch
 
-
-@pytest.fixture(scope="session", autouse=True)
-def warm_workers(private_environment):
-    """The server starts when the first service does."""
-    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        if sys.platform == "linux":
-            patch.setattr(Deployment, "warm_start", staticmethod(cache(lambda: stack.enter_context(warm_starts()))))
-        yield
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return save_tiny_model("llama", tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="session")
-def cluster_programs():
-    if missing := missing_programs():
-        lacking(f"cluster tests need {', '.join(missing)} on PATH; .ci/install-services installs them for make")
-
-
-@pytest.fixture(scope="session")
-def backing(cluster_programs):
-    # Under root, PostgreSQL runs as another user, who cannot reach pytest's own folders.
-    with tempfile.TemporaryDirectory() as folder, Backing(Path(folder)) as backing:
-        yield backing
-
-
-@pytest.fixture(scope="session")
-def embedded(model, tmp_path_factory):
-    """Shared by all tests that do not stop it."""
-    with Service(model, tmp_path_factory.mktemp("home"), "--pass-tokens=256") as service:
-        yield service
-
-
-@pytest.fixture(scope="session")
-def sharded(model, tmp_path_factory):
-    with Service(model, tmp_path_factory.mktemp("sharded"), "--pass-tokens=256", "--ranks=2") as service:
-        yield service
-
-
-@pytest.fixture(scope="session")
-def cluster(backing, model, tmp_path_factory):
-    """The same in cluster mode. The lease is long, since tests freeze its worker without meaning to lose it."""
-    home = tmp_path_factory.mktemp("cluster")
-    with Cluster(backing, model, home, "--pass-tokens=256", apis=2, lease_seconds=60) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module", params=["embedded", "cluster"])
-def mode(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def each_service(mode, request):
-    return request.getfixturevalue(mode)
-
-
-@pytest.fixture(scope="module")
-def service(embedded):
-    return embedded
-
-
-@pytest.fixture
-def client(service):
-    with service.client() as client:
-        yield client
-
-
-@pytest.fixture
-def new_run(client, model):
-    """Runs with the same seed start with the same weights."""
-    return lambda **options: client.create_lora_training_client(model, **{"rank": 4, "seed": 0} | options)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)

@@ -179,6 +179,7 @@ def test_a_failed_pass_leaves_its_room_to_the_next(load, model, monkeypatch):
 
 
 @on_two
+@pytest.mark.slow
 def test_a_piece_that_fails_on_one_rank_is_dropped_by_all(load, model, monkeypatch):
     """The others check theirs in the interpreter, and pass."""
     pytest.importorskip("triton")

@@ -41,6 +41,7 @@ def serving(model, home):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_first_start_makes_a_key_that_a_local_sdk_finds(model, tmp_path):
     home = tmp_path / "a home?#%20"
     with serving(model, home) as (process, urls):
@@ -83,6 +84,7 @@ def test_reflection_describes_the_api(service):
         ]
 
 
+@pytest.mark.slow
 def test_what_stops_a_start_is_said_without_a_traceback(service, model, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "corrupt").mkdir()

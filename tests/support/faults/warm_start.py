@@ -42,7 +42,15 @@ def serve(listener):
     with importing_torch("cpu"):
         for name in ("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"):
             __import__(name)
-        for name in ("sqlalchemy.orm", "psycopg", "boto3", "celery.app"):
+        for name in (
+            "sqlalchemy.dialects.postgresql",
+            "sqlalchemy.orm",
+            "psycopg",
+            "boto3",
+            "celery.app",
+            "redis.asyncio",
+            "prometheus_client",
+        ):
             __import__(name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
