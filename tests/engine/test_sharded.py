@@ -2,6 +2,7 @@
 
 import gc
 import json
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -16,9 +17,10 @@ from tests.support.oracle import relative_error
 from tests.support.ranks import SETTINGS, gloo_ranks
 from tinsmith_worker.anatomy import describe_anatomy
 from tinsmith_worker.capacity.footprint import Footprint
-from tinsmith_worker.engine import Engine, EngineConfig, Example, TrainJob
+from tinsmith_worker.engine import Engine, EngineConfig, EngineError, Example, TrainJob
 from tinsmith_worker.engine.loading import outline_model
 from tinsmith_worker.engine.sharded.cuts import choose_cuts
+from tinsmith_worker.engine.sharded.shards import Shards
 from tinsmith_worker.engine.vocabulary import Projection
 
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
@@ -132,6 +134,15 @@ def test_weights_that_are_converted_as_they_load(load, save, tmp_path):
         assert_alike(results(engine), results(Engine.load(str(tmp_path), EngineConfig(**SETTINGS))))
 
 
+def test_layers_that_a_quantizer_replaces_are_refused_at_the_first_weight():
+    with torch.device("meta"):
+        model = tiny_model("llama")
+    (shards := Shards(mock.Mock(get_local_rank=lambda: 0, size=lambda: 2))).place(model)
+    model.model.layers[1].mlp.up_proj = torch.nn.Identity()
+    with pytest.raises(EngineError, match="cannot be cut"):
+        shards.distribute(model.model.norm, "weight", torch.nn.Parameter(torch.ones(32)))
+
+
 def test_only_a_known_mlp_is_trusted_to_its_plan():
     sizes = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]}
     with torch.device("meta"):
@@ -163,19 +174,24 @@ def test_sampling_that_cannot_fit_goes_on_in_smaller_passes(load, model, monkeyp
 
 
 @on_two
-def test_a_failed_pass_leaves_its_room_to_the_next(load, model, monkeypatch):
+def test_a_pass_that_ran_out_of_memory_leaves_its_room_to_the_retry(load, model, monkeypatch):
+    read, stale = Projection._read, []
+
+    def short_once(*arguments):
+        if stale:
+            return read(*arguments)
+        stale.extend(weakref.ref(thing.result) for thing in held.values() if isinstance(thing, tuple))
+        stale.append(weakref.ref(engine.model.shards._last_shared[0]))
+        raise torch.OutOfMemoryError("on rank 0, between two orders")
+
     with load(model) as engine:
         held = engine._lead._rank._held
-        monkeypatch.setattr(engine._lead, "_usable_memory", lambda: 0 if dead & held.keys() else 1 << 40)
-        dead = set()
-        with mock.patch.object(Projection, "_read", side_effect=ValueError("on rank 0 alone")):
-            engine.submit(failed := sft_job(learner := random_learner(engine), [tokens(20)]))
-            engine.drain()
-        assert failed.future.exception(0)
-        dead = {name for name, thing in held.items() if isinstance(thing, tuple)}
-        del failed
-        gc.collect()
-        assert dead and len(run(engine, sft_job(learner, [tokens(20)])).logprobs[0]) == 19
+        monkeypatch.setattr(Projection, "_read", short_once)
+        monkeypatch.setattr(
+            engine._lead, "_usable_memory", lambda: 0 if any(ref() is not None for ref in stale) else 1 << 40
+        )
+        assert len(run(engine, sft_job(random_learner(engine), [tokens(20)])).logprobs[0]) == 19
+        assert len(stale) > 1
 
 
 @on_two

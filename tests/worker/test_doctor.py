@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from tests.support.clusters import fresh_environment
 from tinsmith.cli import main
 from tinsmith_service.local.program import free_port
+from tinsmith_store.blobs.s3 import S3Blobs
 
 
 def doctor(*arguments, **environment):
@@ -29,6 +30,14 @@ def test_a_working_service_passes_in_both_modes(service, cluster, model):
     blobs = cluster.store.blobs
     assert doctor(*local, **cluster.environment, TINSMITH_URL=cluster.url, TINSMITH_API_KEY=cluster.key) == ({}, ALL)
     assert not any(key.startswith("probe") for key in blobs.stored_keys())
+
+
+def test_storage_that_loses_what_it_is_given(cluster, monkeypatch):
+    fetch = S3Blobs._fetch
+    monkeypatch.setattr(S3Blobs, "_fetch", lambda blobs, key: None if "probe" in key else fetch(blobs, key))
+    assert "cannot use s3://" in doctor("--device=cpu", **cluster.environment)[0]["storage"]
+    for key in [key for key in cluster.store.blobs.stored_keys() if key.startswith("probe")]:
+        cluster.store.blobs.delete(key)
 
 
 def test_a_new_machine_passes_and_is_left_as_it_was(tmp_path):

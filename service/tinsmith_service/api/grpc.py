@@ -171,7 +171,7 @@ class GrpcServer:
         await self._server.start()
 
     async def report_readiness(self) -> None:
-        """The unnamed health service says alive; the job API's says whether every model can take work."""
+        """The unnamed health service says alive; the job API's says whether every model has a worker."""
         status = health_pb2.HealthCheckResponse
         await self._health.set(SERVICE, status.NOT_SERVING if self._core.models.obstacles() else status.SERVING)
 

@@ -48,7 +48,7 @@ def create_app(gate: Gate) -> FastAPI:
 
     @app.get("/readyz", tags=["Health"], openapi_extra={"security": [{}]})
     async def readyz() -> JSONResponse:
-        """200 once every model can take work; until then 503, with what each waits for."""
+        """200 once every model has a worker; until then 503, with what each waits for."""
         if obstacles := gate.core.models.obstacles():
             return JSONResponse({"status": "waiting", "waiting_for": obstacles}, status_code=503)
         return JSONResponse({"status": "ready"})

@@ -10,6 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tinsmith.errors import TinsmithError
 
+from ..blobs import DamagedBlobError
 from ..blobs.s3 import S3Blobs
 from ..database.postgres import Postgres
 from ..outage import cause_of
@@ -81,7 +82,7 @@ def using_postgres(url: str, connections: int) -> Iterator[Postgres]:
 def using_s3(url: str, endpoint_url: str | None) -> Iterator[S3Blobs]:
     try:
         yield S3Blobs(url, endpoint_url)
-    except OSError as error:
+    except (OSError, DamagedBlobError) as error:
         fix = f"check --s3-endpoint-url, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; for a missing bucket, {_UPGRADE}"
         raise SetupError(f"cannot use {url}: {error.__cause__ or error}", fix) from None
 

@@ -89,7 +89,7 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
         # A layer's worth more, for the gradients of the one that is being gone through.
         activations=max(work.context, pass_tokens) * (model.kept_per_token + per_layer) * item * trains,
         least_activations=work.context * (model.layers * model.hidden + 2 * per_layer) * item * trains,
-        loading=runtime + read,
+        loading=runtime + read + (model.largest * item if model.ranks > 1 and not hardware.gpu else 0),
     )
 
 

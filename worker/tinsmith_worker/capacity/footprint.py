@@ -18,6 +18,8 @@ class Footprint:
     parameters: int
     packable: int
     """Those of the parameters that a CPU keeps in bfloat16, if they were published so."""
+    largest: int
+    """Of the whole weights, which a rank reads one at a time."""
     layers: int
     hidden: int
     vocabulary: int
@@ -51,6 +53,7 @@ class Footprint:
             ranks=ranks,
             parameters=sum(counts.values()),
             packable=dense if config.dtype == torch.bfloat16 else 0,
+            largest=max(parameter.numel() for parameter in outline.parameters()),
             layers=layers,
             hidden=hidden,
             vocabulary=table_rows(outline.get_output_embeddings()),

@@ -12,15 +12,16 @@ from .finding import Finding, Problem, Skipped
 
 __all__ = ["Finding", "examine"]
 
+_CLUSTER = ("sqlalchemy", "psycopg", "redis", "boto3")
 _INSTALL = "to run a service here, install Tinsmith with its server extra, as in pip install '.[server]'"
 
 
 def examine(models: Sequence[str], home: Path, settings: DoctorSettings) -> Iterator[Finding]:
     yield _try("device", partial(machine.device, settings.device), "torch")
     if settings.database_url or settings.redis_url or settings.s3_url:
-        yield (database := _try("database", partial(stores.postgres, settings), "psycopg", "sqlalchemy"))
-        yield _try("queue", partial(stores.redis, settings), "redis", "sqlalchemy")
-        yield _try("storage", partial(stores.s3, settings, database.state == "ok"), "boto3", "sqlalchemy")
+        yield (database := _try("database", partial(stores.postgres, settings), *_CLUSTER))
+        yield _try("queue", partial(stores.redis, settings), *_CLUSTER)
+        yield _try("storage", partial(stores.s3, settings, database.state == "ok"), *_CLUSTER)
     else:
         yield _try("database", partial(stores.sqlite, home), "sqlalchemy")
         yield _try("queue", stores.pipe, "sqlalchemy")

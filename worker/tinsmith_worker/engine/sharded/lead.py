@@ -54,7 +54,9 @@ class LeadBackend:
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         named = [(int(span.start), int(span.wanted), self._adapter(span.adapter), self._memo(span)) for span in spans]
-        self._require_room(self._pass_bytes(sum(span.rows for span in spans)))
+        # The plain backend takes one sequence at a time, and may start it over.
+        tokens = sum(span.rows for span in spans) if self.shares else max(len(span.tokens) for span in spans)
+        self._require_room(self._pass_bytes(tokens))
         # The packed backend reads only a span's new tokens.
         arrays = [array for span in spans for array in (span.tokens[span.start * self.shares :], span.slots)]
         return cast(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from transformers.pytorch_utils import Conv1D
 
@@ -20,18 +20,18 @@ class Shards:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.rank, self.ranks = mesh, mesh.get_local_rank(), mesh.size()
         self.cuts: dict[str, Cut] = {}
-        self._placements: dict[tuple[nn.Module, str], Placement] = {}
+        self._axes: dict[tuple[nn.Module, str], tuple[Cut, int]] = {}
+        self._unchecked: nn.Module | None = None
         self._last_shared: tuple[Tensor, Tensor] | None = None
         self._foreign = torch.empty(0)
 
     def place(self, model: Any) -> None:
         """For a model without weights: decide what `distribute` does with each."""
-        self.cuts = choose_cuts(model, self.ranks)
+        self.cuts, self._unchecked = choose_cuts(model, self.ranks), model
         for name, (cut, axis) in parameter_axes(model, self.cuts).items():
             if axis is not None:
                 owner, _, leaf = name.rpartition(".")
-                placement = _StridedShard(axis, split_factor=2) if cut.halves else Shard(axis)
-                self._placements[model.get_submodule(owner), leaf] = placement
+                self._axes[model.get_submodule(owner), leaf] = cut, axis
 
     def distribute(self, module: nn.Module, leaf: str, whole: nn.Parameter) -> nn.Parameter:
         """Cut a weight as the loader sets it.
@@ -39,24 +39,32 @@ class Shards:
         transformers can cut while it reads, but does so before it converts. A weight that is stored fused, transposed
         or quantized then comes out wrong, often with the right shape.
         """
-        if (module, leaf) not in self._placements or whole.is_meta or isinstance(whole, DTensor):
+        if whole.is_meta or isinstance(whole, DTensor):
             return whole
-        placements = [self._placements[module, leaf]]
-        part = nn.Parameter(distribute_tensor(whole.detach(), self.mesh, placements, src_data_rank=None))
+        if self._unchecked is not None:  # At the first weight, before a model that cannot be cut fills the memory.
+            if {owner for owner, _ in self._axes} - {*self._unchecked.modules()}:
+                raise EngineError("its layers are replaced as it loads, as quantized ones are, and so cannot be cut")
+            self._unchecked = None
+        if (module, leaf) not in self._axes:
+            return whole
+        cut, axis = self._axes[module, leaf]
+        # `distribute_tensor` would first move all of it to the GPU.
+        spans = cut.spans(self.rank, self.ranks)
+        own = torch.cat([whole.detach().narrow(axis, span.start, span.stop - span.start) for span in spans], axis)
+        placement = _StridedShard(axis, split_factor=2) if cut.halves else Shard(axis)
+        part = nn.Parameter(self._spread(own, placement, whole.shape))
         vars(part).update(vars(whole))  # The loader's mark, without which it would initialize the weight anew.
         return part
 
     def take_over(self, model: Any) -> None:
         """Once it is loaded. Its layers get plain tensors, which our kernels can read."""
-        if {module for module, _ in self._placements} - {*model.modules()}:
-            raise EngineError("its layers are replaced as it loads, as quantized ones are, and so cannot be cut")
-        self._placements.clear()
+        self._axes.clear()
         own: dict[int, nn.Parameter] = {}
         for name, (_, axis) in parameter_axes(model, self.cuts).items():
             whole = model.get_parameter(name)
             if id(whole) not in own:  # Tied weights stay tied.
                 part = whole.to_local() if axis is not None else whole * (self.rank == 0)  # So that a sum has it once.
-                own[id(whole)] = nn.Parameter(_alone(part.detach()), requires_grad=False)
+                own[id(whole)] = nn.Parameter(part.detach(), requires_grad=False)
             _set_parameter(model, name, own[id(whole)])
         for name, module in model.named_modules():
             if isinstance(module, Conv1D):
@@ -115,10 +123,12 @@ class Shards:
     def _gather(self, y: Tensor, size: int) -> Tensor:
         return self._replicate(y, Shard(y.dim() - 1), torch.Size((*y.shape[:-1], size)))
 
-    def _replicate(self, y: Tensor, placement: Placement, shape: torch.Size) -> Tensor:
+    def _spread(self, own: Tensor, placement: Placement, shape: torch.Size) -> DTensor:
         stride = torch.empty(shape, device="meta").stride()
-        spread = DTensor.from_local(y.contiguous(), self.mesh, [placement], run_check=False, shape=shape, stride=stride)
-        whole = spread.redistribute(placements=[Replicate()]).to_local()
+        return DTensor.from_local(own.contiguous(), self.mesh, [placement], run_check=False, shape=shape, stride=stride)
+
+    def _replicate(self, y: Tensor, placement: Placement, shape: torch.Size) -> Tensor:
+        whole = self._spread(y, placement, shape).redistribute(placements=[Replicate()]).to_local()
         # Autograd forbids writing to DTensor's result, and callers may.
         return whole.clone(memory_format=torch.contiguous_format) if whole.requires_grad else whole.contiguous()
 
@@ -126,9 +136,3 @@ class Shards:
 def _set_parameter(model: nn.Module, name: str, value: nn.Parameter) -> None:
     owner, _, leaf = name.rpartition(".")
     model.get_submodule(owner).register_parameter(leaf, value)
-
-
-def _alone(part: Tensor) -> Tensor:
-    """A slice would keep the whole weight in memory."""
-    whole = part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes
-    return part if whole else part.clone(memory_format=torch.contiguous_format)
