@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ..flops import Flops
+from ..work import Groups
 from .workloads import RANK, Work
 
 
@@ -47,48 +49,25 @@ class Cost:
     flops: float
     bytes: float
 
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.flops + other.flops, self.bytes + other.bytes)
-
 
 def costs(work: Work, item_bytes: int) -> dict[str, Cost]:
-    q, kv = work.heads * work.head_size, work.kv_heads * work.head_size
-    widths = [q, q, kv, kv, *[work.intermediate] * 3]  # Each projection has the hidden size on its other side.
-    body, head = work.layers * work.hidden * sum(widths), work.hidden * work.vocab
-    lora = work.layers * RANK * sum(work.hidden + width for width in widths)
-    weight_bytes = (body + head) * item_bytes + lora * 4
+    """Each pass reads all weights, and training does so again on the way back."""
+    flops = Flops.of(work.config(), RANK)
+    weights = (flops.base_weights + flops.head_weights) * item_bytes + flops.lora_weights * 4
+    kv_per_token = 2 * work.layers * work.kv_heads * work.head_size * item_bytes
 
-    def forward(tokens: int, pairs: int, logit_rows: int, cached: int = 0) -> Cost:
-        flops = 2 * (body + lora) * tokens + 4 * work.layers * q * pairs + 2 * head * logit_rows
-        return Cost(flops, weight_bytes + cached * 2 * work.layers * kv * item_bytes)
+    def decoding_bytes(prompts: int, length: int, group: int) -> int:
+        return sum(weights + prompts * (length + group * new) * kv_per_token for new in range(1, work.reply_tokens))
 
-    def train(tokens: int, pairs: int, loss_rows: int) -> Cost:
-        # Frozen weights need one product going back; adapters and attention need two.
-        flops = (4 * body + 6 * lora) * tokens + 12 * work.layers * q * pairs + 4 * head * loss_rows
-        return Cost(flops, 2 * weight_bytes)
-
-    def decode(prompts: int, length: int, group: int) -> Cost:
-        rows = prompts * group
-        steps = [
-            forward(rows, rows * (length + new), rows, prompts * length + rows * new)
-            for new in range(1, work.reply_tokens)
-        ]
-        return sum(steps, Cost(0, 0))
-
-    rows, samples = work.sft_batch(0), work.prompts * work.group_size
-    lengths = [len(row.tokens) - 1 for row in rows]
-    prompt_tokens, prompt_pairs = work.prompts * work.prompt_tokens, work.prompts * _pairs(work.prompt_tokens)
-    reply_pairs = samples * (_pairs(work.prompt_tokens + work.reply_tokens - 1) - _pairs(work.prompt_tokens))
-    fed = samples * (work.reply_tokens - 1)
+    sft = sum(flops.training(0, len(r.tokens) - 1, len(r.tokens) - r.prompt_length) for r in work.sft_batch(0))
+    groups = Groups(work.prompts, work.prompt_tokens, work.group_size, work.reply_tokens)
+    start, passes = work.decode_prompt_tokens, work.reply_tokens - 1
     return {
-        "sft": train(sum(lengths), sum(map(_pairs, lengths)), sum(len(r.tokens) - r.prompt_length for r in rows)),
-        "rl-step": forward(prompt_tokens, prompt_pairs, work.prompts)
-        + decode(work.prompts, work.prompt_tokens, work.group_size)
-        + train(prompt_tokens + fed, prompt_pairs + reply_pairs, work.prompts + fed),
-        "decode": decode(work.decode_rows, work.decode_prompt_tokens, 1),
+        "sft": Cost(sft, 2 * weights),
+        "rl-step": Cost(
+            flops.rl_step(groups), 3 * weights + decoding_bytes(work.prompts, work.prompt_tokens, work.group_size)
+        ),
+        "decode": Cost(
+            work.decode_rows * flops.forward(start, start + passes, passes), decoding_bytes(work.decode_rows, start, 1)
+        ),
     }
-
-
-def _pairs(length: int) -> int:
-    """Queries and the keys that they see, in one sequence."""
-    return length * (length + 1) // 2

@@ -43,9 +43,8 @@ class Work:
     repeats: int = 5
     matrix_side: int = 8192
 
-    def model(self, device: torch.device, dtype: torch.dtype, attention: str) -> Any:
-        """The same random weights on every call."""
-        config = Qwen3Config(
+    def config(self) -> Qwen3Config:
+        return Qwen3Config(
             vocab_size=self.vocab,
             hidden_size=self.hidden,
             intermediate_size=self.intermediate,
@@ -55,9 +54,12 @@ class Work:
             head_dim=self.head_size,
             max_position_embeddings=40960,
         )
+
+    def model(self, device: torch.device, dtype: torch.dtype, attention: str) -> Any:
+        """The same random weights on every call."""
         torch.manual_seed(0)
         with device:
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation=attention)
         # Each layer adds a little to the residual stream, as in a trained model. Else depth magnifies rounding.
         model.model.embed_tokens.weight.data.normal_()
         for layer in model.model.layers:
