@@ -12,6 +12,10 @@ LONGEST_FIRST = [
     "test_pieces.py",
     "test_suite.py",
     "test_serve.py",
+    "test_operating.py",
+    "test_sharded.py",
+    "test_ranks.py",
+    "test_sampler_pool.py",
     "test_quotas.py",
     "test_browser.py",
 ]

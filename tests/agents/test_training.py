@@ -14,6 +14,8 @@ from tinsmith.data import Renderer
 from tinsmith.envs import Segment, Trajectory
 from tinsmith.recipes.agents.train import batch
 
+pytestmark = pytest.mark.slow
+
 DIGITS = "tests.agents.worlds:Digits"
 ROLES = ["context", "action", "context", "env_output", "warning", "action", "env_output"]
 

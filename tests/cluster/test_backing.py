@@ -19,6 +19,8 @@ from tinsmith.errors import TinsmithError
 from tinsmith_service.local.backing import CREDENTIALS_FILE, LEAST_CONNECTIONS, Backing, connections_for
 from tinsmith_service.local.program import Program
 
+pytestmark = pytest.mark.slow
+
 
 def s3_client(environment):
     session = boto3.Session(environment["AWS_ACCESS_KEY_ID"], environment["AWS_SECRET_ACCESS_KEY"])

@@ -24,6 +24,8 @@ from tinsmith_service.local.postgres import find_postgres
 from tinsmith_service.local.program import free_port
 from tinsmith_store.tables import REVISION, ApiKey, Worker
 
+pytestmark = pytest.mark.slow
+
 
 def run(environment, *arguments, **changes):
     result = CliRunner().invoke(main, arguments, env=environment | variables(**changes), catch_exceptions=False)
@@ -92,7 +94,6 @@ def test_tls_on_both_ports_of_a_replica_that_finds_its_models_itself(cluster, mo
     assert api.process.returncode == 0
 
 
-@pytest.mark.slow
 def test_a_backup_of_a_live_cluster_restores_elsewhere(backing, cluster, model, tmp_path):
     def postgres(program, *arguments):
         # Beside the server itself, which PATH may have only as a link.
@@ -120,7 +121,6 @@ def test_a_backup_of_a_live_cluster_restores_elsewhere(backing, cluster, model, 
         assert [probe(each) for each in resumed] == expected
 
 
-@pytest.mark.slow
 def test_one_command_runs_a_cluster_mends_it_and_leaves_nothing_running(cluster_programs, model):
     with tempfile.TemporaryDirectory() as home:
         with LocalService([model], Path(home), ["--device=cpu", "--lease-seconds=2"], "cluster") as service:

@@ -11,6 +11,8 @@ from tests.support.commands import read_rows, write_rows
 from tests.support.services import probe
 from tinsmith.recipes.parts import Run
 
+pytestmark = pytest.mark.slow
+
 # A reward runs inside the recipe's process, so it can send the signal at an exact point.
 REWARD = """
 import itertools, os

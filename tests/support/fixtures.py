@@ -82,7 +82,7 @@ def cluster(backing, model, tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture(scope="module", params=["embedded", "cluster"])
+@pytest.fixture(scope="module", params=["embedded", pytest.param("cluster", marks=pytest.mark.slow)])
 def mode(request):
     return request.param
 
