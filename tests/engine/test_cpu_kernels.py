@@ -1,5 +1,6 @@
 """The compiled kernels against their plain twins. The oracle tests run whole models through them."""
 
+import ctypes
 import dataclasses
 import sys
 from functools import partial
@@ -56,6 +57,24 @@ def test_products_and_lookups_equal_torchs(library, rows, inputs, outputs, narro
     torch.testing.assert_close(weight.backward(dy), dy @ matrix, atol=2e-4, rtol=0)
     assert torch.equal(weight.matrix, matrix)
     assert torch.equal(PanelEmbedding(weight)(torch.tensor([[outputs - 1, 0]])), matrix[None, [-1, 0]])
+
+
+def test_products_prefetch_nothing_but_their_weight(tmp_path):
+    """A stray prefetch changes no result, but on an unmapped page it makes a product over ten times slower."""
+    (header := tmp_path / "watch.h").write_text(
+        "__attribute__((weak)) struct { long start, end, inside, outside; } watched;\n"
+        "#define INSIDE(at) (watched.start <= (long)(at) && (long)(at) < watched.end)\n"
+        "#define __builtin_prefetch(at, ...) (*(INSIDE(at) ? &watched.inside : &watched.outside) = 1)\n"
+    )
+    library = build(f"gcc -include {header}", 8)
+    watched = (ctypes.c_long * 4).in_dll(library.functions, "watched")
+    for matrix in (torch.randn(100, 300), torch.ones(300, 100)):
+        weight = PanelWeight(library, matrix, None)
+        start = weight._panels.data_ptr()
+        for product, width in [(weight.forward, weight.inputs), (weight.backward, weight.outputs)]:
+            watched[:] = start, start + weight._panels.nbytes, 0, 0
+            product(torch.randn(7, width))
+            assert watched[2:] == [1, 0]
 
 
 def test_a_rows_result_does_not_depend_on_its_batch(library):

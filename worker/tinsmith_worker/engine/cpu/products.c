@@ -7,6 +7,7 @@
 #define BLOCK_ROWS 96   /* Rows that stay in the second-level cache while the panels go by. */
 #define TURNED_ROWS 576 /* Rows that share the cost of transposing a panel. */
 #define STRIP 96        /* An adapter's inputs or outputs that make one piece of work. */
+#define PREFETCH_BYTES 16384
 
 /* `[outputs][inputs]`, held as the panels of its transpose. The last panel is padded. */
 typedef struct {
@@ -24,6 +25,11 @@ typedef struct {
 
 INLINE const char *weights_from(Weight w, number place) { return w.panels + place * (w.narrow ? 2 : 4); }
 
+/* Of the panels after the one that begins with output `first`. */
+INLINE number bytes_after(Weight w, number first) {
+    return (w.outputs - 1 - first) / WIDTH * WIDTH * w.inputs * (w.narrow ? 2 : 4);
+}
+
 /* `y = x W' + scale * low B'` and `low = x A'`. A row of `low` has room for the largest rank. */
 void forward(const Weight *weight, const float *x, float *y, number rows, number threads, const Share *shares,
              number count, float *low, number max_rank) {
@@ -40,7 +46,8 @@ void forward(const Weight *weight, const float *x, float *y, number rows, number
         for (number row = 0; row < rows; row += BLOCK_ROWS)
             for (number first = 0; first < w.outputs; first += WIDTH) {
                 Product p = {ROWS(x + row * w.inputs, w.inputs), weights_from(w, first * w.inputs), w.inputs,
-                             y + row * w.outputs + first, w.outputs, MIN(WIDTH, w.outputs - first), 0};
+                             y + row * w.outputs + first, w.outputs, MIN(WIDTH, w.outputs - first), 0,
+                             MIN(PREFETCH_BYTES, bytes_after(w, first))};
                 multiply(p, MIN(BLOCK_ROWS, rows - row), w.narrow);
             }
 #pragma omp for schedule(guided) collapse(2) nowait
@@ -69,7 +76,8 @@ void backward(const Weight *weight, const float *dy, float *dx, number rows, num
                     floats square[WIDTH][2];
                     for (int k = 0; k < WIDTH; k++) {
                         load(weights_from(w, place), MIN(k, columns - 1), w.narrow, &square[k][0], &square[k][1]);
-                        __builtin_prefetch(weights_from(w, place + (WIDTH + k) * WIDTH), 0, 2);
+                        if (first + WIDTH + k < w.inputs)
+                            __builtin_prefetch(weights_from(w, place + (WIDTH + k) * WIDTH), 0, 2);
                     }
                     fill(turned + n, TURNED((float *)square, WIDTH), WIDTH, WIDTH, 1);
                 }

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #define TILE_ROWS 6 /* Twelve sums, two vectors of weights and two spares fill sixteen registers. */
-#define PREFETCH_BYTES 16384
 #define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
 
 INLINE void tile(Product p, int rows, int narrow) {
@@ -11,7 +10,7 @@ INLINE void tile(Product p, int rows, int narrow) {
     for (number k = 0; k < p.depth; k++) {
         floats low, high;
         load(p.panel, k, narrow, &low, &high);
-        __builtin_prefetch((const char *)p.panel + k * WIDTH * (narrow ? 2 : 4) + PREFETCH_BYTES, 0, 2);
+        if (p.ahead) __builtin_prefetch((const char *)p.panel + k * WIDTH * (narrow ? 2 : 4) + p.ahead, 0, 2);
 #pragma GCC unroll 6
         for (int i = 0; i < rows; i++) {
             sums[i][0] += p.x.at[i * p.x.down + k * p.x.across] * low;
@@ -33,7 +32,7 @@ static void any_tile(Product p, int rows, int narrow) {
 
 static void edge_tile(Product p, int rows, int narrow) {
     float whole[TILE_ROWS][WIDTH];
-    any_tile((Product){p.x, p.panel, p.depth, whole[0], WIDTH, WIDTH, 0}, rows, narrow);
+    any_tile((Product){p.x, p.panel, p.depth, whole[0], WIDTH, WIDTH, 0, p.ahead}, rows, narrow);
     for (int i = 0; i < rows; i++, p.y += p.y_stride)
         for (int j = 0; j < p.columns; j++) p.y[j] = p.add ? p.y[j] + whole[i][j] : whole[i][j];
 }

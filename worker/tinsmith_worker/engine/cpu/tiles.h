@@ -28,6 +28,8 @@ typedef struct {
     float *y;
     number y_stride, columns;
     int add;
+    /* How many bytes ahead to prefetch, if any. They must exist: an unmapped page costs a page walk every time. */
+    number ahead;
 } Product;
 
 INLINE void load(const void *panel, number k, int narrow, floats *low, floats *high) {
