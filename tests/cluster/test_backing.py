@@ -48,9 +48,9 @@ def test_a_folder_serves_one_cluster_at_a_time(backing):
         Backing(backing.folder)
 
 
-def test_a_crash_loses_only_what_redis_held(backing):
-    environment, body = backing.environment, os.urandom(100_000)
-    programs = (backing.s3, backing.postgres, backing.redis)
+def test_a_crash_loses_only_what_redis_held(own_backing):
+    environment, body = own_backing.environment, os.urandom(100_000)
+    programs = (own_backing.s3, own_backing.postgres, own_backing.redis)
     connection = psycopg.connect(environment["TINSMITH_DATABASE_URL"], autocommit=True)
     connection.execute("CREATE TABLE kept AS SELECT 7")
     redis.Redis.from_url(environment["TINSMITH_REDIS_URL"]).set("lost", 1)
@@ -64,7 +64,7 @@ def test_a_crash_loses_only_what_redis_held(backing):
     for program in programs:
         program.wait_until_ready()
 
-    assert "automatic recovery in progress" in backing.postgres.log.read_text()
+    assert "automatic recovery in progress" in own_backing.postgres.log.read_text()
     with psycopg.connect(environment["TINSMITH_DATABASE_URL"]) as connection:
         assert connection.execute("SELECT * FROM kept").fetchall() == [(7,)]
     assert redis.Redis.from_url(environment["TINSMITH_REDIS_URL"]).dbsize() == 0

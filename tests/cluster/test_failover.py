@@ -18,9 +18,10 @@ SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 
 @pytest.fixture(scope="module")
-def pool(backing, model, tmp_path_factory):
+def pool(own_backing, model, tmp_path_factory):
     """Without the C kernels its workers start sooner."""
-    with Cluster(backing, model, tmp_path_factory.mktemp("pool"), workers=2, lease_seconds=3, CC="false") as cluster:
+    home = tmp_path_factory.mktemp("pool")
+    with Cluster(own_backing, model, home, workers=2, lease_seconds=3, CC="false") as cluster:
         yield cluster
 
 

@@ -54,11 +54,21 @@ def cluster_programs():
         lacking(f"cluster tests need {', '.join(missing)} on PATH; .ci/install-services installs them for make")
 
 
-@pytest.fixture(scope="session")
-def backing(cluster_programs):
+def _new_backing():
     # Under root, PostgreSQL runs as another user, who cannot reach pytest's own folders.
     with tempfile.TemporaryDirectory() as folder, Backing(Path(folder)) as backing:
         yield backing
+
+
+@pytest.fixture(scope="session")
+def backing(cluster_programs):
+    yield from _new_backing()
+
+
+@pytest.fixture(scope="module")
+def own_backing(cluster_programs):
+    """For tests that kill a server, since the shared cluster may be running on the shared ones."""
+    yield from _new_backing()
 
 
 @pytest.fixture(scope="session")
