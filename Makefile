@@ -45,7 +45,7 @@ test: setup
 	$(BIN)/pytest $(ARGS)
 
 test-slow: setup
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m 'slow or slowest' $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -1,4 +1,4 @@
-"""`tinsmith demo` learns, on the real model, from a folder outside the checkout."""
+"""`tinsmith demo`, from a folder outside the checkout, and its task."""
 
 import re
 import subprocess
@@ -9,13 +9,23 @@ import pytest
 from tinsmith.recipes.demo.task import Problem, problems
 
 
+def demo(folder, *options):
+    return subprocess.check_output([sys.executable, "-m", "tinsmith", "demo", *options], cwd=folder, text=True)
+
+
 @pytest.mark.timeout(600)
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_demo_learns(tmp_path):
-    output = subprocess.check_output([sys.executable, "-m", "tinsmith", "demo"], cwd=tmp_path, text=True)
-    before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", output).groups())
+    before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", demo(tmp_path)).groups())
     assert before < 50
     assert after >= 90
+
+
+@pytest.mark.slow
+def test_the_demo_runs_to_its_end_on_another_model(model, tmp_path):
+    output = demo(tmp_path, f"--model={model}", "--steps=2")
+    assert re.findall(r"^ +(\d+)  \d\.\d\d ", output, re.MULTILINE) == ["1", "2"]
+    assert "0% before, 0% after" in output
 
 
 def test_held_out_problems_share_no_order_number_or_wording_with_training():

@@ -17,7 +17,7 @@ from tinsmith_worker.engine.cuda import graphs, install, parity
 from tinsmith_worker.engine.optimizer import plain_update
 from tinsmith_worker.engine.pieces import PIECES
 
-pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow
+pytestmark = [] if torch.cuda.is_available() else pytest.mark.slowest
 
 DENSE = tuple(piece for piece in PIECES if piece != "grouped_experts")
 

@@ -10,7 +10,10 @@ from tests.support.ranks import SETTINGS, gloo_ranks
 from tinsmith_worker.engine import Engine, EngineConfig
 from tinsmith_worker.engine.pieces import PIECES
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="gloo ranks compute on the CPU")]
+pytestmark = [
+    pytest.mark.slowest,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="gloo ranks compute on the CPU"),
+]
 
 
 def results(engine):
