@@ -24,7 +24,8 @@ from .lora.adapter import Layout, LoraSpec, initial_adapter
 from .lora.routes import Route
 from .lora.sites import table_rows
 from .model.adapted import AdaptedModel
-from .model.backends import Backend, PackedBackend, PlainBackend
+from .model.backends import Backend, PackedBackend
+from .model.plain import PlainBackend
 from .model.shards import Shards
 
 logger = logging.getLogger(__name__)
