@@ -13,6 +13,7 @@ from ..attention.hook import Attention
 from ..attention.tree import Forest
 from ..attention.tree_attention import TreeAttention
 from ..layers.frozen import FrozenWeight, Weight
+from ..lora.experts import ExpertProducts, route_sparsely
 from ..lora.routes import LoopedUpdates, Route, Updates
 
 TreeAttentionFactory = Callable[[Forest, torch.device], Attention]
@@ -29,7 +30,8 @@ class Operators:
     """Whether the embedding goes through `freeze` too. If that copies, a tied table would otherwise be held twice."""
     lora: Callable[[Sequence[Site]], Callable[[Sequence[Route]], Updates]] = lambda _: LoopedUpdates
     """Given the model's sites, makes the function that prepares the adapters of each pass."""
+    experts: ExpertProducts = field(default_factory=ExpertProducts)
     tree_attention: TreeAttentionFactory = TreeAttention
     cached_attention: CachedAttentionFactory = CachedAttention
-    fusers: list[Callable[[nn.Module], None]] = field(default_factory=list)
+    fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])
     """Each is called with every module of the decoder, and may replace that module's `forward`."""

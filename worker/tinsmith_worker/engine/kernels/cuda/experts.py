@@ -24,7 +24,8 @@ def grouped_experts(layer: LoraExperts, hidden_TD: Tensor, top_k_index: Tensor, 
     bounds = torch.searchsorted(in_order, torch.arange(expert_count + 1, device=experts.device))
 
     def project(x: Tensor, site: Site, share: int) -> Tensor:
-        weights, biases = layer.stacks[site.name]
+        stack, biases = layer.stacks[site.name]
+        weights = stack.matrices()
         x, y = x.contiguous(), x.new_empty(count * top, site.outputs)
         rows, side = 16 if len(y) <= 16 * expert_count else 64, 128 // x.itemsize
         expert_product[-(-site.outputs // side), expert_count](
@@ -43,5 +44,5 @@ def grouped_experts(layer: LoraExperts, hidden_TD: Tensor, top_k_index: Tensor, 
         return y
 
     up, down = layer.sites
-    by_pair = project(layer.gate(project(hidden_TD, up, top)), down, 1).view(count, top, -1)
+    by_pair = project(layer._activate(project(hidden_TD, up, top)), down, 1).view(count, top, -1)
     return (by_pair * top_k_weights[..., None]).sum(1).to(hidden_TD.dtype)
