@@ -20,9 +20,12 @@ class Oracle:
     def __init__(self, model, weights, rank, alpha=32):
         """`weights` maps `SITE.lora_A` and `SITE.lora_B` to matrices, stacked where the site has experts."""
         sites = {name.rpartition(".")[0]: weight.dim() for name, weight in weights.items()}
+        ranks = {site: own for site in sites if (own := weights[f"{site}.lora_B"].shape[-1]) != rank}
         config = peft.LoraConfig(
             r=rank,
             lora_alpha=alpha,
+            rank_pattern=ranks,
+            alpha_pattern={site: alpha * own / rank for site, own in ranks.items()},
             target_modules=[site for site, dim in sites.items() if dim == 2],
             target_parameters=[site for site, dim in sites.items() if dim == 3],
         )

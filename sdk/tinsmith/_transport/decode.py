@@ -122,6 +122,7 @@ def weights_info(message: runs_pb2.Checkpoint) -> WeightsInfoResponse:
         lora.train_mlp,
         lora.train_unembed,
         scalar_head=lora.scalar_head,
+        expert_rank=lora.expert_rank if lora.HasField("expert_rank") else lora.rank,
     )
 
 

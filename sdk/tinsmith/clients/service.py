@@ -55,24 +55,26 @@ class ServiceClient:
         base_model: str,
         rank: int = 32,
         seed: int | None = None,
-        train_mlp: bool = True,
-        train_attn: bool = True,
-        train_unembed: bool = True,
+        train_mlp: bool | None = None,
+        train_attn: bool | None = None,
+        train_unembed: bool | None = None,
         user_metadata: Mapping[str, str] | None = None,
         *,
         alpha: float = 32,
+        expert_rank: int | None = None,
         scalar_head: bool = False,
         chat_format: ChatFormat | None = None,
     ) -> TrainingClient:
         """Start a run on a new adapter. Its scale is `alpha / rank`, B is zero, and `seed` fixes A.
 
+        By default the run trains every part that the model has, except an unembedding that is tied to the embedding.
+        `expert_rank` is the rank of each expert in a mixture of experts: by default an eighth of `rank`, at least 1.
         `scalar_head` adds one output that starts at zero, for a critic or a reward model.
         `chat_format` gives the run another chat template or options for it, which its checkpoints remember.
         """
         parts = {"train_mlp": train_mlp, "train_attn": train_attn, "train_unembed": train_unembed}
-        lora = encode.build(
-            runs_pb2.LoraConfig, rank=rank, alpha=alpha, seed=seed, scalar_head=scalar_head or None, **parts
-        )
+        shape = {"rank": rank, "expert_rank": expert_rank, "alpha": alpha, "scalar_head": scalar_head or None}
+        lora = encode.build(runs_pb2.LoraConfig, seed=seed, **shape, **parts)
         return self._create_run(chat_format, base_model=base_model, lora=lora, user_metadata=user_metadata)
 
     def create_training_client_from_state(

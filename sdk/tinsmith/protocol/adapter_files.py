@@ -14,7 +14,13 @@ STATE_FORMAT = 2
 """The version of a stored state. The engine's `lora/state_format.py` describes it."""
 MAX_HEADER_BYTES = 100 << 20
 
-LayerKind = Literal["attn", "mlp", "unembed"]
+LayerKind = Literal["attn", "mlp", "router", "unembed"]
+"""`attn` is any token mixer: attention, a linear recurrence or a convolution."""
+
+
+def default_expert_rank(rank: int) -> int:
+    """A token passes through about eight experts, whose ranks together then match that of a dense layer."""
+    return max(1, rank // 8)
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class Site:
     outputs: int
     stack: tuple[int, ...] = ()
     """`(experts,)` where the weight is one matrix for each expert."""
+    in_new_runs: bool = True
+    """False where only a stored or imported state has an adapter: on a router, or a layer that PEFT refuses."""
+    part_by_name: LayerKind | None = None
+    """Its part for runs that choose their layers by name (`LoraSpec.by_name`). None if they leave it out."""
 
     @property
     def experts(self) -> int:

@@ -79,6 +79,8 @@ class WeightsInfoResponse:
     train_unembed: bool
     is_lora: bool = True
     scalar_head: bool = False
+    expert_rank: int = 0
+    """The rank of each routed expert, if the model has any."""
 
 
 @dataclass(frozen=True)

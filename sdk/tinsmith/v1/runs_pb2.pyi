@@ -97,6 +97,7 @@ class LoraConfig(_message.Message):
     TRAIN_MLP_FIELD_NUMBER: _builtins.int
     TRAIN_UNEMBED_FIELD_NUMBER: _builtins.int
     SCALAR_HEAD_FIELD_NUMBER: _builtins.int
+    EXPERT_RANK_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """Default 32."""
     alpha: _builtins.float
@@ -104,13 +105,17 @@ class LoraConfig(_message.Message):
     seed: _builtins.int
     """Fixes A. Default: random."""
     train_attn: _builtins.bool
-    """Default true."""
+    """Attention and other token mixers. Default true, if the model has any."""
     train_mlp: _builtins.bool
-    """Default true."""
+    """MLPs and experts, but never routers. Default true, if the model has any."""
     train_unembed: _builtins.bool
-    """Default true."""
+    """Default true, unless the model ties it to the embedding and the run trains another part."""
     scalar_head: _builtins.bool
     """Add one output, linear in the last hidden state and zero at first: a critic or a reward model. Default false."""
+    expert_rank: _builtins.int
+    """The rank of each routed expert, from 0 (not trained) to `rank`. The scale stays alpha / rank.
+    Default: an eighth of `rank`, at least 1; or 0 if the run trains no experts. Where a run lacks it, it equals `rank`.
+    """
     def __init__(
         self,
         *,
@@ -121,13 +126,16 @@ class LoraConfig(_message.Message):
         train_mlp: _builtins.bool | None = ...,
         train_unembed: _builtins.bool | None = ...,
         scalar_head: _builtins.bool | None = ...,
+        expert_rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_rank", b"_rank", "_scalar_head", b"_scalar_head", "_seed", b"_seed", "_train_attn", b"_train_attn", "_train_mlp", b"_train_mlp", "_train_unembed", b"_train_unembed", "alpha", b"alpha", "rank", b"rank", "scalar_head", b"scalar_head", "seed", b"seed", "train_attn", b"train_attn", "train_mlp", b"train_mlp", "train_unembed", b"train_unembed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_expert_rank", b"_expert_rank", "_rank", b"_rank", "_scalar_head", b"_scalar_head", "_seed", b"_seed", "_train_attn", b"_train_attn", "_train_mlp", b"_train_mlp", "_train_unembed", b"_train_unembed", "alpha", b"alpha", "expert_rank", b"expert_rank", "rank", b"rank", "scalar_head", b"scalar_head", "seed", b"seed", "train_attn", b"train_attn", "train_mlp", b"train_mlp", "train_unembed", b"train_unembed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_rank", b"_rank", "_scalar_head", b"_scalar_head", "_seed", b"_seed", "_train_attn", b"_train_attn", "_train_mlp", b"_train_mlp", "_train_unembed", b"_train_unembed", "alpha", b"alpha", "rank", b"rank", "scalar_head", b"scalar_head", "seed", b"seed", "train_attn", b"train_attn", "train_mlp", b"train_mlp", "train_unembed", b"train_unembed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_expert_rank", b"_expert_rank", "_rank", b"_rank", "_scalar_head", b"_scalar_head", "_seed", b"_seed", "_train_attn", b"_train_attn", "_train_mlp", b"_train_mlp", "_train_unembed", b"_train_unembed", "alpha", b"alpha", "expert_rank", b"expert_rank", "rank", b"rank", "scalar_head", b"scalar_head", "seed", b"seed", "train_attn", b"train_attn", "train_mlp", b"train_mlp", "train_unembed", b"train_unembed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
+    _WhichOneofReturnType__expert_rank: _TypeAlias = _typing.Literal["expert_rank"]  # noqa: Y015
+    _WhichOneofArgType__expert_rank: _TypeAlias = _typing.Literal["_expert_rank", b"_expert_rank"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
     _WhichOneofReturnType__scalar_head: _TypeAlias = _typing.Literal["scalar_head"]  # noqa: Y015
@@ -142,6 +150,8 @@ class LoraConfig(_message.Message):
     _WhichOneofArgType__train_unembed: _TypeAlias = _typing.Literal["_train_unembed", b"_train_unembed"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__alpha) -> _WhichOneofReturnType__alpha | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expert_rank) -> _WhichOneofReturnType__expert_rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
     @_typing.overload

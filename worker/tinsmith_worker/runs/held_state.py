@@ -65,7 +65,7 @@ class HeldState:
             return
         run = await self._lease.retry_on_outage(self._lease.current_run)
         async with self._guard():
-            spec = LoraSpec(**run.lora)
+            spec = LoraSpec.from_stored(run.lora)
             if (blob := run.state_blob) is None:
                 self._state = RunState(await thread.call(thread.engine.new_state, spec, run.seed % 2**64))
             else:

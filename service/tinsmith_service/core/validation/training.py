@@ -5,6 +5,7 @@ from typing import Any
 import pyrage
 
 from tinsmith.errors import BadRequestError
+from tinsmith.protocol.adapter_files import default_expert_rank
 from tinsmith.protocol.wire import CHECKPOINT_KINDS
 from tinsmith.v1 import operations_pb2 as pb
 from tinsmith.v1 import runs_pb2
@@ -31,6 +32,8 @@ def complete_lora(lora: runs_pb2.LoraConfig) -> dict[str, Any]:
     given = {descriptor.name: value for descriptor, value in lora.ListFields()}
     settings = {name: given.get(name, default) for name, default in defaults.items()}
     in_range("rank", settings["rank"], 1, MAX_RANK)
+    settings["expert_rank"] = given.get("expert_rank", default_expert_rank(settings["rank"]))
+    in_range("expert_rank", settings["expert_rank"], 0, settings["rank"])
     in_range("alpha", settings["alpha"], 0, 1_000_000, above=True)
     if not (settings["train_attn"] or settings["train_mlp"] or settings["train_unembed"]):
         raise BadRequestError("train_attn, train_mlp and train_unembed are all false; at least one must be true")

@@ -1,5 +1,6 @@
 """Which layers of a model take adapters."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -28,7 +29,7 @@ def find_sites(model: Any) -> list[Site]:
         elif is_site(name, module):
             shape = module.weight.shape if isinstance(module, Conv1D) else module.weight.shape[::-1]
             sites.append(Site(name, "unembed" if module is model.get_output_embeddings() else part_of(name), *shape))
-    return sites
+    return [replace(site, part_by_name=site.part) for site in sites]
 
 
 def is_site(name: str, module: nn.Module) -> bool:

@@ -3,6 +3,8 @@
 Tensors are named `GROUP/SITE.lora_A` and `GROUP/SITE.lora_B`, and a scalar head `GROUP/score.weight`. The groups
 are `weights` and, where the state has them, `gradient`, `exp_avg` and `exp_avg_sq`. The metadata key `tinsmith` holds a
 JSON object with `format`, `lora`, `step` and the caller's `notes`.
+
+The tensors say which sites the adapter has and at which ranks. `lora` gives its scale and says whether it has a head.
 """
 
 import io
@@ -55,7 +57,7 @@ def read_state(
     about = json.loads(header.metadata["tinsmith"])
     if about["format"] != STATE_FORMAT:
         raise EngineError(f"the state has format {about['format']} and this release reads {STATE_FORMAT}")
-    layout = Layout(LoraSpec(**about["lora"]), sites)
+    layout = _layout_of(header.entries, LoraSpec.from_stored(about["lora"]), sites)
 
     def read(group: str) -> Tensor | None:
         stored = {
@@ -69,6 +71,14 @@ def read_state(
     if weights_only:
         return TrainState(adapter), {}
     return TrainState(adapter, read("gradient"), read("exp_avg"), read("exp_avg_sq"), about["step"]), about["notes"]
+
+
+def _layout_of(entries: Mapping[str, Any], spec: LoraSpec, sites: Sequence[Site]) -> Layout:
+    stored = (entries.get(f"weights/{site.name}.lora_B") for site in sites)
+    ranks = [entry["shape"][-1] if entry else 0 for entry in stored]
+    if not any(ranks):
+        raise EngineError("the state was made for another model: this model has none of its layers")
+    return Layout(spec, sites, ranks)
 
 
 def _read_flat(file: io.BufferedIOBase, base: int, stored: Mapping[str, Any], layout: Layout) -> Tensor:

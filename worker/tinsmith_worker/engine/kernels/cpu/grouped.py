@@ -74,7 +74,7 @@ class _GroupedUpdates:
             starts = np.arange(max(start, 0), min(end, row_count), BLOCK_ROWS)
             own = np.zeros((len(self._sites), len(starts)), SHARE)
             own["start"], own["rows"] = starts, np.minimum(min(end, row_count) - starts, BLOCK_ROWS)
-            own["rank"], own["scale"] = (layout.offsets[:, :1] >= 0) * layout.spec.rank, layout.spec.scale
+            own["rank"], own["scale"] = np.array(layout.ranks)[:, None], layout.spec.scale
             own["a"], own["b"] = np.hsplit(flat.data_ptr() + 4 * layout.offsets, 2)
             if route.gradient is not None:
                 require_floats(route.gradient.flat, layout.size)

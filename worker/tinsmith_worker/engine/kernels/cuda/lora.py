@@ -66,9 +66,10 @@ class GroupedLora:
         return table
 
     def offsets(self, layout: Layout) -> tuple[Tensor, frozenset[str]]:
-        """Where each site's A and B start in the flat tensor, or -1; and the sites that the layout has."""
+        """Where each site's A and B start in the flat tensor, each with its rank; and the sites that the layout has."""
         if layout not in self._offsets:
-            (offsets,) = upload([layout.offsets], self.device)
+            matrices = np.stack([layout.offsets.ravel(), np.repeat(layout.ranks, 2)], axis=1)
+            (offsets,) = upload([matrices], self.device)
             self._offsets[layout] = offsets, frozenset(site.name for site in layout.sites)
         return self._offsets[layout]
 

@@ -11,16 +11,17 @@ import triton
 import triton.language as tl
 
 FIELDS = tl.constexpr(6)
-"""First row, end row, rank, the scale's float32 bits, the flat tensor's address, the address of its offsets."""
+"""First row, end row, the highest rank, the scale's float32 bits, the flat tensor's address, and the address of each
+matrix's offset and rank."""
 
 
 @triton.jit
 def read_line(table, number, matrix):
     """The rank is zero where the rows have no adapter, or it lacks this site."""
     line = table + (number + 1) * FIELDS
-    rank = tl.load(line + 2).to(tl.int32)
-    offset = tl.load(tl.load(line + 5).to(tl.pointer_type(tl.int64)) + matrix, rank > 0, other=-1)
-    rank = tl.where(offset < 0, 0, rank)
+    adapted = tl.load(line + 2) > 0
+    place = tl.load(line + 5).to(tl.pointer_type(tl.int64)) + 2 * matrix
+    offset, rank = tl.load(place, adapted, other=0), tl.load(place + 1, adapted, other=0).to(tl.int32)
     scale = tl.load(line + 3).to(tl.int32).to(tl.float32, bitcast=True)
     base = tl.load(line + 4).to(tl.pointer_type(tl.float32)) + offset
     return tl.load(line).to(tl.int32), tl.load(line + 1).to(tl.int32), rank, scale, base
