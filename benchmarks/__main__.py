@@ -31,8 +31,9 @@ def main(
 ) -> None:
     """Time the named workloads, or else those of `speed`. Run nothing else meanwhile: they use every core.
 
-    `all` is `speed` and `growth`. The group `cluster`, `sampler-pool` and `control-plane` need PostgreSQL, Redis and
-    SeaweedFS on PATH, and `dashboard` needs Chromium.
+    `all` is `speed`, `models` and `growth`. `models` runs on a random hybrid and a random mixture of experts, which
+    take only their tokenizer from --model. The group `cluster`, `sampler-pool` and `control-plane` need PostgreSQL,
+    Redis and SeaweedFS on PATH, and `dashboard` needs Chromium.
     """
     transformers.logging.disable_progress_bar()
     chosen = dict.fromkeys(each for name in names or ["speed"] for each in GROUPS.get(name, [name]))

@@ -1,22 +1,21 @@
-"""Token ids for every side, and the random models that some workloads run on."""
+"""Token ids for every side."""
 
 import json
 import random
 import re
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer
 
 from .measure import BenchmarkError
-from .work import TINY_VOCABULARY, Pair, Row, Tokens
+from .work import Pair, Row, Tokens
 
 
 class Inputs:
     """Generates token ids. No input is used twice, so no cache can help either side."""
 
     def __init__(self, model: str) -> None:
-        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(model)
+        self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(model)
         self._chance = random.Random(0)
         pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
         words = {token: piece for token, piece in enumerate(pieces) if re.fullmatch(r" [a-z]+|[0-9]", piece)}
@@ -38,7 +37,7 @@ class Inputs:
         lines = [(n, line) for n, line in enumerate(path.read_bytes().splitlines(), 1) if line.strip()]
         if len(lines) < count:
             raise BenchmarkError(f"{path} has {len(lines)} rows, and the steps need {count} different ones")
-        rows, end = [], self._tokenizer.eos_token_id
+        rows, end = [], self.tokenizer.eos_token_id
         for number, line in lines[:count]:
             try:
                 record = json.loads(line)
@@ -57,17 +56,4 @@ class Inputs:
         return self._chance.choices(self._words, k=tokens)
 
     def _encode(self, text: str) -> Tokens:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
-
-
-def random_model(folder: Path, width: int, layers: int) -> str:
-    config = LlamaConfig(
-        vocab_size=TINY_VOCABULARY,
-        hidden_size=width,
-        intermediate_size=3 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=4,
-    )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
+        return list(self.tokenizer.encode(text, add_special_tokens=False))

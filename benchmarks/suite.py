@@ -12,8 +12,9 @@ from transformers import AutoConfig
 from tinsmith.errors import TinsmithError
 from tinsmith_service.local.backing import require_programs
 
+from . import random_models
 from .flops import Flops
-from .inputs import Inputs, random_model
+from .inputs import Inputs
 from .measure import BenchmarkError, Job, Measurement, SideProcess, alone, alternate
 from .results import Result
 from .work import RANK, Groups, Sizes, Tokens
@@ -50,12 +51,20 @@ class Suite(ExitStack):
 
     @cached_property
     def tiny_model(self) -> str:
-        return self.model if self.settings.smoke else random_model(self.folder / "tiny", width=32, layers=2)
+        return self.model if self.settings.smoke else random_models.llama(self.folder / "tiny", width=32, layers=2)
 
     @cached_property
     def small_model(self) -> str:
         """Quick to train, but with adapters of 1.3 MB, so that keeping hundreds of them would show."""
-        return self.model if self.settings.smoke else random_model(self.folder / "small", width=256, layers=4)
+        return self.model if self.settings.smoke else random_models.llama(self.folder / "small", width=256, layers=4)
+
+    @cached_property
+    def hybrid_model(self) -> str:
+        return random_models.hybrid(self.folder / "hybrid", self.sizes.hybrid, self.inputs.tokenizer)
+
+    @cached_property
+    def mixture_model(self) -> str:
+        return random_models.mixture(self.folder / "mixture", self.sizes.mixture, self.inputs.tokenizer)
 
     def prompts(self, groups: Groups, times: int = 1) -> list[list[Tokens]]:
         """For each turn, fresh prompts for `times` as many groups."""

@@ -15,6 +15,21 @@ DATABASE_POOL = 5
 
 
 @dataclass(frozen=True)
+class Lora:
+    ranks: dict[str, int]
+    """By the end of each adapted weight's name."""
+    weights: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size of a random model. Its other sizes follow from these."""
+
+    width: int
+    layers: int
+
+
+@dataclass(frozen=True)
 class Groups:
     """Replies of one exact length to prompts of one exact length."""
 
@@ -122,6 +137,10 @@ class Sizes:
 
     For the sampling load, one call draws all the samples from the first prompt.
     """
+    hybrid: Shape = Shape(512, 24)
+    """150M parameters with SmolLM2's vocabulary."""
+    mixture: Shape = Shape(512, 12)
+    """291M parameters, of which a token uses 93M."""
     round_trips: int = 100
     datums: int = 8
     datum_tokens: int = 96

@@ -6,13 +6,13 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from ..work import Pair
+from ..work import Lora, Pair
 from .trl_shared import SETTINGS, Clock, lora_model
 from .turns import Turns
 
 
-def run(turns: Turns, model: str, steps: list[list[Pair]], micro_batch: int) -> None:
-    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model), Clock(turns)
+def run(turns: Turns, model: str, lora: Lora, steps: list[list[Pair]], micro_batch: int) -> None:
+    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model, lora), Clock(turns)
 
     class CountingTrainer(DPOTrainer):  # type: ignore[misc]
         def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:

@@ -6,13 +6,13 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from ..work import Groups, Tokens, reward
+from ..work import Groups, Lora, Tokens, reward
 from .trl_shared import SETTINGS, Clock, lora_model
 from .turns import Turns
 
 
-def run(turns: Turns, model: str, groups: Groups, steps: list[list[Tokens]], micro_batch: int) -> None:
-    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model), Clock(turns)
+def run(turns: Turns, model: str, lora: Lora, groups: Groups, steps: list[list[Tokens]], micro_batch: int) -> None:
+    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model, lora), Clock(turns)
 
     def rewards(completion_ids: list[Tokens], **_: Any) -> list[float]:
         clock.counts["generated_tokens"] += sum(map(len, completion_ids))

@@ -6,15 +6,15 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from ..work import Row
+from ..work import Lora, Row
 from .trl_shared import SETTINGS, Clock, lora_model
 from .turns import Turns
 
 NO_LOSS = -100
 
 
-def run(turns: Turns, model: str, steps: list[list[Row]], micro_batch: int, padding_free: bool) -> None:
-    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model), Clock(turns)
+def run(turns: Turns, model: str, lora: Lora, steps: list[list[Row]], micro_batch: int, padding_free: bool) -> None:
+    tokenizer, policy, clock = AutoTokenizer.from_pretrained(model), lora_model(model, lora), Clock(turns)
 
     class CountingTrainer(SFTTrainer):  # type: ignore[misc]
         def compute_loss(self, model: Any, inputs: Any, **options: Any) -> Any:
@@ -34,11 +34,12 @@ def run(turns: Turns, model: str, steps: list[list[Row]], micro_batch: int, padd
         config = SFTConfig(
             output_dir=folder,
             max_steps=len(steps),
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=len(steps[0]) // micro_batch,
+            per_device_train_batch_size=min(micro_batch, len(steps[0])),
+            gradient_accumulation_steps=-(-len(steps[0]) // micro_batch),
             padding_free=padding_free,
             train_sampling_strategy="sequential",
             max_length=None,
+            router_aux_loss_coef=0.0,  # Routers are frozen, and Tinsmith has no such loss.
             dataset_kwargs={"skip_prepare_dataset": True},
             **SETTINGS,
         )

@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
-from ..work import ALPHA, LEARNING_RATE, RANK
+from ..work import ALPHA, LEARNING_RATE, RANK, Lora
 from .turns import Turns
 
 SETTINGS = {
@@ -28,11 +28,23 @@ SETTINGS = {
 }
 
 
-def lora_model(name: str) -> Any:
+def lora_model(name: str, lora: Lora) -> Any:
+    """PEFT's `all-linear` would not do: on a mixture of experts it adds the routers, and doubles one of the ranks."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return get_peft_model(
-        model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+    parameters = tuple(dict(model.named_parameters()))
+    stacks = [site for site in lora.ranks if any(each.endswith(site) for each in parameters)]
+    config = LoraConfig(
+        r=RANK,
+        lora_alpha=ALPHA,
+        target_modules=[site for site in lora.ranks if site not in stacks],
+        target_parameters=stacks or None,
+        rank_pattern={site: rank for site, rank in lora.ranks.items() if rank != RANK},
+        task_type="CAUSAL_LM",
     )
+    adapted = get_peft_model(model, config)
+    if (weights := adapted.get_nb_trainable_parameters()[0]) != lora.weights:
+        raise ValueError(f"PEFT trains {weights} weights, and Tinsmith {lora.weights}")
+    return adapted
 
 
 class Clock(TrainerCallback):

@@ -18,6 +18,11 @@ SPEED: dict[str, Callable[[Suite], Result]] = {
     "tenants": tenants.tenants,
     "overhead": overhead.overhead,
 }
+MODELS: dict[str, Callable[[Suite], Result]] = {
+    "hybrid-rl-step": training.hybrid_rl_step,
+    "hybrid-decode": decode.hybrid_decode,
+    "moe-sft": training.moe_sft,
+}
 GROWTH: dict[str, Callable[[Suite], Result]] = {
     "many-datums": growth.many_datums,
     "long-datum": growth.long_datum,
@@ -39,5 +44,11 @@ SCALING: dict[str, Callable[[Suite], Result]] = {
     "plan": scaling.plan,
     "control-plane": control_plane.control_plane,
 }
-WORKLOADS = SPEED | GROWTH | CLUSTER | SCALING | {"dashboard": dashboard.dashboard}
-GROUPS = {"speed": list(SPEED), "growth": list(GROWTH), "all": [*SPEED, *GROWTH], "cluster": list(CLUSTER)}
+WORKLOADS = SPEED | MODELS | GROWTH | CLUSTER | SCALING | {"dashboard": dashboard.dashboard}
+GROUPS = {
+    "speed": list(SPEED),
+    "models": list(MODELS),
+    "growth": list(GROWTH),
+    "all": [*SPEED, *MODELS, *GROWTH],
+    "cluster": list(CLUSTER),
+}

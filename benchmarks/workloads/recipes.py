@@ -1,5 +1,6 @@
 """What the recipes cost: a DPO step beside TRL's, RL with a slow reward, ECHO, and the memory of PPO's models."""
 
+from ..adapters import lora_of
 from ..measure import Job
 from ..results import Figure, Result, Target
 from ..suite import OURS, Suite
@@ -14,7 +15,11 @@ def dpo(suite: Suite) -> Result:
     steps = [suite.inputs.pairs(count, lengths) for count in [size // 4, *[size] * suite.settings.repeats]]
     sides = suite.measure(
         Job("ours.recipes.preferences", model=suite.model, steps=steps),
-        {DPO: Job("trl_dpo.run", model=suite.model, steps=steps, micro_batch=DPO_MICRO_BATCH)},
+        {
+            DPO: Job(
+                "trl_dpo.run", model=suite.model, lora=lora_of(suite.model), steps=steps, micro_batch=DPO_MICRO_BATCH
+            )
+        },
     )
     for side in sides.values():
         side.require("loss_tokens", [sum(len(pair.chosen) + len(pair.rejected) for pair in step) for step in steps[1:]])

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.run import run
 from benchmarks.suite import Settings
-from benchmarks.work import Groups, Sizes
+from benchmarks.work import Groups, Shape, Sizes
 from benchmarks.workloads import GROUPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
@@ -28,6 +28,8 @@ TOY = Sizes(
     tenants=2,
     tenant_step=Groups(1, 4, 2, 3),
     saturating=Groups(4, 24, 2, 8),
+    hybrid=Shape(32, 4),
+    mixture=Shape(32, 1),
     round_trips=3,
     datums=2,
     datum_tokens=8,
@@ -64,6 +66,8 @@ def test_every_workload(model, tmp_path, capsys):
     assert readings("rl-step", "tokens") == [2 * 4 * (12 + 3)] * 3
     assert readings("long-replies", "loss_tokens") == [4 * 6] * 2
     assert readings("sft", "loss_tokens") == [sum(n + 1 for n in range(2, 10))] * 2
+    assert readings("hybrid-rl-step", "generated_tokens") == [2 * 4 * 3] * 2
+    assert readings("moe-sft", "loss_tokens") == readings("sft", "loss_tokens")
     assert readings("open-runs", "difference") == [0]
     step = results["rl-step"]["measurements"]["Tinsmith"]["repeats"][0]
     assert step["grad_norm"] > 0

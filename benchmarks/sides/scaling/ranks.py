@@ -77,7 +77,8 @@ def _memory(pids: list[int]) -> dict[str, list[int]]:
 
 def _outputs(stack: Stack, prompts: list[Tokens], new_tokens: int) -> dict[str, np.ndarray]:
     """Takes a step first, so that LoRA's B is not zero. A large epsilon keeps Adam from magnifying rounding errors."""
-    trainer, data = stack.client.create_lora_training_client(stack.model, RANK, 0), list(map(text_datum, prompts))
+    trainer = stack.client.create_lora_training_client(stack.model, RANK, 0, train_unembed=True)
+    data = list(map(text_datum, prompts))
     trainer.forward_backward(data, "cross_entropy")
     trainer.optim_step(tinsmith.AdamParams(1e-3, eps=1.0)).result()
     outputs = trainer.forward_backward(data, "cross_entropy").result().loss_fn_outputs
