@@ -30,6 +30,8 @@ class Family:
     storage: str = "bfloat16"
     stacked: bool = False
     """Whether the checkpoint stacks experts that transformers would write one by one."""
+    frozen: tuple[str, ...] = ()
+    """The matrices of its token mixers that take no adapter."""
     path: str = "fast"
     ranks: bool = True
     """Whether it runs on several ranks."""
