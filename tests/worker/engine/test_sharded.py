@@ -3,7 +3,6 @@
 import gc
 import json
 import weakref
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,10 +16,9 @@ from tests.support.oracle import relative_error
 from tests.support.ranks import SETTINGS, gloo_ranks
 from tinsmith_worker.base_model import describe_anatomy
 from tinsmith_worker.capacity.footprint import Footprint
-from tinsmith_worker.engine import Datum, Engine, EngineConfig, EngineError, TrainJob
+from tinsmith_worker.engine import Datum, Engine, EngineConfig, TrainJob
 from tinsmith_worker.engine.model.cuts import choose_cuts
 from tinsmith_worker.engine.model.loading import outline_model
-from tinsmith_worker.engine.model.shards import Shards
 from tinsmith_worker.engine.training.chunked_logits import Projection
 
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
@@ -132,15 +130,6 @@ def test_weights_that_are_converted_as_they_load(load, save, tmp_path):
     save(tmp_path)
     with load(str(tmp_path)) as engine:
         assert_alike(results(engine), results(Engine.load(str(tmp_path), EngineConfig(**SETTINGS))))
-
-
-def test_layers_that_a_quantizer_replaces_are_refused_at_the_first_weight():
-    with torch.device("meta"):
-        model = tiny_model("llama")
-    (shards := Shards(mock.Mock(get_local_rank=lambda: 0, size=lambda: 2))).place(model)
-    model.model.layers[1].mlp.up_proj = torch.nn.Identity()
-    with pytest.raises(EngineError, match="cannot be cut"):
-        shards.distribute(model.model.norm, "weight", torch.nn.Parameter(torch.ones(32)))
 
 
 def test_only_a_known_mlp_is_trusted_to_its_plan():

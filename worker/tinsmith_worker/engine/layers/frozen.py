@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .quantized import unpacked
+
 
 class Weight(Protocol):
     @property
@@ -42,10 +44,10 @@ class FrozenWeight:
         return self.matrix[indices]
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.matrix, self.bias)
+        return F.linear(x, unpacked(self.matrix), self.bias)
 
     def backward(self, dy: Tensor) -> Tensor:
-        return dy @ self.matrix
+        return dy @ unpacked(self.matrix)
 
 
 class FrozenEmbedding(nn.Module):

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from ..layers.frozen import FrozenEmbedding
+from ..layers.frozen import FrozenEmbedding, FrozenWeight
+from ..layers.quantized import Quantized
 from ..layers.recompute import recompute_cheaply
 from ..lora.experts import LoraExperts, is_expert_stack
 from ..lora.linear import LoraLinear
@@ -54,7 +55,7 @@ class AdaptedModel:
     @property
     def eos_tokens(self) -> set[int]:
         found = set()
-        for source in (self.config, self.stock.generation_config):
+        for source in (self.config, self.stock.config, self.stock.generation_config):
             ids = getattr(source, "eos_token_id", None)
             found |= {ids} if isinstance(ids, int) else set(ids or ())
         return found
@@ -76,12 +77,15 @@ class AdaptedModel:
                 self._replace(name, LoraExperts(name, module, self.router))
             elif is_site(name, module):
                 matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
-                weight = freeze(matrix, None if module.bias is None else module.bias.detach())
+                bias = None if module.bias is None else module.bias.detach()
+                weight = FrozenWeight(matrix, bias) if isinstance(matrix, Quantized) else freeze(matrix, bias)
                 self._replace(name, LoraLinear(name, weight, self.router))
         self.router.prepare = self.operators.lora(self.sites)
         if self.operators.freezes_embedding and type(embedding) is nn.Embedding:
             table = self.stock.get_output_embeddings().frozen
-            if embedding.weight is not head.weight:
+            # transformers ties two stored tables if they are equal, and each rank has compared only its shards.
+            tied = embedding.weight is head.weight
+            if not (self.shards.all_agree(tied) if self.shards else tied):
                 table = freeze(embedding.weight.detach(), None)
             for name in [name for name, module in self.stock.named_modules() if module is embedding]:
                 self._replace(name, FrozenEmbedding(table))

@@ -1,4 +1,4 @@
-"""One rank's shard of the model. DTensor places its weights, and does the collectives between the ranks."""
+"""One rank's shard of the model. DTensor does the collectives between the ranks."""
 
 from functools import partial
 from typing import Any
@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 from transformers.pytorch_utils import Conv1D
 
 from tinsmith.protocol.adapter_files import Site
 
-from ..errors import EngineError
 from ..layers.frozen import FrozenEmbedding
 from .cuts import Cut, choose_cuts, parameter_axes
 
@@ -21,54 +19,19 @@ class Shards:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.rank, self.ranks = mesh, mesh.get_local_rank(), mesh.size()
         self.cuts: dict[str, Cut] = {}
-        self._axes: dict[tuple[nn.Module, str], tuple[Cut, int]] = {}
-        self._unchecked: nn.Module | None = None
         self._last_shared: tuple[Tensor, Tensor] | None = None
         self._foreign = torch.empty(0)
 
-    def place(self, model: Any) -> None:
-        """Plan how `distribute` will shard each weight. Call this on the model before its weights load."""
-        self.cuts, self._unchecked = choose_cuts(model, self.ranks), model
-        for name, (cut, axis) in parameter_axes(model, self.cuts).items():
-            if axis is not None:
-                owner, _, leaf = name.rpartition(".")
-                self._axes[model.get_submodule(owner), leaf] = cut, axis
-
-    def distribute(self, module: nn.Module, leaf: str, whole: nn.Parameter) -> nn.Parameter:
-        """Cut a weight as the loader sets it.
-
-        transformers can cut while it reads, but does so before it converts. A weight that is stored fused, transposed
-        or quantized then comes out wrong, often with the right shape.
-        """
-        if whole.is_meta or isinstance(whole, DTensor):
-            return whole
-        # Check at the first weight, before a model that cannot be sharded fills the memory.
-        if self._unchecked is not None:
-            if {owner for owner, _ in self._axes} - {*self._unchecked.modules()}:
-                raise EngineError("its layers are replaced as it loads, as quantized ones are, and so cannot be cut")
-            self._unchecked = None
-        if (module, leaf) not in self._axes:
-            return whole
-        cut, axis = self._axes[module, leaf]
-        # `distribute_tensor` would first move all of it to the GPU.
-        spans = cut.spans(self.rank, self.ranks)
-        own = torch.cat([whole.detach().narrow(axis, span.start, span.stop - span.start) for span in spans], axis)
-        placement = _StridedShard(axis, split_factor=2) if cut.halves else Shard(axis)
-        part = nn.Parameter(self._spread(own, placement, whole.shape))
-        vars(part).update(vars(whole))  # Keep the loader's flags, or it would initialize the weight again.
-        return part
+    def plan(self, model: Any) -> None:
+        """Choose the cuts, which `placement.py` makes. Call this on the model before its weights load."""
+        self.cuts = choose_cuts(model, self.ranks)
 
     def take_over(self, model: Any) -> None:
-        """After loading, replace the DTensors with plain local tensors, which our kernels can read."""
-        self._axes.clear()
-        own: dict[int, nn.Parameter] = {}
+        """After loading, make the shards compute the whole model together."""
         for name, (_, axis) in parameter_axes(model, self.cuts).items():
-            whole = model.get_parameter(name)
-            if id(whole) not in own:  # Tied weights stay tied.
+            if axis is None and self.rank:
                 # Only rank 0 keeps a bias that is not sharded, so that the sum over ranks includes it once.
-                part = whole.to_local() if axis is not None else whole * (self.rank == 0)
-                own[id(whole)] = nn.Parameter(part.detach(), requires_grad=False)
-            _set_parameter(model, name, own[id(whole)])
+                model.get_parameter(name).detach().zero_()
         for name, module in model.named_modules():
             if isinstance(module, Conv1D):
                 module.nf = module.weight.shape[1]
@@ -129,16 +92,9 @@ class Shards:
     def _gather(self, y: Tensor, size: int) -> Tensor:
         return self._replicate(y, Shard(y.dim() - 1), torch.Size((*y.shape[:-1], size)))
 
-    def _spread(self, own: Tensor, placement: Placement, shape: torch.Size) -> DTensor:
-        stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(own.contiguous(), self.mesh, [placement], run_check=False, shape=shape, stride=stride)
-
     def _replicate(self, y: Tensor, placement: Placement, shape: torch.Size) -> Tensor:
-        whole = self._spread(y, placement, shape).redistribute(placements=[Replicate()]).to_local()
+        stride = torch.empty(shape, device="meta").stride()
+        spread = DTensor.from_local(y.contiguous(), self.mesh, [placement], run_check=False, shape=shape, stride=stride)
+        whole = spread.redistribute(placements=[Replicate()]).to_local()
         # Autograd forbids in-place writes to DTensor's result, and callers may make them.
         return whole.clone(memory_format=torch.contiguous_format) if whole.requires_grad else whole.contiguous()
-
-
-def _set_parameter(model: nn.Module, name: str, value: nn.Parameter) -> None:
-    owner, _, leaf = name.rpartition(".")
-    model.get_submodule(owner).register_parameter(leaf, value)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...layers.quantized import Quantized
 from ...lora.linear import LoraLinear
 from ...upload import upload
 from .linear_kernels import complete, project
@@ -29,7 +30,11 @@ def sibling_groups(model: nn.Module, run: Callable[[], object]) -> list[list[Lor
     calls: list[tuple[LoraLinear, Tensor, int]] = []
     with ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, LoraLinear) and layer.weight.is_contiguous():
+            if (
+                isinstance(layer, LoraLinear)
+                and layer.weight.is_contiguous()
+                and not isinstance(layer.weight, Quantized)
+            ):
                 hooks.enter_context(
                     layer.register_forward_pre_hook(lambda own, args: calls.append((own, args[0], args[0]._version)))
                 )
