@@ -1,12 +1,14 @@
 """The engine's settings, and the defaults that follow from the device."""
 
 import os
+from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 LEAST_SPARE_BYTES = 1 << 30
+MOST_KV_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,20 +55,57 @@ class Budgets:
     max_sequences: int
     activation_bytes: int
     logit_rows: int
+    window_slots: int = 0
+    """Tokens whose keys and values the sliding layers keep."""
+    state_slots: int = 0
+    """Recurrent states: one for each running sequence, and the rest for cached prefixes."""
 
 
-def choose_budgets(config: EngineConfig, weight_bytes: int, kv_token_bytes: int) -> Budgets:
+@dataclass(frozen=True)
+class CacheShape:
+    """What a model's layers keep while they sample."""
+
+    token_bytes: int
+    """For each token, in the layers that attend to the whole context."""
+    window: int = 0
+    window_token_bytes: int = 0
+    """For each token of the window, in the sliding layers."""
+    state_bytes: int = 0
+    """For each sequence, in the recurrent layers."""
+
+    def window_slots(self, kv_tokens: int, pass_tokens: int, max_sequences: int) -> int:
+        """A quarter of the cache, but at least eight windows, and at most two for each sequence."""
+        least, most = (count * self.window + pass_tokens for count in (8, 2 * max_sequences))
+        return min(kv_tokens, most, max(least, kv_tokens // 4)) if self.window else 0
+
+    def kv_bytes(self, kv_tokens: int, pass_tokens: int, max_sequences: int) -> int:
+        window_slots = self.window_slots(kv_tokens, pass_tokens, max_sequences)
+        return kv_tokens * self.token_bytes + window_slots * self.window_token_bytes
+
+
+def choose_budgets(config: EngineConfig, weight_bytes: int, cache: CacheShape) -> Budgets:
     """Call this once the model is on its device. Adapters and their optimizer states get what is left."""
     device = config.pick_device()
     gpu = device.type == "cuda"
     # On a CPU, use total and not free memory: a restarted worker must split passes as its predecessor did.
     spare = free_device_memory(device) if gpu else usable_memory(config, weight_bytes)
-    kv_bytes, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
-    kv_tokens = config.kv_cache_tokens or min(kv_bytes // kv_token_bytes, 1 << 20)
+    room, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
+    pass_tokens, sequences, states = config.pass_tokens or pass_tokens, config.max_sequences or (256 if gpu else 128), 0
+    if cache.state_bytes:
+        fitting = max(4, room // 2 // cache.state_bytes)
+        sequences = config.max_sequences or min(sequences, fitting * 3 // 4)
+        states = min(2 * sequences, max(fitting, sequences * 4 // 3)) + 1 if config.samples else 1
+        room = max(room // 2, room - states * cache.state_bytes)
+    kv_tokens = config.kv_cache_tokens or bisect_right(
+        range(1, MOST_KV_TOKENS + 1), room, key=lambda tokens: cache.kv_bytes(tokens, pass_tokens, sequences)
+    )
+    kv_tokens = kv_tokens if config.samples else 2
     return Budgets(
-        pass_tokens=config.pass_tokens or pass_tokens,
-        kv_cache_tokens=kv_tokens if config.samples else 2,
-        max_sequences=config.max_sequences or (256 if gpu else 128),
+        pass_tokens=pass_tokens,
+        kv_cache_tokens=kv_tokens,
+        max_sequences=sequences,
+        window_slots=cache.window_slots(kv_tokens, pass_tokens, sequences),
+        state_slots=states,
         activation_bytes=config.activation_bytes or (spare // 3 if gpu else min(spare // 6, 2 << 30)),
         logit_rows=config.logit_rows or logit_rows,
     )
