@@ -82,7 +82,8 @@ class Blocks:
 class Quantized(Tensor):
     """Stands in for a matrix, or a stack of them, so that a model's own code runs on it unchanged.
 
-    Transposing it or choosing experts leaves it packed. Any other operation works on an unpacked copy.
+    Transposing it or choosing one expert leaves it packed, and indexing it with a tensor unpacks just those experts.
+    Any other operation works on an unpacked copy.
     """
 
     blocks: Blocks
@@ -105,12 +106,12 @@ class Quantized(Tensor):
         if args and isinstance(own := args[0], Quantized):
             if op._schema.is_mutable:
                 raise EngineError("its code changes a weight in place, so it cannot be quantized")
-            if (view := own._view(op, *args[1:])) is not None:
-                return view
+            if (result := own._shortcut(op, *args[1:])) is not None:
+                return result
         args, kwargs = tree_map(unpacked, (args, kwargs or {}))
         return op(*args, **kwargs)
 
-    def _view(self, op: Any, *args: Any) -> "Quantized | None":
+    def _shortcut(self, op: Any, *args: Any) -> Tensor | None:
         if op in (aten.detach.default, aten.alias.default):
             return Quantized(self.blocks, self.transposed)
         if op in (aten.t.default, aten.transpose.int, aten.permute.default):
@@ -119,7 +120,7 @@ class Quantized(Tensor):
         if self.dim() == 3 and op is aten.select.int and args[0] == 0:
             return Quantized(self.blocks.of_experts(args[1]), self.transposed)
         if self.dim() == 3 and op is aten.index.Tensor and [getattr(each, "ndim", 0) for each in args[0]] == [1]:
-            return Quantized(self.blocks.of_experts(args[0][0]), self.transposed)
+            return unpacked(Quantized(self.blocks.of_experts(args[0][0]), self.transposed))
         return None
 
     @property

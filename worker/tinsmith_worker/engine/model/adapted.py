@@ -74,7 +74,7 @@ class AdaptedModel:
                 module.forward = partial(self._run_layer, self._layer_count, module.forward)
                 self._layer_count += 1
             elif is_expert_stack(module):
-                self._replace(name, LoraExperts(name, module, self.router))
+                self._replace(name, LoraExperts(name, module, self.router, self.operators.experts))
             elif is_site(name, module):
                 matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
                 bias = None if module.bias is None else module.bias.detach()

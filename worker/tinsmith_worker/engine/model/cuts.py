@@ -12,8 +12,8 @@ from tinsmith.protocol.adapter_files import Site
 
 from ..errors import EngineError
 from ..layers.recompute import has_forward_of
-from ..lora.experts import is_expert_stack
 from ..lora.sites import decoder_modules, is_site, part_of
+from ..lora.stacks import expert_sites, is_expert_stack, stack_layout
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,17 @@ def _by_plan(name: str, block: nn.Module, plan: dict[str, str], ranks: int) -> d
 
 def _of_experts(name: str, experts: Any, ranks: int) -> dict[str, Cut]:
     """Cut every expert like an MLP, so that all ranks have equal work however the tokens are routed."""
-    width = experts.down_proj.shape[1 if experts.is_transposed else 2]
-    if width % ranks:
-        raise EngineError(f"its experts are {width} wide, which does not divide by {ranks} ranks")
-    return {
-        f"{name}.gate_up_proj": Cut("outputs", 2 * width, halves=experts.is_concatenated),
-        f"{name}.down_proj": Cut("inputs", width),
-    }
+    layout, (up, down) = stack_layout(experts), expert_sites(name, experts)
+    if layout.normalized:  # The norm after each expert needs the sum over all ranks.
+        return {}
+    if down.inputs % ranks:
+        raise EngineError(f"its experts are {down.inputs} wide, which does not divide by {ranks} ranks")
+    return {up.name: Cut("outputs", up.outputs, halves=layout.halves), down.name: Cut("inputs", down.inputs)}
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a layer stores its weights as `[..., inputs, outputs]`."""
+    return stack_layout(module).transposed if is_expert_stack(module) else isinstance(module, Conv1D)
 
 
 def parameter_axes(model: Any, cuts: dict[str, Cut]) -> dict[str, tuple[Cut, int | None]]:
@@ -101,9 +105,10 @@ def parameter_axes(model: Any, cuts: dict[str, Cut]) -> dict[str, tuple[Cut, int
     names, axes = dict(model.named_parameters(remove_duplicate=False)), dict[str, tuple[Cut, int | None]]()
     for name, cut in cuts.items():
         if name in names:  # Experts' matrices are parameters, not modules.
-            weight, bias, transposed = name, f"{name}_bias", model.get_submodule(name.rpartition(".")[0]).is_transposed
+            weight, bias, owner = name, f"{name}_bias", name.rpartition(".")[0]
         else:
-            weight, bias, transposed = f"{name}.weight", f"{name}.bias", isinstance(model.get_submodule(name), Conv1D)
+            weight, bias, owner = f"{name}.weight", f"{name}.bias", name
+        transposed = is_transposed(model.get_submodule(owner))
         axes[weight] = cut, names[weight].dim() - (2 if (cut.side == "outputs") != transposed else 1)
         if bias in names:
             axes[bias] = cut, names[bias].dim() - 1 if cut.side == "outputs" else None

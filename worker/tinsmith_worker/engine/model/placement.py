@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ..config import EngineConfig
 from ..errors import EngineError
 from ..layers.quantized import BLOCK, Blocks, Quantized
 from ..lora.sites import find_sites
-from .cuts import parameter_axes
+from .cuts import is_transposed, parameter_axes
 from .shards import Shards
 
 
@@ -23,8 +22,7 @@ def quantized_parameters(model: Any) -> dict[str, bool]:
     names = [site.name for site in find_sites(model) if site.part != "unembed"]
     names = [name if name in parameters else f"{name}.weight" for name in names]
     names += [name for name, own in parameters.items() if own.dim() == 3 and min(own.shape[1:]) >= BLOCK]
-    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
-    return {name: isinstance(own, Conv1D) or getattr(own, "is_transposed", False) for name, own in owners.items()}
+    return {name: is_transposed(model.get_submodule(name.rpartition(".")[0])) for name in names}
 
 
 class Placement:

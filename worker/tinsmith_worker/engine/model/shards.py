@@ -40,7 +40,7 @@ class Shards:
     def connect(self, name: str, module: Any) -> None:
         """Add hooks to a sharded module that run the collectives needed to give its full result."""
         cut = self.cuts.get(name)
-        if f"{name}.gate_up_proj" in self.cuts and "gate_up_proj" not in dict(module.named_children()):  # Experts.
+        if f"{name}.down_proj" in self.cuts and "down_proj" not in dict(module.named_children()):  # Experts.
             module.register_forward_pre_hook(self._share_all, with_kwargs=True)
             module.register_forward_hook(lambda _, __, y: self._sum(y))
         elif cut is None:
