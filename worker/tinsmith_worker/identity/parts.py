@@ -51,11 +51,14 @@ class Files:
         return digest_weights(self.weights)
 
 
-def identify(files: Files, weights: str, tokenizer: Any, revision: str | None) -> dict[str, Any]:
+def identify(
+    files: Files, weights: str, tokenizer: Any, revision: str | None, quantize: str | None = None
+) -> dict[str, Any]:
     """Build the identity in the form that `Model.identity` stores."""
     return {
-        "id": _digest([weights, files.config, files.tokenizer])[:ID_DIGITS],
+        "id": _digest([weights, files.config, files.tokenizer, *filter(None, [quantize])])[:ID_DIGITS],
         "weights": weights,
+        "quantize": quantize,
         "stamps": [files.stamp],
         "config": files.config,
         "tokenizer_files": files.tokenizer,
@@ -71,6 +74,8 @@ def differences(recorded: dict[str, Any], found: dict[str, Any]) -> list[str]:
     Gaining a tokenizer is no difference, since the model took only token ids before.
     """
     differing = ["its weights"] if recorded["weights"] != found["weights"] else []
+    if (before := recorded.get("quantize")) != (now := found.get("quantize")):
+        differing.append(f"its quantization (--quantize is {now or 'unset'}, not {before or 'unset'})")
     if settings := differing_settings(recorded["config"], found["config"]):
         differing.append(f"its config ({settings})")
     if recorded["tokenizer"] and not found["tokenizer"]:

@@ -18,7 +18,7 @@ from tinsmith_store.process.settings import EngineSettings
 
 from ..capacity.refusal import require_fit
 from ..engine import EngineConfig, EngineError, Group
-from ..engine.model.loading import find_commit
+from ..engine.model.loading import find_commit, require_quantizer
 from ..identity.parts import Files, differing_settings
 from .place import Place
 
@@ -48,7 +48,13 @@ class Team:
         config = self._config()
         self._group = self._connect(config.pick_device()) if self.place.ranks > 1 else None
         commit = None if self.place.rank else find_commit(model, revision)
-        config = replace(config, revision=self._gather(commit)[0])
+        commits, kinds = zip(*self._gather([commit, config.quantize]), strict=True)
+        if len(set(kinds)) > 1:
+            raise EngineError(
+                f"its ranks were started with different --quantize: {', '.join(k or 'none' for k in kinds)}"
+            )
+        config = replace(config, revision=commits[0])
+        require_quantizer(config.quantize)
         require_fit(model, config, self.place.ranks)
         return config, self._group
 
@@ -79,7 +85,7 @@ class Team:
         config = EngineConfig(
             given.device, given.dtype, given.pass_tokens, given.kv_cache_tokens, activation_bytes=mib and mib << 20
         )
-        config = replace(config, samples=self.samples, local_ranks=self.place.local_ranks)
+        config = replace(config, quantize=given.quantize, samples=self.samples, local_ranks=self.place.local_ranks)
         if (first := config.pick_device()).type != "cuda":
             return config
         start, ranks, count = first.index or 0, self.place.local_ranks, torch.cuda.device_count()

@@ -10,7 +10,7 @@ import click
 from tinsmith.protocol.local import DEFAULT_GRPC_PORT, default_home
 
 from ..log_lines import FORMATS, LEVELS
-from .kinds import COUNT, DTYPE, FILE, FOLDER, PORT, RANKS, ROLE, SECONDS, Number, Url, setting
+from .kinds import COUNT, DTYPE, FILE, FOLDER, PORT, QUANTIZE, RANKS, ROLE, SECONDS, Number, Url, setting
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,9 @@ class EngineSettings:
         click.STRING, None, "A torch device, such as cuda:1.", show_default="cuda if present, else cpu"
     )
     dtype: str | None = setting(DTYPE, None, "Of the base model.", show_default="by device")
+    quantize: str | None = setting(
+        QUANTIZE, None, "Keep the base model's linear layers and experts in 8 or 4 bits.", show_default="no"
+    )
     ranks: int | None = setting(
         RANKS,
         None,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -29,6 +30,9 @@ class AdaptedModel:
     def __init__(self, model: Any, operators: Operators, shards: Shards | None = None) -> None:
         self.stock, self.shards = model.eval().requires_grad_(False), shards
         self.config = model.config.get_text_config()
+        self.decoder = model.get_decoder()
+        if self.decoder is model:  # Llama 4 misnames its base model.
+            self.decoder = getattr(model, "model", model)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.weight_bytes: int = sum(p.nbytes for p in model.parameters())
@@ -59,6 +63,11 @@ class AdaptedModel:
             ids = getattr(source, "eos_token_id", None)
             found |= {ids} if isinstance(ids, int) else set(ids or ())
         return found
+
+    def use_attention(self, implementation: str) -> None:
+        """Set it for the text model only, since transformers would warn of each tower that is gone."""
+        owner = self.stock if self.config is self.stock.config else self.decoder
+        (owner if isinstance(owner, PreTrainedModel) else self.stock).set_attn_implementation(implementation)
 
     def _install(self) -> None:
         head, embedding = self.stock.get_output_embeddings(), self.stock.get_input_embeddings()
