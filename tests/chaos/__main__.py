@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import click
@@ -16,6 +17,7 @@ from tests.chaos.balancer import Balancer
 from tests.chaos.faults import Faults
 from tests.chaos.tenant import Tenant
 from tests.support.clusters import Cluster
+from tests.support.families import FAMILIES
 from tests.support.models import save_tiny_model
 from tests.support.replicas import replicated
 from tinsmith_service.core.housekeeping import Housekeeping
@@ -32,7 +34,8 @@ QUOTAS = [{}, {"queued_tokens": 20_000, "tokens_per_day": 10**12}] * 2
 @click.command(context_settings={"show_default": True})
 @click.option("--faults", "count", type=click.IntRange(1), default=114, help="There are 19 kinds, which take turns.")
 @click.option("--seed", type=int, default=0, help="Fixes the faults' order and lengths. Timing still varies.")
-def main(count, seed):
+@click.option("--family", type=click.Choice(FAMILIES), help="Train a tiny model of this family in place of a Llama.")
+def main(count, seed, family):
     """Four tenants train on two APIs and two workers through many faults. Logs go to build/chaos."""
     for name in [name for name in os.environ if name.startswith(("TINSMITH_", "AWS_"))]:
         del os.environ[name]
@@ -44,7 +47,8 @@ def main(count, seed):
         single.redis.stop()
         backing = stack.enter_context(replicated(single))
         # With AVX-512, torch's SiLU rounds a row by its place in the pass unless the width is a multiple of 32.
-        model = save_tiny_model("llama", folder / "model", intermediate_size=64)
+        save = FAMILIES[family].save if family else partial(save_tiny_model, "llama", intermediate_size=64)
+        model = save(folder / "model")
         settings = {"apis": 2, "workers": 2, "beat": True, "lease_seconds": 3, "run_idle_seconds": 10}
         cluster = stack.enter_context(Cluster(backing, model, LOGS.resolve(), "--snapshot-seconds=0.1", **settings))
         run(cluster, count, random.Random(seed))

@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 import tinsmith
 from tests.support.clusters import Cluster
+from tests.support.engines import tokens
 from tests.support.services import (
     ADAM,
     DEADLY,
@@ -27,7 +28,7 @@ SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 @pytest.fixture(
     scope="module",
-    params=["embedded", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "sharded"))],
+    params=["embedded", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "sharded", "hybrid"))],
 )
 def mode(request):
     return request.param
@@ -94,6 +95,36 @@ def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, mode
         for sampler, sequences in samplers:
             again = sampler.sample([1, 2, 3], 4, SEEDED).result().sequences
             assert [s.tokens for s in again] == [s.tokens for s in sequences]
+
+
+def test_an_rl_loop_survives_kills_in_the_middle_of_its_passes(fragile, model):
+    """Its groups share prompts, and its second turns continue from a cache that the kills empty."""
+
+    def rollout(sampler, prompt):
+        params = tinsmith.SamplingParams(max_tokens=6, seed=len(prompt), stop=[])
+        response = sampler.sample(prompt, 4, params).result()
+        return response.sequences[0].tokens, tinsmith.datums_from_samples(prompt, response, [1, -1, 0.5, -0.5])
+
+    def loop(kills):
+        def kill(point, step):
+            if (point, step) in kills:
+                (fragile.faults / f"{fragile.worker().pid}.{point}").touch()
+
+        trainer, replies = start_run(client, model), []
+        for step in range(3):
+            sampler, prompt = trainer.save_weights_and_get_sampling_client(), tokens(20, seed=step).tolist()
+            reply, first = rollout(sampler, prompt)
+            kill("sampling", step)
+            last, second = rollout(sampler, [*prompt, *reply, 1, 2])
+            replies += [reply, last]
+            kill("training", step)
+            assert trainer.forward_backward(first + second, "ppo").result().metrics["sampler_gap:max"] < 1e-4
+            trainer.optim_step(ADAM).result()
+        return replies, probe(trainer)
+
+    with fragile.client() as client:
+        assert loop([]) == loop([("sampling", 1), ("training", 2)])
+    assert not [*fragile.faults.glob("*.sampling"), *fragile.faults.glob("*.training")], "a kill did not happen"
 
 
 def test_a_replay_does_not_merge_calls_that_were_awaited(fragile, model):

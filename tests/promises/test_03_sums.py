@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 import tinsmith
+from tests.support.adapters import load
 from tests.support.engines import grouped_examples, tokens
-from tests.support.models import tiny_model
 from tests.support.oracle import CONFIGS, Oracle, relative_error
 from tests.support.services import ADAM, batch, close, probe, sft_datum, train
 from tinsmith_store.tables import Checkpoint
@@ -33,10 +33,10 @@ DEFAULTS = CONFIGS | {
 
 @pytest.mark.parametrize("loss", CONFIGS)
 @pytest.mark.parametrize("explicit", [True, False])
-def test_a_step_through_the_whole_stack_equals_peft_and_torch(service, new_run, loss, explicit):
+def test_a_step_through_the_whole_stack_equals_peft_and_torch(service, model, new_run, loss, explicit):
     trainer = train(new_run(alpha=8), range(2))
     trainer = service.client().create_training_client_from_state(trainer.save_state("warm").result().path)
-    oracle = Oracle(tiny_model("llama"), stored(service, trainer, "before", "weights"), rank=4, alpha=8)
+    oracle = Oracle(load(model), stored(service, trainer, "before", "weights"), rank=4, alpha=8)
     start = oracle.flat()
     examples = grouped_examples(loss, oracle)
     data = [tinsmith.Datum(example.tokens, example.inputs) for example in examples]

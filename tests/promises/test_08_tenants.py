@@ -63,6 +63,21 @@ def test_one_tenants_nan_fails_that_tenant_alone(service, model, new_run, tenant
     assert close(probe(good), probe(train(new_run(), range(5))))
 
 
+def test_one_tenants_nan_does_not_stay_in_the_cache_for_another(model, tenants):
+    good = tenants[0].create_sampling_client(base_model=model)
+    bad = tenants[1].create_lora_training_client(model, rank=4, seed=0)
+    bad.forward_backward(batch(0), "cross_entropy")
+    bad.optim_step(tinsmith.AdamParams(learning_rate=1e37))
+    poisoned = bad.save_weights_and_get_sampling_client().result()
+    params = tinsmith.SamplingParams(max_tokens=12, seed=0, stop=[])
+    for seed in range(3):
+        futures = [sampler.sample(tokens(20, seed), 4, params) for sampler in (poisoned, good, poisoned)]
+        assert all("not finite" in str(future.future().exception()) for future in futures[::2])
+        for sequence in futures[1].result().sequences:
+            expected = good.compute_logprobs([*tokens(20, seed), *sequence.tokens]).result()[20:]
+            assert close(sequence.logprobs, expected)
+
+
 def test_a_flood_does_not_hold_up_another_tenant(model, tenants):
     flooder, small = (tenant.create_lora_training_client(model, rank=4) for tenant in tenants)
     data = [sft_datum(tokens(250, seed)) for seed in range(500)]

@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from tests.support.clusters import Cluster
 from tests.support.deployment import Deployment, warm_starts
+from tests.support.families import FAMILIES
 from tests.support.models import save_tiny_model
 from tests.support.needs import lacking
 from tests.support.services import Service
@@ -44,8 +45,19 @@ def warm_workers(private_environment):
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
+def llama(tmp_path_factory):
     return save_tiny_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def model(llama):
+    return llama
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory):
+    """Linear attention, experts and a vision tower."""
+    return FAMILIES["qwen3_5_moe"].save(tmp_path_factory.mktemp("qwen3_5_moe"))
 
 
 @pytest.fixture(scope="session")
@@ -72,23 +84,29 @@ def own_backing(cluster_programs):
 
 
 @pytest.fixture(scope="session")
-def embedded(model, tmp_path_factory):
+def embedded(llama, tmp_path_factory):
     """Shared by all tests that do not stop it."""
-    with Service(model, tmp_path_factory.mktemp("home"), "--pass-tokens=256") as service:
+    with Service(llama, tmp_path_factory.mktemp("home"), "--pass-tokens=256") as service:
         yield service
 
 
 @pytest.fixture(scope="session")
-def sharded(model, tmp_path_factory):
-    with Service(model, tmp_path_factory.mktemp("sharded"), "--pass-tokens=256", "--ranks=2") as service:
+def sharded(llama, tmp_path_factory):
+    with Service(llama, tmp_path_factory.mktemp("sharded"), "--pass-tokens=256", "--ranks=2") as service:
         yield service
 
 
 @pytest.fixture(scope="session")
-def cluster(backing, model, tmp_path_factory):
+def hybrid(hybrid_model, tmp_path_factory):
+    with Service(hybrid_model, tmp_path_factory.mktemp("hybrid"), "--pass-tokens=256") as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def cluster(backing, llama, tmp_path_factory):
     """The same in cluster mode. The lease is long, since tests freeze its worker without meaning to lose it."""
     home = tmp_path_factory.mktemp("cluster")
-    with Cluster(backing, model, home, "--pass-tokens=256", apis=2, lease_seconds=60) as cluster:
+    with Cluster(backing, llama, home, "--pass-tokens=256", apis=2, lease_seconds=60) as cluster:
         yield cluster
 
 
