@@ -76,6 +76,15 @@ def test_a_changed_model_is_refused_until_that_change_is_accepted(model, folder,
     assert "differs in its weights from" in refusal(folder, home, accept)
 
 
+def test_a_run_goes_on_under_another_quantization_only_if_that_is_accepted(folder, tmp_path):
+    with Service(str(folder), home := tmp_path / "home") as service, service.client() as client:
+        run_id, before = (trainer := start_run(client, folder)).model_id, probe(trainer)
+    said = refusal(folder, home, "--quantize=int8")
+    assert "differs in its quantization (--quantize is int8, not unset)" in said
+    with Service(str(folder), home, "--quantize=int8", way_to_accept(said)) as service, service.client() as client:
+        assert 1e-4 < gap(probe(client.attach_training_client(run_id)), before) < 0.3
+
+
 def test_the_same_model_is_served_in_any_way_and_writes_nothing(folder, tmp_path):
     with Service(str(folder), home := tmp_path / "home") as service, service.client() as client:
         run_id, before = (trainer := start_run(client, folder)).model_id, probe(trainer)

@@ -17,9 +17,9 @@ from tinsmith_worker.identity import parts, weights
 from tinsmith_worker.identity.parts import Files, differences, identify
 
 
-def identity_of(folder, recorded=None):
+def identity_of(folder, recorded=None, quantize=None):
     files = Files.read(str(folder), None)
-    return identify(files, files.digest(recorded), load_tokenizer(str(folder)), None)
+    return identify(files, files.digest(recorded), load_tokenizer(str(folder)), None, quantize)
 
 
 @pytest.fixture
@@ -159,3 +159,10 @@ def test_a_damaged_file_is_named(folder):
     os.truncate(folder / "model.safetensors", 10_000)
     with pytest.raises(EngineError, match=r"cannot read .*model\.safetensors"):
         identity_of(folder)
+
+
+def test_quantization_is_part_of_the_identity(folder):
+    plain, small = identity_of(folder), identity_of(folder, quantize="int4")
+    assert differences(plain, small) == ["its quantization (--quantize is int4, not unset)"]
+    assert plain["id"] != small["id"]
+    assert not differences({name: value for name, value in plain.items() if name != "quantize"}, plain)

@@ -129,11 +129,12 @@ def test_other_devices_and_dtypes_agree_with_cpu_float32(tmp_path, device, dtype
 
 
 def test_the_engine_imports_no_server_code():
-    """Of the SDK it takes only the two tables that client and server share."""
+    """Of the SDK it takes only what client and server share."""
     code = "import sys, tinsmith_worker.engine; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     outside = {name for name in loaded if name.split(".")[0] in ("tinsmith", "sqlalchemy", "grpc")}
-    assert outside == {"tinsmith", "tinsmith.protocol", "tinsmith.protocol.adapter_files", "tinsmith.protocol.losses"}
+    shared = {f"tinsmith.protocol.{name}" for name in ("adapter_files", "losses", "packing")}
+    assert outside == {"tinsmith", "tinsmith.protocol", *shared}
 
 
 def test_a_state_comes_back_bit_for_bit():

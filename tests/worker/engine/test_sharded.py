@@ -11,6 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
+from tests.support.families import FAMILIES
 from tests.support.models import CONFIGS, DECODER, tiny_model
 from tests.support.oracle import relative_error
 from tests.support.ranks import SETTINGS, gloo_ranks
@@ -110,7 +111,7 @@ def fused(folder):
 
 
 def quantized(folder):
-    """As gpt-oss is published: experts of 4 bits, which transformers unpacks."""
+    """As gpt-oss is published: experts of 4 bits, which are unpacked."""
     tiny_model("gpt_oss", intermediate_size=64).save_pretrained(folder)
     weights = load_file(file := folder / "model.safetensors")
     for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
@@ -130,6 +131,28 @@ def test_weights_that_are_converted_as_they_load(load, save, tmp_path):
     save(tmp_path)
     with load(str(tmp_path)) as engine:
         assert_alike(results(engine), results(Engine.load(str(tmp_path), EngineConfig(**SETTINGS))))
+
+
+@on_two
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        ("ministral3_fp8", None),
+        ("deepseek_v3_fp8", None),
+        ("qwen3_vl_moe", "int4"),
+        ("gpt_oss_mxfp4", "int4"),
+        ("qwen2_5", "int8"),
+    ],
+)
+def test_packed_and_quantized_models_are_the_same_on_ranks(load, family, quantize, tmp_path):
+    """The MLPs are cut in the middle of a block."""
+    folder = FAMILIES[family].save(tmp_path, intermediate_size=192)
+    single = Engine.load(folder, EngineConfig(**SETTINGS, quantize=quantize))
+    with load(folder, quantize=quantize) as engine:
+        assert engine.fallback_reason is None
+        assert_alike(results(engine), results(single))
+        assert engine.model.weight_bytes < 0.75 * single.model.weight_bytes
 
 
 def test_only_a_known_mlp_is_trusted_to_its_plan():

@@ -33,22 +33,23 @@ def device(name: str | None) -> str:
 
 def model(name: str) -> str:
     """Check that a base model can be read. Only its config is downloaded."""
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from transformers.utils.hub import has_file
+
+    from ..engine.errors import EngineError
+    from ..engine.model.loading import outline_model
 
     local = Path(name).is_dir()
     if not local and name.startswith(("/", ".", "~")):
         raise Problem(f"there is no folder {name}", "correct --model")
     try:
-        kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+        kind = outline_model(name).config.model_type
         has_weights = any(has_file(name, file) for file in _WEIGHTS)
     except Exception as error:  # The errors of transformers and of the hub client share no base class.
+        if isinstance(error, EngineError) and error.__cause__ is None:  # It was found, and refused.
+            raise Problem(f"{name}: {error}", "choose another --model") from None
         reach = "check the name and the way to the hub; a gated model needs its licence accepted and HF_TOKEN set"
         own = "give a folder written by save_pretrained, of a kind that transformers knows without remote code"
         raise Problem(f"{name}: {error}", own if local else reach) from None
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise Problem(f"{name} is of the kind {kind}, which is no causal language model", "choose another --model")
     if not has_weights:
         raise Problem(f"{name} has no weights in safetensors", "load it with transformers and save_pretrained it")
     if local:

@@ -7,6 +7,7 @@ so that a token's result would depend on its batch. Only its block formats are u
 import importlib
 import logging
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NoReturn
@@ -103,13 +104,15 @@ class Quantized(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if args and isinstance(own := args[0], Quantized):
-            if op._schema.is_mutable:
-                raise EngineError("its code changes a weight in place, so it cannot be quantized")
-            if (result := own._shortcut(op, *args[1:])) is not None:
+        own = args[0] if args and isinstance(args[0], Quantized) else None
+        if own is not None and op._schema.is_mutable:
+            raise EngineError("its code changes a weight in place, so it cannot be quantized")
+        # torch requires a view to be an inference tensor only if its base is one.
+        with torch.inference_mode(own.is_inference()) if own is not None and op.is_view else nullcontext():
+            if own is not None and (result := own._shortcut(op, *args[1:])) is not None:
                 return result
-        args, kwargs = tree_map(unpacked, (args, kwargs or {}))
-        return op(*args, **kwargs)
+            args, kwargs = tree_map(unpacked, (args, kwargs or {}))
+            return op(*args, **kwargs)
 
     def _shortcut(self, op: Any, *args: Any) -> Tensor | None:
         if op in (aten.detach.default, aten.alias.default):

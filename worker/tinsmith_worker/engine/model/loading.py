@@ -23,13 +23,14 @@ from transformers import (
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
+from tinsmith.protocol.packing import Packing, PackingError
+
 from ..config import EngineConfig
 from ..errors import EngineError
 from ..layers.quantized import BYTES_PER_VALUE, library
 from .placement import Placement
 from .shards import Shards
 from .towers import drop_towers
-from .unpacking import Packing
 
 NAMED_WEIGHTS = 3
 
@@ -77,7 +78,7 @@ def load_model(name: str, config: EngineConfig, shards: Shards | None = None) ->
     require_quantizer(config.quantize)
     outline, dtype = outline_model(name, config.revision), config.pick_dtype()
     config_file, files = weight_files(name, config.revision)
-    with _unread_weights(files) as weights:
+    with _unread_weights(files) as weights, _unpackable():
         options = {
             "config": outline.config,
             "state_dict": Packing.of(_read_json(config_file)).unpack(weights, dtype),
@@ -103,7 +104,8 @@ def require_quantizer(kind: str | None) -> None:
 
 def outline_model(name: str, revision: str | None = None) -> Any:
     """The model as `load_model` builds it but without its weights, from its config alone."""
-    packing = Packing.of(_read_json(_config_file(name, revision)))
+    with _unpackable():
+        packing = Packing.of(_read_json(_config_file(name, revision)))
     with _found(name, revision):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     _forget_quantization(config)
@@ -181,6 +183,14 @@ def _found(name: str, revision: str | None) -> Iterator[None]:
             raise
         what = f"its revision {revision}" if revision else "it"
         raise EngineError(f"there is no such folder, and loading {what} from the hub failed: {error}") from error
+
+
+@contextmanager
+def _unpackable() -> Iterator[None]:
+    try:
+        yield
+    except PackingError as error:
+        raise EngineError(str(error)) from None
 
 
 @contextmanager

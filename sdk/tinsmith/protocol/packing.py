@@ -2,6 +2,7 @@
 
 transformers then sees an ordinary checkpoint. Its own quantizers replace layers with ones that take no adapter, and
 fetch kernels from the hub. When told to unpack, they reject a matrix that ends in a part of a block, as DeepSeek's do.
+Workers and merged exports share this module. Importing it loads torch.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from ..errors import EngineError
-
 METHODS = ("fp8", "mxfp4")
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 ACTIVATION_SCALE_NAMES = ("activation_scale", "input_scale", "qscale_act")
 """These are ignored, since activations are not quantized."""
 ADVICE = "use the unquantized checkpoint, with --quantize int8 or int4 to keep it small"
+
+
+class PackingError(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Packing:
         unnamed = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & {*stated} else "an unnamed method"
         method = str(stated.get("quant_method") or ("mlx" if "quantization" in config else unnamed)).lower()
         if method not in METHODS:
-            raise EngineError(f"it is quantized with {method}, and only fp8 and mxfp4 can be unpacked; {ADVICE}")
+            raise PackingError(f"it is quantized with {method}, and only fp8 and mxfp4 can be unpacked; {ADVICE}")
         return cls(method, tuple(stated.get("weight_block_size") or ()))
 
     def unpack(self, stored: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -71,7 +74,7 @@ class _Unread:
         try:
             return self._make(*(each[...] for each in self._slices))[index]
         except (ValueError, AssertionError) as error:
-            raise EngineError(f"its weight {self._name} cannot be unpacked: {error}") from None
+            raise PackingError(f"its weight {self._name} cannot be unpacked: {error}") from None
 
 
 def _quantization_configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
