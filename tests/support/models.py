@@ -41,6 +41,9 @@ CONFIGS = {
         linear_num_key_heads=2,
         linear_num_value_heads=2,
     ),
+    "jamba": lambda: hf.JambaConfig(
+        **DECODER, attn_layer_period=2, attn_layer_offset=1, num_experts=1, mamba_d_state=4, mamba_dt_rank=4
+    ),
 }
 
 CHAT_TEMPLATE = (

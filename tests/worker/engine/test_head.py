@@ -35,7 +35,7 @@ def pairs(count, prompt_tokens=10):
 
 
 @pytest.mark.parametrize("settings", [{}, {"pass_tokens": 12, "activation_bytes": 1}], ids=str)
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2", "qwen3_5", "jamba"])
 def test_a_reward_model_trains_and_scores(architecture, settings):
     engine, sequences = tiny_engine(architecture, **settings), pairs(3)
     lora_run = random_run(engine, scalar_head=True, train_unembed=False)
@@ -53,7 +53,7 @@ def test_a_reward_model_trains_and_scores(architecture, settings):
         np.testing.assert_allclose([each.score for each in scored], last.detach(), atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_5", "jamba"])
 def test_forward_gives_values_and_entropy(architecture):
     engine, sequence = tiny_engine(architecture, logit_rows=3), tokens(12)
     lora_run = random_run(engine, scalar_head=True)

@@ -25,8 +25,8 @@ from tinsmith_worker.engine.lora.optimizer import adamw_step
 
 TOLERANCE = 1e-4
 MAIN = ["llama", "qwen3", "qwen3_moe", "gemma3", "gpt2"]
-# A window on every layer, a soft cap on scores, attention sinks, and a hybrid on the plain path.
-OTHERS = ["mistral", "gemma2", "gpt_oss", "qwen3_5"]
+# A window on every layer, a soft cap on scores, attention sinks, a hybrid, and a model on the plain path.
+OTHERS = ["mistral", "gemma2", "gpt_oss", "qwen3_5", "jamba"]
 
 engine_for = functools.cache(tiny_engine)
 
@@ -69,7 +69,7 @@ def test_five_steps_match(architecture, loss):
 @pytest.mark.parametrize("architecture", OTHERS)
 def test_other_kinds_of_attention_match(architecture):
     engine = engine_for(architecture)
-    assert (engine.fallback_reason is not None) == (architecture == "qwen3_5")
+    assert (engine.fallback_reason is not None) == (architecture == "jamba")
     lora_run = random_run(engine)
     oracle = oracle_for(lora_run, architecture)
     assert_agrees(engine, lora_run, oracle, grouped_examples("ppo", oracle), "ppo", CONFIGS["ppo"])
@@ -95,7 +95,7 @@ def test_sampled_and_prompt_logprobs_match(architecture):
             np.testing.assert_array_equal(ours.tokens, theirs.indices)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2", "qwen3_5", "jamba"])
 @pytest.mark.parametrize("settings", [{"activation_bytes": 1}, {"pass_tokens": 12, "logit_rows": 3}], ids=str)
 def test_recomputing_and_small_passes_match(architecture, settings):
     engine = tiny_engine(architecture, **settings)

@@ -25,7 +25,7 @@ def job_with(targets, *args, **options):
     return job
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5", "jamba"])
 def test_logprobs_match_and_the_last_n_limit_only_the_prompts_own(architecture):
     engine = tiny_engine(architecture, pass_tokens=7, logit_rows=3)
     lora_run, prompt, targets = random_run(engine), tokens(20), targets_from(2, 19)

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from .attention.cached_attention import KvCache, Span
+from .attention.cached_attention import EMPTY_STATE, RESERVED_STATES, KvCache, Span
 from .attention.hook import IMPLEMENTATION, LayerRules, attention_hook
 from .attention.tree import pack
 from .attention.tree_attention import TreeAttention
+from .config import CacheShape
 from .errors import EngineError
 from .kernels.cpu.install import choose_operators
 from .kernels.registry import Kernels
@@ -27,12 +28,15 @@ from .model.adapted import AdaptedModel
 from .model.backends import Backend, PackedBackend
 from .model.plain import PlainBackend
 from .model.shards import Shards
+from .recurrent.hook import Mixers
 
 logger = logging.getLogger(__name__)
 
 # Bounds on a row's logit error, as a share of the spread of its logits.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 LENGTH = 12
+KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "hybrid", "conv", "mlp", "moe"}
+"""Other types, such as chunked or sparse attention, go wrong only on sequences that are longer than the probe."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class CheckedModel:
     model: AdaptedModel
     backend: Backend
     fallback_reason: str | None
-    kv_token_bytes: int
+    cache_shape: CacheShape
     activation_token_bytes: int
     kernels: Kernels
 
@@ -56,26 +60,27 @@ def adapt_and_check(stock: Any, wanted_kernels: Collection[str] = (), shards: Sh
         if shards is None:
             raise
         raise EngineError(f"{type(stock).__name__} does not run on several ranks: {error}") from error
+    recurrent = Mixers(stock).found  # First, so that a layer which is computed again finds its pass's states.
     model = AdaptedModel(stock, choose_operators(stock.device, stock.dtype), shards)
-    backend, reason, kv_bytes = _checked_backend(model, probe)
+    backend, reason, cache_shape = _checked_backend(model, probe, recurrent)
     kernels = Kernels(model, backend, probe, wanted_kernels)
-    return CheckedModel(model, backend, reason, kv_bytes, probe.activation_bytes(model, backend), kernels)
+    return CheckedModel(model, backend, reason, cache_shape, probe.activation_bytes(model, backend), kernels)
 
 
-def _checked_backend(model: AdaptedModel, probe: "_Probe") -> tuple[Backend, str | None, int]:
-    """Return the backend, the reason for any fallback to the plain one, and the KV cache's bytes per token."""
+def _checked_backend(model: AdaptedModel, probe: "_Probe", recurrent: bool) -> tuple[Backend, str | None, CacheShape]:
+    """Return the backend, the reason for any fallback to the plain one, and what the backend caches."""
     stock = model.stock
     AttentionInterface.register(IMPLEMENTATION, attention_hook)
     try:
-        stock.set_attn_implementation(IMPLEMENTATION)
-        packed = PackedBackend(model)
+        model.use_attention(IMPLEMENTATION)
+        packed = PackedBackend(model, recurrent)
         probe.check_windows(model, packed)
         probe.check_packing(model, packed)
         probe.check_isolation(model, packed)
         return packed, None, probe.check_decoding(packed)
     except Exception as error:  # Model code that does not expect our hook can fail in any way.
         reason = f"{type(error).__name__}: {error}"
-    stock.set_attn_implementation("eager")
+    model.use_attention("eager")
     plain = _checked_plain_backend(model, probe)
     logger.warning(
         "%s runs on the plain path, one sequence at a time, because the fast path failed its check (%s)",
@@ -83,7 +88,11 @@ def _checked_backend(model: AdaptedModel, probe: "_Probe") -> tuple[Backend, str
         reason,
     )
     # The stock cache is opaque, so count it as full keys and values in every layer.
-    return plain, reason, 2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize
+    return (
+        plain,
+        reason,
+        CacheShape(2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize),
+    )
 
 
 def _checked_plain_backend(model: AdaptedModel, probe: "_Probe") -> PlainBackend:
@@ -106,6 +115,7 @@ class _Probe:
         vocab = table_rows(stock.get_input_embeddings())
         self.sequences = list(np.random.default_rng(0).integers(vocab, size=(3, LENGTH)))
         self.sequences[1][: LENGTH // 2] = self.sequences[0][: LENGTH // 2]
+        self._window = 0
         self.tolerance = TOLERANCE[stock.dtype]
         batch = torch.tensor(np.stack(self.sequences), device=stock.device)
         self.expected = stock.eval()(input_ids=batch, use_cache=False).logits.float()
@@ -126,17 +136,19 @@ class _Probe:
         attention = TreeAttention(forest, model.device)
         backend.run(forest.tokens, forest.positions, [], record)
         kinds = set(getattr(model.config, "layer_types", None) or ())
-        if unknown := kinds - {"full_attention", "sliding_attention"}:
+        if unknown := kinds - KNOWN_LAYERS:
             raise EngineError(f"it has layers of type {', '.join(sorted(unknown))}")
         window = getattr(model.config, "sliding_window", None)
         if window and (not kinds or "sliding_attention" in kinds) and window not in asked:
             raise EngineError(f"its sliding window of {window} does not reach the attention hook")
+        widest = max(filter(None, asked), default=0)
+        self._window = widest if widest < model.context_length else 0
 
     @torch.no_grad()
     def check_packing(self, model: AdaptedModel, backend: Backend) -> None:
         forest = pack([self.sequences[:2], self.sequences[2:]])
         # B is zero, so these adapters exercise the routing and leave the logits alone.
-        adapter = initial_adapter(Layout(LoraSpec(rank=1), model.sites), 0, model.device)
+        adapter = initial_adapter(Layout(LoraSpec(rank=1), model.sites, [1] * len(model.sites)), 0, model.device)
         features = backend.encode(forest, [Route(*bounds, adapter) for bounds in forest.bounds])
         nodes = np.concatenate([path for group in forest.paths for path in group])
         self._compare("packed", backend.logits(features, [])[nodes], self.expected.flatten(0, 1))
@@ -161,18 +173,22 @@ class _Probe:
             raise EngineError("packed sequences influence each other")
 
     @torch.no_grad()
-    def check_decoding(self, backend: Backend) -> int:
-        """Prefill, then decode the last tokens one by one. Returns the cache's bytes per token."""
-        cache = KvCache(len(self.sequences) * LENGTH)
+    def check_decoding(self, backend: Backend) -> CacheShape:
+        """Prefill, then decode the last tokens one by one."""
+        count = len(self.sequences)
+        cache = KvCache(count * LENGTH, count * LENGTH * bool(self._window), count)
         memos: list[dict[str, Any]] = [{} for _ in self.sequences]
         for start, end in [(0, LENGTH - 2), (LENGTH - 2, LENGTH - 1), (LENGTH - 1, LENGTH)]:
             spans = [
                 Span(tokens[:end], start, end - start, None, i * LENGTH + np.arange(end), memo=memos[i])
                 for i, tokens in enumerate(self.sequences)
             ]
+            for slot, span in enumerate(spans, RESERVED_STATES):
+                span.states = [(start, slot if start else EMPTY_STATE), (end, slot)]
             logits = backend.logits(backend.extend(spans, cache), [])
             self._compare("cached", logits, self.expected[:, start:end].flatten(0, 1))
-        return cache.token_bytes
+        window_token_bytes = cache.sliding.token_bytes if cache.sliding else 0
+        return CacheShape(cache.token_bytes, self._window, window_token_bytes, cache.state_bytes)
 
     def activation_bytes(self, model: AdaptedModel, backend: Backend) -> int:
         """Activation bytes per training token, measured as the growth in saved tensors between two lengths."""

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from .check import CheckedModel, adapt_and_check
-from .config import CacheShape, EngineConfig, choose_budgets
+from .config import EngineConfig, choose_budgets
 from .errors import EngineError
 from .kernels.registry import KERNEL_NAMES
 from .lora.adapter import Adapter, Layout, LoraSpec, initial_adapter
@@ -53,7 +53,7 @@ class Engine:
         self.kernels = checked.kernels
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
-        self.budgets = choose_budgets(config, self.model.weight_bytes, CacheShape(checked.kv_token_bytes))
+        self.budgets = choose_budgets(config, self.model.weight_bytes, checked.cache_shape)
         self.context_length = self.model.context_length
         if config.samples:  # Any one sequence must fit the cache, or preemption could not make room for it.
             self.context_length = min(self.context_length, self.budgets.kv_cache_tokens)
@@ -111,7 +111,7 @@ class Engine:
         """Add or drop the scalar head to match `spec`, since a run may start from a checkpoint that differs in that."""
         if state.adapter.layout.spec.scalar_head == spec.scalar_head:
             return state
-        return TrainState(state.adapter.with_layout(Layout(spec, self.sites)))
+        return TrainState(state.adapter.with_head(spec.scalar_head))
 
     def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
         """The next state, and the gradient's norm before clipping."""

@@ -1,21 +1,23 @@
 """Attention that reads and writes the KV cache, for prefill and decode in one pass."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..lora.adapter import Adapter
-from .hook import LayerRules, Mask, attend
+from .hook import Attention, LayerRules, Mask, attend
 from .tree import depth_first
 
 MAX_GROUP = 16
 MAX_GATHER = 16384
 """The most keys gathered from the cache at a time, unless a single block has more."""
+EMPTY_STATE, DISCARDED_STATE, RESERVED_STATES = 0, 1, 2
+"""The slot of recurrent states that stays zero, the one that is never read, and the number of such slots."""
 
 
 @dataclass
@@ -30,17 +32,31 @@ class Span:
     slots: np.ndarray
     memo: dict[str, Any] = field(default_factory=dict)
     """Scratch space that lasts as long as the sequence's slot table. The plain backend keeps its KV cache here."""
+    window_slots: np.ndarray | None = None
+    """The sliding layers' slots of the last tokens: the new ones, and those that they see. None uses `slots`."""
+    states: list[tuple[int, int]] = field(default_factory=list)
+    """Lengths, each with the slot of its recurrent state. The span reads the first and writes the others."""
 
     @property
     def rows(self) -> int:
         return len(self.tokens) - self.start
 
+    def in_window(self) -> "Span":
+        """The span as sliding layers see it, without the tokens that have left the window."""
+        if self.window_slots is None:
+            return self
+        gone = len(self.tokens) - len(self.window_slots)
+        return Span(self.tokens[gone:], self.start - gone, self.wanted, self.adapter, self.window_slots)
+
 
 class KvCache:
     """Keys and values by layer and slot. A layer's tensors are allocated on first use, which gives their shape."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, window_slots: int = 0, state_slots: int = 0) -> None:
+        self.capacity, self.sizes = capacity, (capacity, window_slots, state_slots)
+        self.sliding = KvCache(window_slots) if window_slots else None
+        """The sliding layers' keys and values, which have slots of their own."""
+        self._states: dict[Hashable, Tensor] = {}
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def of(self, layer: nn.Module, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,9 +69,30 @@ class KvCache:
         keys, values = self.of(layer, k_THD, v_THD)
         return keys.index_copy_(0, slots_T, k_THD), values.index_copy_(0, slots_T, v_THD)
 
+    def states(self, layer: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A recurrent layer's states by slot."""
+        if layer not in self._states:
+            self._states[layer] = torch.empty(RESERVED_STATES + self.sizes[2], *shape, dtype=dtype, device=device)
+            self._states[layer][:RESERVED_STATES] = 0
+        return self._states[layer]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(states[0].nbytes for states in self._states.values())
+
     @property
     def token_bytes(self) -> int:
         return sum(tensor[0].nbytes for pair in self._layers.values() for tensor in pair)
+
+
+class ByWindow(NamedTuple):
+    """Sends each layer to the attention that reads its part of the cache."""
+
+    full: Attention
+    sliding: Attention
+
+    def __call__(self, layer: nn.Module, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, rules: LayerRules) -> Tensor:
+        return (self.full if rules.window is None else self.sliding)(layer, q_THD, k_THD, v_THD, rules)
 
 
 @dataclass

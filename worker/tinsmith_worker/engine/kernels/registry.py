@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from ..config import CacheShape
 from ..errors import EngineError
 from ..lora.optimizer import AdamUpdate, plain_update
 from ..model.adapted import AdaptedModel
@@ -40,7 +41,7 @@ class _Together:
         self.vote(True)
         self.probe.check_packing(model, backend)
 
-    def check_decoding(self, backend: Backend) -> int:
+    def check_decoding(self, backend: Backend) -> CacheShape:
         self.vote(True)
         return self.probe.check_decoding(backend)
 

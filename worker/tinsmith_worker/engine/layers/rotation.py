@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .rebind import rebound
+
 NAME = "apply_rotary_pos_emb"
 Rotation = Callable[..., tuple[Tensor, Tensor]]
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
@@ -77,11 +79,4 @@ def stock_rotation(module: nn.Module) -> Rotation | None:
 
 
 def forward_with(module: nn.Module, rotation: Rotation) -> MethodType:
-    """A copy of the module's forward that calls `rotation`.
-
-    Nothing global is patched, so other models are unaffected.
-    """
-    stock = inspect.unwrap(type(module).forward)
-    forward = FunctionType(stock.__code__, stock.__globals__ | {NAME: rotation}, None, None, stock.__closure__)
-    forward.__defaults__, forward.__kwdefaults__ = stock.__defaults__, stock.__kwdefaults__
-    return MethodType(forward, module)
+    return rebound(module, {NAME: rotation})

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention.cached_attention import KvCache, Span
+from ..attention.cached_attention import ByWindow, KvCache, Span
 from ..attention.hook import Attention
 from ..attention.tree import Forest
 from ..lora.routes import Route, Updates, merge_routes
+from ..recurrent.chunked import ChunkedRecurrence
+from ..recurrent.hook import KEYWORD, Recurrence
+from ..recurrent.segments import forest_segments, span_segments
 from ..upload import upload
 from .adapted import AdaptedModel
 
@@ -39,9 +42,9 @@ class PackedBackend:
 
     shares = True
 
-    def __init__(self, model: AdaptedModel) -> None:
-        self._model = model
-        self._decoder = model.stock.get_decoder()
+    def __init__(self, model: AdaptedModel, recurrent: bool = False) -> None:
+        self._model, self.recurrent = model, recurrent
+        self._decoder = model.decoder
         self._head = model.stock.get_output_embeddings()
         # Scaling and softcapping that model code applies after the head. The check at load catches anything else.
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
@@ -49,10 +52,13 @@ class PackedBackend:
         # The CUDA kernels replace these.
         self.tree_attention = model.operators.tree_attention
         self.cached_attention = model.operators.cached_attention
+        self.recurrence = ChunkedRecurrence
         self.replay: Callable[[Sequence[Span], KvCache], Tensor | None] | None = None
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
-        return self.run(forest.tokens, forest.positions, routes, self.tree_attention(forest, self._model.device))
+        device = self._model.device
+        recurrence = self.recurrence(forest_segments(forest), None, device) if self.recurrent else None
+        return self.run(forest.tokens, forest.positions, routes, self.tree_attention(forest, device), recurrence)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         decoding = all(span.rows == 1 for span in spans)
@@ -67,11 +73,18 @@ class PackedBackend:
 
     def extend_eagerly(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         """Features of all rows of the spans, computed without a CUDA graph."""
+        device = self._model.device
+        attention = self.cached_attention(cache, spans, device)
+        if cache.sliding:
+            attention = ByWindow(
+                attention, self.cached_attention(cache.sliding, [s.in_window() for s in spans], device)
+            )
         return self.run(
             np.concatenate([span.tokens[span.start :] for span in spans]),
             np.concatenate([np.arange(span.start, len(span.tokens)) for span in spans]),
             merge_routes([(span.rows, span.adapter) for span in spans]),
-            self.cached_attention(cache, spans, self._model.device),
+            attention,
+            self.recurrence(span_segments(spans), cache, device) if self.recurrent else None,
         )
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
@@ -86,16 +99,27 @@ class PackedBackend:
     def hidden(self, features_RD: Tensor) -> Tensor:
         return features_RD
 
-    def run(self, tokens: np.ndarray, positions: np.ndarray, routes: Sequence[Route], attention: Attention) -> Tensor:
+    def run(
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        routes: Sequence[Route],
+        attention: Attention,
+        recurrence: Recurrence | None = None,
+    ) -> Tensor:
         tokens_T, positions_T = upload([tokens, positions], self._model.device)
-        return self.forward(tokens_T, positions_T, routes, attention)
+        return self.forward(tokens_T, positions_T, routes, attention, recurrence)
 
     def forward(
-        self, tokens_T: Tensor, positions_T: Tensor, routes: Sequence[Route] | Updates, attention: Attention
+        self,
+        tokens_T: Tensor,
+        positions_T: Tensor,
+        routes: Sequence[Route] | Updates,
+        attention: Attention,
+        recurrence: Recurrence | None = None,
     ) -> Tensor:
+        hooks = {"tinsmith_attention": attention} | ({KEYWORD: recurrence} if recurrence else {})
         with self._model.router.use(routes):
-            output = self._decoder(
-                input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, tinsmith_attention=attention
-            )
+            output = self._decoder(input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, **hooks)
         hidden: Tensor = output.last_hidden_state
         return hidden.squeeze(0)

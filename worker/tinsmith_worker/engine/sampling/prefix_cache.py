@@ -5,12 +5,13 @@ later sequence with the same prefix finds it. Nodes that no slot table uses are 
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..attention.tree import common_prefix
+from .side_pool import SidePool
 
 
 @dataclass(eq=False)
@@ -43,10 +44,18 @@ class SlotTable:
             count, node = count + len(node.slots), node.parent
         return count
 
+    @property
+    def last_fork(self) -> int:
+        """The length of the longest prefix that another cached sequence continues differently."""
+        length, node = self.shared, self.node
+        while node.parent is not None and len(node.children) < 1 + (node is not self.node):
+            length, node = length - len(node.slots), node.parent
+        return length
+
 
 class PrefixCache:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, side_pools: Sequence[SidePool] = ()) -> None:
+        self.capacity, self._side_pools = capacity, side_pools
         # A stack, so that memory that has already been touched is reused first.
         self._free = np.arange(capacity - 1, -1, -1)
         self._free_count = capacity
@@ -92,6 +101,8 @@ class PrefixCache:
         if len(slot_table.slots) < share:
             self.reuse(slot_table, tokens[:share])
         held = len(slot_table.slots)
+        if len(tokens) <= held:
+            return True
         if len(tokens) - held > self.available:
             return False
         publish = held == slot_table.shared
@@ -103,8 +114,10 @@ class PrefixCache:
     def close(self, slot_table: SlotTable, filled: np.ndarray) -> None:
         """End a slot table. The private slots that hold the tokens `filled` stay cached; the others are freed."""
         start = slot_table.shared
-        self._descend(slot_table, filled)
-        self._release(slot_table.slots[start : slot_table.shared])  # The tree has these tokens already.
+        if found := self._descend(slot_table, filled):  # The tree has these tokens already.
+            for pool in self._side_pools:
+                pool.move(slot_table.slots[start : slot_table.shared], np.concatenate(found))
+            self._release(slot_table.slots[start : slot_table.shared])
         self._attach(slot_table, filled)
         self._release(slot_table.slots[slot_table.shared :])
         node: Node | None = slot_table.node
@@ -168,6 +181,8 @@ class PrefixCache:
         return self._free[self._free_count : self._free_count + count][::-1]
 
     def _release(self, slots: np.ndarray) -> None:
+        for pool in self._side_pools:
+            pool.detach(slots)
         self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]
         self._free_count += len(slots)
 

@@ -25,8 +25,9 @@ class Sampler:
     ) -> None:
         self._backend, self._vocab_size = checked.backend, checked.model.vocab_size
         self._budgets, self._eos, self._decode = ShrinkingBudgets(budgets), eos, decode
-        self._kv = KvCache(budgets.kv_cache_tokens)
-        self.scheduler = Scheduler(budgets, checked.backend.shares)
+        self._kv = KvCache(budgets.kv_cache_tokens, budgets.window_slots, budgets.state_slots)
+        self.scheduler = Scheduler(budgets, checked.backend.shares, checked.cache_shape.window)
+        self._recurrent = budgets.state_slots > 0
         self._device = checked.model.device
         self._stalled: dict[Sample, int] = {}
         """The samples of passes that ran out of memory, each with its `next_row` at that time."""
@@ -76,6 +77,12 @@ class Sampler:
                 return
             self._budgets.forget()
             error = out_of_memory(f"a sequence of {len(plan[0][1].tokens)} tokens")
+        elif self._recurrent:
+            # The pass has advanced some states, so its samples start over, in ever fewer, until one fails alone.
+            if len(plan) > 1 and self._budgets.shrink(max_sequences=len(plan)):
+                self._stalled |= {sample: sample.next_row for sample, _ in plan}
+                return
+            self._budgets.forget()
         for sample, _ in plan:
             settle(sample.job.future, error)
 
@@ -85,7 +92,7 @@ class Sampler:
         try:
             features_RD = self._backend.extend([span for _, span in plan], self._kv)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or self._recurrent:
                 raise
             require_device(self._device)
             if len(plan) == 1:

@@ -2,11 +2,15 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
+from functools import partial
+
+import numpy as np
 
 from ..attention.cached_attention import Span
 from ..config import Budgets
-from .prefix_cache import PrefixCache
+from .prefix_cache import PrefixCache, SlotTable
 from .sequence import Sample
+from .side_caches import SideCache, States, Windows
 
 Lane = tuple[str, str]
 """A tenant and a weight version."""
@@ -39,9 +43,10 @@ class Scheduler:
     A preempted sample loses nothing: it keeps its tokens, and its KV slots stay cached until others need them.
     """
 
-    def __init__(self, budgets: Budgets, share_prefixes: bool) -> None:
-        self.budgets, self._share = budgets, share_prefixes
-        self.cache = PrefixCache(budgets.kv_cache_tokens)
+    def __init__(self, budgets: Budgets, share_prefixes: bool, window: int = 0) -> None:
+        self.budgets, self._share, self._window = budgets, share_prefixes, window
+        self._new_caches = partial(self._empty_caches, budgets)  # Budgets may shrink later, and the caches do not.
+        self.cache, self.side_caches = self._new_caches()
         self.running: list[Sample] = []
         self._waiting: dict[Lane, deque[Sample]] = {}
 
@@ -71,7 +76,10 @@ class Scheduler:
     def remove(self, sample: Sample, keep_cached: bool = True) -> None:
         assert sample.slot_table is not None
         self.running.remove(sample)
-        self.cache.close(sample.slot_table, sample.tokens[: sample.computed if keep_cached and self._share else 0])
+        filled = sample.computed if keep_cached and self._share else 0
+        for side in self.side_caches:
+            side.close(sample.slot_table, filled)
+        self.cache.close(sample.slot_table, sample.tokens[:filled])
         sample.slot_table, sample.computed, sample.memo = None, 0, {}
 
     def forget(self, version: str) -> None:
@@ -83,7 +91,15 @@ class Scheduler:
         """After a pass that did not finish, no cached slot can be trusted."""
         for sample in self.running[::-1]:
             self._preempt(sample)
-        self.cache = PrefixCache(self.cache.capacity)
+        self.cache, self.side_caches = self._new_caches()
+
+    def _empty_caches(self, budgets: Budgets) -> tuple[PrefixCache, list[SideCache]]:
+        sides: list[SideCache] = []
+        if budgets.window_slots:
+            sides.append(Windows(self._window, budgets.window_slots, budgets.kv_cache_tokens, budgets.pass_tokens))
+        if budgets.state_slots:
+            sides.append(States(budgets.state_slots, budgets.kv_cache_tokens))
+        return PrefixCache(budgets.kv_cache_tokens, [side.pool for side in sides]), sides
 
     def _prefill_quotas(self) -> Counter[Lane]:
         lanes = {sample.lane for sample in self.running if sample.computed < len(sample.tokens) - 1}
@@ -126,13 +142,16 @@ class Scheduler:
         slot_table = self.cache.open(namespace)
         self.cache.reuse(slot_table, sample.tokens[: sample.next_row])
         # Leave a slot for each running sample's next token, or the newcomer would be preempted at once.
-        if len(sample.tokens) - len(slot_table) + len(self.running) > self.cache.available:
+        length, running = len(sample.tokens), len(self.running)
+        if length - len(slot_table) + running > self.cache.available or any(
+            side.lacking(length, running) > 0 for side in self.side_caches
+        ):
             self.cache.close(slot_table, sample.tokens[:0])
             return False
         # Move the lane to the end, so that equal lanes take turns.
         queue = self._waiting[sample.lane] = self._waiting.pop(sample.lane)
         queue.popleft()
-        if not sample.started and (sibling := sample.start(len(slot_table))):
+        if not sample.started and (sibling := sample.start(self._first_new_row(sample, slot_table))):
             queue.appendleft(sibling)
         self._drop_ended(sample.lane)
         sample.slot_table, sample.overtaken = slot_table, 0
@@ -149,18 +168,31 @@ class Scheduler:
         slot_table = sample.slot_table
         assert slot_table is not None
         self.cache.reuse(slot_table, sample.tokens[: sample.next_row])
-        start = min(len(slot_table), sample.next_row)
+        start = self._first_new_row(sample, slot_table)
         tokens = sample.tokens[: start + 1 + quotas[sample.lane]]
+        if not all(side.make_room(slot_table, start, len(tokens)) for side in self.side_caches):
+            return False
         # The prompt's last token stays private: each sample computes it to get its first logits.
-        if not self.cache.extend(slot_table, tokens, share=len(sample.job.prompt) - 1 if self._share else 0):
+        share = len(sample.job.prompt) - 1 if self._share else 0
+        if not self.cache.extend(slot_table, tokens, share):
             return False
         sample.computed = len(tokens)
-        span = Span(
-            tokens, start, max(0, len(tokens) - sample.next_row), sample.job.adapter, slot_table.slots, sample.memo
-        )
+        wanted, slots = max(0, len(tokens) - sample.next_row), slot_table.slots[: len(tokens)]
+        span = Span(tokens, start, wanted, sample.job.adapter, slots, sample.memo)
+        for side in self.side_caches:
+            # The job's other samples go on from the prompt's end, and other prompts from where they part with this one.
+            side.reserve(slot_table, span, (slot_table.last_fork, share) if start < share else ())
         quotas[sample.lane] -= span.rows - 1
         plan.append((sample, span))
         return True
+
+    def _first_new_row(self, sample: Sample, slot_table: SlotTable) -> int:
+        """Where the sample goes on: as late as every kind of layer has what it needs of the tokens before."""
+        cached = min(len(slot_table), sample.next_row)
+        if cached <= sample.computed or not self.side_caches:
+            return cached
+        resumable = np.all([side.resumable(slot_table.slots[:cached]) for side in self.side_caches], axis=0)
+        return int(np.flatnonzero(resumable).max(initial=sample.computed - 1)) + 1
 
     def _preempt(self, sample: Sample) -> None:
         self.remove(sample)
@@ -176,8 +208,13 @@ class Scheduler:
         shares = _Shares(self.running)
         lane = min(self._waiting, key=shares.of)
         staying, leaving = self.running[::-1], []
-        lacking = len(self._waiting[lane][0].tokens) - self.cache.available
-        while len(staying) >= self.budgets.max_sequences or lacking + 2 * len(staying) > 0:
+        length = len(self._waiting[lane][0].tokens)
+        lacking, freed = length - self.cache.available, dict.fromkeys(self.side_caches, 0)
+        while (
+            len(staying) >= self.budgets.max_sequences
+            or lacking + 2 * len(staying) > 0
+            or any(side.lacking(length, 2 * len(staying)) > count for side, count in freed.items())
+        ):
             if not (rivals := [sample for sample in staying if shares.owes(sample.lane, lane)]):
                 return
             leaving.append(rival := max(rivals, key=lambda sample: shares.of(sample.lane)))
@@ -185,6 +222,8 @@ class Scheduler:
             shares.add(rival.lane, -1)
             assert rival.slot_table is not None
             lacking -= rival.slot_table.exclusive
+            for side in freed:
+                freed[side] += side.exclusive(rival.slot_table)
         for sample in leaving:
             self._preempt(sample)
 

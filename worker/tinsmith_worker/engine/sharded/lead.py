@@ -53,15 +53,17 @@ class LeadBackend:
         return self._differentiable("encode", sequences, None, collect, routes=self._routes(routes), **about)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        named = [(int(span.start), int(span.wanted), self._adapter(span.adapter), self._memo(span)) for span in spans]
+        named = [
+            (int(s.start), int(s.wanted), self._adapter(s.adapter), self._memo(s), np.array(s.states).tolist())
+            for s in spans
+        ]
         # The plain backend takes one sequence at a time, and may start it over.
         tokens = sum(span.rows for span in spans) if self.shares else max(len(span.tokens) for span in spans)
         self._require_room(self._pass_bytes(tokens))
         # The packed backend reads only a span's new tokens.
         arrays = [array for span in spans for array in (span.tokens[span.start * self.shares :], span.slots)]
-        return cast(
-            Tensor, self._order("extend", arrays, cache=self._name(cache), capacity=cache.capacity, spans=named)
-        )
+        arrays += [span.in_window().slots for span in spans if cache.sliding]
+        return cast(Tensor, self._order("extend", arrays, cache=self._name(cache), sizes=cache.sizes, spans=named))
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
         if not self.shares:  # The plain backend's features hold the logits already.
@@ -130,7 +132,8 @@ class LeadBackend:
             return None
         if adapter not in self._names:
             self._require_room(adapter.flat.nbytes)
-            self._order("adapter", (), adapter.flat, name=self._name(adapter), spec=asdict(adapter.layout.spec))
+            layout = {"spec": asdict(adapter.layout.spec), "ranks": adapter.layout.ranks}
+            self._order("adapter", (), adapter.flat, name=self._name(adapter), **layout)
         return self._name(adapter)
 
     def _memo(self, span: Span) -> int | None:

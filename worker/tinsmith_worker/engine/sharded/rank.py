@@ -34,7 +34,7 @@ class Rank:
 
     def __init__(self, checked: CheckedModel, shards: Shards) -> None:
         self._model, self._backend, self._shards = checked.model, checked.backend, shards
-        self._layouts: dict[LoraSpec, tuple[Layout, Layout]] = {}
+        self._layouts: dict[tuple[LoraSpec, tuple[int, ...]], tuple[Layout, Layout]] = {}
         self._held: dict[int, Any] = {}
 
     def perform(self, order: Order) -> Any:
@@ -43,9 +43,9 @@ class Rank:
         return getattr(self, f"_{order.kind}")(order, **order.about)
 
     @torch.inference_mode(False)
-    def _adapter(self, order: Order, name: int, spec: dict[str, Any]) -> None:
+    def _adapter(self, order: Order, name: int, spec: dict[str, Any], ranks: list[int]) -> None:
         assert order.tensor is not None
-        whole, own = self._layouts_of(LoraSpec(**spec))
+        whole, own = self._layouts_of(LoraSpec(**spec), tuple(ranks))
         self._held[name] = own_part(Adapter(whole, order.tensor), own, self._shards)
 
     def _encode(
@@ -58,13 +58,16 @@ class Rank:
             return self._keep(graph, self._backend.encode(forest, self._routes(routes)), None)
 
     @torch.inference_mode()
-    def _extend(self, order: Order, cache: int, capacity: int, spans: list[Any]) -> Tensor:
-        held, arrays, own = self._held, order.arrays, []
-        for (start, wanted, adapter, memo), sent, slots in zip(spans, arrays[::2], arrays[1::2], strict=True):
+    def _extend(self, order: Order, cache: int, sizes: list[int], spans: list[Any]) -> Tensor:
+        held, arrays, own = self._held, iter(order.arrays), []
+        for start, wanted, adapter, memo, states in spans:
+            sent, slots = islice(arrays, 2)
             tokens = np.concatenate([np.zeros(start * self._backend.shares, sent.dtype), sent])
             kept = {} if memo is None else held.setdefault(memo, {})
-            own.append(Span(tokens, start, wanted, held.get(adapter), slots, kept))
-        return self._backend.extend(own, held.setdefault(cache, KvCache(capacity)))
+            own.append(Span(tokens, start, wanted, held.get(adapter), slots, kept, states=states))
+        for span in own:
+            span.window_slots = next(arrays, None)
+        return self._backend.extend(own, held.setdefault(cache, KvCache(*sizes)))
 
     def _logits(self, order: Order, graph: int | None, routes: list[Any]) -> Tensor:
         assert order.tensor is not None
@@ -81,7 +84,7 @@ class Rank:
     def _collect(self, _: Order, gradient: int) -> Tensor:
         """Sum the ranks' shards of a gradient. Only rank 0's result is the whole gradient."""
         part: Adapter = self._held.pop(gradient)
-        layout = self._layouts_of(part.layout.spec)[0]
+        layout = self._layouts_of(part.layout.spec, part.layout.ranks)[0]
         whole = Adapter(layout, part.flat.new_zeros(layout.size))
         add_gradient(whole, part, self._shards)
         dist.reduce(whole.flat, 0, group=self._shards.mesh.get_group())
@@ -105,10 +108,13 @@ class Rank:
                 self._held[gradient] = self._held[adapter].zeros_like()
         return [Route(start, end, *map(self._held.get, names)) for start, end, *names in named]
 
-    def _layouts_of(self, spec: LoraSpec) -> tuple[Layout, Layout]:
+    def _layouts_of(self, spec: LoraSpec, ranks: tuple[int, ...]) -> tuple[Layout, Layout]:
         """The layouts of the whole adapter and of this rank's shard."""
-        if spec not in self._layouts:
+        if (spec, ranks) not in self._layouts:
             if len(self._layouts) >= MOST_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[spec] = Layout(spec, self._model.whole_sites), Layout(spec, self._model.sites)
-        return self._layouts[spec]
+            self._layouts[spec, ranks] = (
+                Layout(spec, self._model.whole_sites, ranks),
+                Layout(spec, self._model.sites, ranks),
+            )
+        return self._layouts[spec, ranks]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...attention.hook import LayerRules
+from ...config import CacheShape
 from ...errors import EngineError
 from ...lora.optimizer import AdamUpdate
 from ...model.adapted import AdaptedModel
@@ -26,7 +27,7 @@ class Probe(Protocol):
 
     def check_packing(self, model: AdaptedModel, backend: Backend) -> None: ...
 
-    def check_decoding(self, backend: Backend) -> int: ...
+    def check_decoding(self, backend: Backend) -> CacheShape: ...
 
 
 class Registry(Protocol):

@@ -1,0 +1,180 @@
+"""Calls `recurrent.c` for the recurrent layers of any pass. Cached states are advanced where they lie."""
+
+import ctypes
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...attention.cached_attention import DISCARDED_STATE, RESERVED_STATES, KvCache
+from ...attention.tree import pack
+from ...recurrent.chunked import ChunkedRecurrence
+from ...recurrent.hook import Recurrence
+from ...recurrent.segments import Segment, forest_segments, slot_count
+from .library import Library, require_floats
+
+ANCHOR = 64
+"""As in `recurrent.c`."""
+MAX_STATE = 1 << 17
+"""Floats in one head's state, which must fit a thread's stack."""
+
+
+class TokenRecurrence:
+    def __init__(
+        self, library: Library, segments: Sequence[Segment], cache: KvCache | None, device: torch.device
+    ) -> None:
+        self._library, self.segments, self._cache, self._device = library, segments, cache, device
+        self._rows, self._slots = sum(segment.rows for segment in segments), slot_count(segments)
+        self._tables = torch.tensor(segments, dtype=torch.int64), torch.from_numpy(_independent_groups(segments))
+        if cache and self._slots > RESERVED_STATES + cache.sizes[2]:
+            raise IndexError(f"a state lies outside the cache's {cache.sizes[2]}")
+
+    def convolve(self, layer: Hashable, x_TC: Tensor, weight_CW: Tensor, bias_C: Tensor | None, silu: bool) -> Tensor:
+        x_TC, (channels, width) = x_TC.contiguous(), weight_CW.shape
+        if require_floats(x_TC, channels) != self._rows:
+            raise ValueError(f"cannot convolve {tuple(x_TC.shape)} over {self._rows} rows")
+        weights = weight_CW.float().T.contiguous(), None if bias_C is None else bias_C.float().contiguous()
+        states = self.states(layer, (width - 1, channels))
+        return cast(Tensor, _Convolve.apply(self, states, silu, x_TC, *weights))  # type: ignore[no-untyped-call]
+
+    def scan(
+        self, layer: Hashable, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor | None
+    ) -> Tensor:
+        (rows, heads, value_size), (_, key_heads, key_size) = v_THV.shape, k_THK.shape
+        if value_size % 8 or key_size % 4 or key_size * value_size > MAX_STATE:
+            return self._reference.scan(layer, q_THK, k_THK, v_THV, g_TH, beta_TH)
+        # Queries, keys and values are usually columns of one tensor, and are read where they lie.
+        q, k, v = (x if x[0].is_contiguous() else x.contiguous() for x in (q_THK.float(), k_THK.float(), v_THV.float()))
+        g, beta = g_TH.contiguous(), None if beta_TH is None else beta_TH.contiguous()
+        counts = {rows, len(k), *(require_floats(x, heads) for x in (g, beta) if x is not None)}
+        if counts != {self._rows} or q.shape != k.shape or heads % key_heads:
+            raise ValueError(f"cannot scan {tuple(k.shape)} and {tuple(v.shape)} over {self._rows} rows")
+        states = self.states(layer, (heads, key_size, value_size))
+        return cast(Tensor, _Scan.apply(self, states, q, k, v, g, beta))  # type: ignore[no-untyped-call]
+
+    def states(self, layer: Hashable, shape: Sequence[int]) -> Tensor:
+        if self._cache:
+            return self._cache.states(layer, shape, torch.float32, self._device)
+        return torch.zeros(self._slots, *shape, dtype=torch.float32)
+
+    def call(self, name: str, states: Sequence[Tensor | None], fields: Sequence[Any], *rest: int) -> None:
+        """`states` are the states and their gradient, and `fields` are those of the function's second structure."""
+        arguments = _structure([*self._tables, *states, len(self._tables[1]) - 1, torch.get_num_threads()])
+        getattr(self._library.functions, name)(arguments, _structure(fields), *map(ctypes.c_int64, rest))
+
+    @cached_property
+    def up_to_forks(self) -> "TokenRecurrence | None":
+        """The part of a training pass whose states other segments start from."""
+        stems = [segment for segment in self.segments if segment.target != DISCARDED_STATE]
+        return TokenRecurrence(self._library, stems, None, self._device) if stems else None
+
+    @cached_property
+    def _reference(self) -> ChunkedRecurrence:
+        return ChunkedRecurrence(self.segments, self._cache, self._device)
+
+
+def _structure(fields: Sequence[Tensor | int | None]) -> Any:
+    return (ctypes.c_int64 * len(fields))(*(x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in fields))
+
+
+def _independent_groups(segments: Sequence[Segment]) -> np.ndarray:
+    """The bounds of the shortest runs of segments that read no state which an earlier run writes."""
+    writers: dict[int, int] = {}
+    needed = []
+    for index, segment in enumerate(segments):
+        needed.append(writers.get(segment.source, index))
+        writers[segment.target] = index
+    earliest = np.minimum.accumulate([len(segments), *needed[::-1]])[::-1]
+    return np.flatnonzero(earliest == np.arange(len(earliest)))
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        recurrence: TokenRecurrence,
+        states: Tensor,
+        silu: bool,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        y, (width, channels) = torch.empty_like(x), weight.shape
+        recurrence.call("convolve", (states, None), (x, weight, bias, None, y, None, channels, width, silu))
+        ctx.recurrence, ctx.silu = recurrence, silu
+        ctx.save_for_backward(states, x, weight, bias)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        states, x, weight, bias = ctx.saved_tensors
+        dx, (width, channels) = torch.zeros_like(x), weight.shape
+        fields = x, weight, bias, dy.contiguous(), None, dx, channels, width, ctx.silu
+        ctx.recurrence.call("convolve_backward", (states, torch.zeros_like(states)), fields)
+        return None, None, None, dx, None, None
+
+
+def _sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    return v.shape[1], *k.shape[1:], v.shape[2], q.stride(0), k.stride(0), v.stride(0)
+
+
+def _scan(recurrence: TokenRecurrence, states: Tensor, inputs: Sequence[Any], recalled: Tensor | None) -> Tensor:
+    out: Tensor = inputs[2].new_empty(inputs[2].shape)
+    recurrence.call("scan", (states, None), (*inputs, None, out, recalled, *[None] * 5, *_sizes(*inputs[:3])))
+    return out
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recurrence: TokenRecurrence, states: Tensor, *inputs: Any) -> Tensor:
+        _, _, v, _, beta = inputs
+        recalled = v.new_empty(v.shape) if beta is not None and any(ctx.needs_input_grad) else None
+        # The states of the forks are large, and are computed again.
+        ctx.recurrence, ctx.state_shape = recurrence, states.shape[1:]
+        ctx.save_for_backward(*inputs, recalled)
+        return _scan(recurrence, states, inputs, recalled)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, recalled = ctx.saved_tensors
+        (q, k, v, g, beta), recurrence = inputs, ctx.recurrence
+        states, (heads, key_size, value_size) = recurrence.states(None, ctx.state_shape), ctx.state_shape
+        if recurrence.up_to_forks:
+            _scan(recurrence.up_to_forks, states, inputs, None)
+        dq, dk = q.new_empty(2, len(q), heads, key_size)
+        rest = v.new_empty(v.shape), torch.empty_like(g), None if beta is None else torch.empty_like(g)
+        room = (2 + max(segment.rows for segment in recurrence.segments) // ANCHOR) * key_size * value_size
+        scratch = q.new_empty(torch.get_num_threads(), room)
+        fields = *inputs, dout.contiguous(), None, recalled, dq, dk, *rest, *_sizes(q, k, v)
+        recurrence.call("scan_backward", (states, torch.zeros_like(states)), fields, scratch.data_ptr(), room)
+        if heads != k.shape[1]:
+            dq, dk = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dq, dk))
+        return None, None, dq, dk, *rest
+
+
+def compare_recurrence(library: Library, random: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """This kernel's results beside the reference's, on a tree whose forks are closer than a convolution is wide."""
+    stem, cpu = np.arange(75), torch.device("cpu")
+    forest = pack([[stem, np.r_[stem[:70], 0, 1], np.r_[stem[:71], 0], np.r_[stem[:1], stem[:9]]], [stem[:1]]])
+    segments, size = forest_segments(forest), len(forest.tokens)
+    x, weight, bias = random(size, 259), random(259, 4), random(259)
+    scanned = random(size, 2, 12), random(size, 2, 12), random(size, 4, 24), -random(size, 4).abs() / 8
+    beta = random(size, 4).sigmoid()
+
+    @torch.enable_grad()
+    def results(recurrence: Recurrence) -> Iterator[Tensor]:
+        for function, inputs, rest in [
+            (recurrence.convolve, [x], [weight, bias, True]),
+            (recurrence.convolve, [x], [weight[:, :3], None, False]),
+            (recurrence.scan, [*scanned, beta], []),
+            (recurrence.scan, scanned, [None]),
+        ]:
+            leaves = [own.detach().requires_grad_() for own in inputs]
+            yield (y := cast(Any, function)(None, *leaves, *rest)).detach()
+            yield from torch.autograd.grad(y, leaves, torch.arange(y.numel()).sin().view_as(y))
+
+    both = TokenRecurrence(library, segments, None, cpu), ChunkedRecurrence(segments, None, cpu)
+    yield from zip(*(list(results(own)) for own in both), strict=True)

@@ -1,0 +1,150 @@
+"""The reference `Recurrence`: batches of padded segments, with the scan in its chunked form."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..attention.cached_attention import KvCache
+from ..upload import upload
+from .hook import L2_EPS
+from .segments import Segment, slot_count, waves
+
+CHUNK = 64
+MAX_SEGMENTS = 64
+"""In one batch, which copies the state of each."""
+
+
+class Batch(NamedTuple):
+    """Segments that are computed together."""
+
+    rows_BL: Tensor
+    """A shorter segment repeats its last row, since a mask would not stop a NaN from another sequence."""
+    lengths_B: Tensor
+    sources_B: Tensor
+    targets_B: Tensor
+
+
+Step = Callable[..., tuple[Tensor, Tensor]]
+"""From a batch's lengths, states and padded inputs to its padded outputs and new states."""
+
+
+class ChunkedRecurrence:
+    """With a cache, slots are the cache's. Without one they last for one call, and gradients flow through them."""
+
+    def __init__(self, segments: Sequence[Segment], cache: KvCache | None, device: torch.device) -> None:
+        self._cache, self._slots = cache, slot_count(segments)
+        tables = [table for wave in waves(segments) for own in _alike(wave) for table in _tables(own)]
+        rows = np.concatenate([table.ravel() for table in tables[::4]])
+        self._rows, self._order, *sent = upload([rows, np.unique(rows, return_index=True)[1], *tables], device)
+        self._batches = [Batch(*sent[i : i + 4]) for i in range(0, len(sent), 4)]
+
+    def convolve(self, layer: Hashable, x_TC: Tensor, weight_CW: Tensor, bias_C: Tensor | None, silu: bool) -> Tensor:
+        step, (channels, width) = partial(convolve_batch, weight_CW, bias_C, silu), weight_CW.shape
+        return self._run(step, layer, (width - 1, channels), x_TC.dtype, x_TC)
+
+    def scan(
+        self, layer: Hashable, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor | None
+    ) -> Tensor:
+        inputs = [x for x in (q_THK, k_THK, v_THV, g_TH, beta_TH) if x is not None]
+        shape = v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]
+        return self._run(self.scan_batch, layer, shape, torch.float32, *inputs)
+
+    @staticmethod
+    def scan_batch(lengths_B: Tensor, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return _chunked_scan(state, *without_padding(lengths_B, *inputs))
+
+    def _run(self, step: Step, layer: Hashable, shape: tuple[int, ...], dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+        def run(*inputs: Tensor) -> Tensor:
+            if self._cache is None:
+                states = inputs[0].new_zeros(self._slots, *shape, dtype=dtype)
+            else:
+                states = self._cache.states(layer, shape, dtype, inputs[0].device)
+            # One gather and one split for all batches: each separate slice would cost a full-size gradient.
+            sizes, outputs = [batch.rows_BL.numel() for batch in self._batches], []
+            for batch, *own in zip(
+                self._batches, *(x.index_select(0, self._rows).split(sizes) for x in inputs), strict=True
+            ):
+                padded = (x.unflatten(0, batch.rows_BL.shape) for x in own)
+                y, final = step(batch.lengths_B, states.index_select(0, batch.sources_B), *padded)
+                states.index_copy_(0, batch.targets_B, final)
+                outputs.append(y.flatten(0, 1))
+            return torch.cat(outputs).index_select(0, self._order)
+
+        # Keeping the states of all forks and chunks, in all layers, could take more memory than the rest of the pass.
+        y: Tensor = (
+            checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
+            if torch.is_grad_enabled()
+            else run(*inputs)
+        )
+        return y
+
+
+def _alike(wave: Sequence[Segment]) -> list[list[Segment]]:
+    by_size = defaultdict(list)
+    for segment in wave:
+        by_size[(segment.rows - 1).bit_length()].append(segment)
+    return [own[i : i + MAX_SEGMENTS] for own in by_size.values() for i in range(0, len(own), MAX_SEGMENTS)]
+
+
+def _tables(segments: Sequence[Segment]) -> tuple[np.ndarray, ...]:
+    starts, lengths, sources, targets = np.array(segments).T
+    return starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), lengths, sources, targets
+
+
+def convolve_batch(
+    weight_CW: Tensor, bias_C: Tensor | None, silu: bool, lengths_B: Tensor, before_BWC: Tensor, x_BLC: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A convolution's state is its last inputs."""
+    history, length = torch.cat([before_BWC, x_BLC], dim=1), x_BLC.shape[1]
+    y_BLC = x_BLC.new_zeros((), dtype=torch.float32) if bias_C is None else bias_C.float()
+    for lag, weight_C in enumerate(weight_CW.T.float().contiguous()):
+        y_BLC = torch.addcmul(y_BLC, history[:, lag : lag + length], weight_C)
+    last_BW = lengths_B[:, None] + torch.arange(before_BWC.shape[1], device=x_BLC.device)
+    after_BWC = history.gather(1, last_BW[..., None].expand_as(before_BWC))
+    return (F.silu(y_BLC) if silu else y_BLC).to(x_BLC.dtype), after_BWC
+
+
+def without_padding(lengths_B: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, *beta: Tensor) -> list[Tensor]:
+    """The inputs of a scan in which padding leaves the state alone: it neither decays nor writes."""
+    real_BL1 = (torch.arange(q.shape[1], device=q.device) < lengths_B[:, None])[..., None]
+    return [q, k * real_BL1[..., None], v, g * real_BL1, *beta]
+
+
+def _chunked_scan(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens of one chunk act on each other as in attention, so only the states between chunks need a loop."""
+    (_, length, heads, _), dtype = inputs[2].shape, inputs[2].dtype
+    size = min(CHUNK, length)
+    # Each becomes `[chunks, batch, heads, size, features]`.
+    q, k, v, g, *beta = (
+        F.pad(x.float().reshape(*x.shape[:3], -1), (0, 0, 0, 0, 0, -length % size))
+        .unflatten(1, (-1, size))
+        .permute(1, 0, 3, 2, 4)
+        for x in inputs
+    )
+    if beta:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt() for x in (q, k))
+        q = q * q.shape[-1] ** -0.5
+    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
+    # `[i, j]` is the decay from token j to token i. Differences of one running sum would lose digits.
+    between = g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2).exp().tril()
+    from_start = g.cumsum(-2).exp()
+    if beta:  # Each u depends linearly on the earlier ones, on its v, and on the state at the chunk's start.
+        sides = torch.cat([v, k * from_start], dim=-1) * beta[0]
+        solved = torch.linalg.solve_triangular(k @ k.mT * between * beta[0], sides, upper=False, unitriangular=True)
+        v, reads = solved.split([v.shape[-1], k.shape[-1]], dim=-1)
+        reads_by_chunk = reads.unbind()
+    starts, updates = [], []
+    chunks = zip(v, (k * between[..., -1, :, None]).mT, from_start[..., -1:, :], strict=True)
+    for index, (u, writes, kept) in enumerate(chunks):
+        updates.append(u - reads_by_chunk[index] @ state if beta else u)
+        starts.append(state)
+        state = kept * state + writes @ updates[-1]
+    y = (q * from_start) @ torch.stack(starts) + (q @ k.mT * between) @ torch.stack(updates)
+    return y.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length].to(dtype), state
