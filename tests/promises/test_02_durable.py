@@ -97,6 +97,7 @@ def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, mode
             assert [s.tokens for s in again] == [s.tokens for s in sequences]
 
 
+@pytest.mark.slow
 def test_an_rl_loop_survives_kills_in_the_middle_of_its_passes(fragile, model):
     """Its groups share prompts, and its second turns continue from a cache that the kills empty."""
 
@@ -123,7 +124,9 @@ def test_an_rl_loop_survives_kills_in_the_middle_of_its_passes(fragile, model):
         return replies, probe(trainer)
 
     with fragile.client() as client:
-        assert loop([]) == loop([("sampling", 1), ("training", 2)])
+        expected, disturbed = loop([]), loop([("sampling", 1), ("training", 2)])
+    # A sampler's logprobs, which are part of the batch, round differently without the cache.
+    assert disturbed[0] == expected[0] and close(disturbed[1], expected[1])
     assert not [*fragile.faults.glob("*.sampling"), *fragile.faults.glob("*.training")], "a kill did not happen"
 
 

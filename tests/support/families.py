@@ -425,11 +425,22 @@ FAMILIES = {
         "nvidia/NVIDIA-Nemotron-Nano-9B-v2",
         "NemotronHForCausalLM",
         NEMOTRON | {"hybrid_override_pattern": "M-*M-"},
+        frozen=("mixer.out_proj",),
     ),
     "nemotron_h_moe": Family(
-        "Nemotron 3", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "NemotronHForCausalLM", NEMOTRON | NEMOTRON_EXPERTS
+        "Nemotron 3",
+        "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        "NemotronHForCausalLM",
+        NEMOTRON | NEMOTRON_EXPERTS,
+        frozen=("mixer.out_proj",),
     ),
-    "falcon_h1": Family("Falcon-H1", "tiiuae/Falcon-H1-7B-Base", "FalconH1ForCausalLM", BODY | MAMBA_2 | FALCON_H1),
+    "falcon_h1": Family(
+        "Falcon-H1",
+        "tiiuae/Falcon-H1-7B-Base",
+        "FalconH1ForCausalLM",
+        BODY | MAMBA_2 | FALCON_H1,
+        frozen=("mamba.out_proj",),
+    ),
     "lfm2": Family(
         "LFM2", "LiquidAI/LFM2-1.2B", "Lfm2ForCausalLM", BODY | TIED | SHORT_CONV | {"block_multiple_of": 32}
     ),
@@ -452,6 +463,11 @@ FAMILIES = {
         BODY | TIED | SLIDING | {"logit_scale": 0.5},
     ),
     "jamba": Family(
-        "Jamba", "ai21labs/AI21-Jamba-Mini-1.7", "JambaForCausalLM", BODY | JAMBA, path="plain", ranks=False
+        "Jamba",
+        "ai21labs/AI21-Jamba-Mini-1.7",
+        "JambaForCausalLM",
+        BODY | JAMBA,
+        frozen=("mamba.dt_proj",),
+        path="plain",
     ),
 }
