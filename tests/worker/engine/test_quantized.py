@@ -67,8 +67,8 @@ def slow(name, kind):
     ("name", "kind"),
     [
         ("qwen3_moe", "int4"),
-        *(slow(name, "int4") for name in ("gpt_oss_mxfp4", "qwen3_5_moe", "deepseek_v3_fp8")),
-        *(slow(name, "int8") for name in ("ministral3_fp8", "gpt2")),
+        *(slow(name, "int4") for name in ("gpt_oss_mxfp4", "qwen3_5_moe", "nemotron_h_moe", "deepseek_v3_fp8")),
+        *(slow(name, "int8") for name in ("ministral3_fp8", "gpt2", "jamba")),
     ],
 )
 def test_training_and_sampling_match_peft_on_the_rounded_weights(name, kind, tmp_path):

@@ -33,7 +33,7 @@ class EngineConfig:
     revision: str | None = None
     """The revision of a hub model. None means its main branch."""
     quantize: str | None = None
-    """Either int8 or int4, which keeps the linear layers and experts in that many bits."""
+    """With int8 or int4, `Engine.load` keeps the linear layers and experts in that many bits."""
 
     def pick_device(self) -> torch.device:
         return torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))

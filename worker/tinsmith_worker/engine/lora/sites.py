@@ -75,14 +75,6 @@ def _part_by_name(name: str, module: nn.Module, part: LayerKind | None) -> Layer
     return "attn" if any(word in name.lower() for word in ATTENTION_NAMES) else "mlp"
 
 
-def is_site(name: str, module: nn.Module) -> bool:
-    return type(module).forward in PLAIN_FORWARDS and name.rpartition(".")[2] not in ROUTER_NAMES
-
-
-def part_of(name: str) -> LayerKind:
-    return "attn" if any(word in name.lower() for word in ATTENTION_NAMES) else "mlp"
-
-
 def table_rows(table: Any) -> int:
     """The vocabulary size of an embedding or unembedding, even if its weight is only one rank's shard."""
     return int(getattr(table, "num_embeddings", None) or getattr(table, "out_features", None) or len(table.weight))

@@ -17,7 +17,7 @@ from ..layers.recompute import recompute_cheaply
 from ..lora.experts import LoraExperts, is_expert_stack
 from ..lora.linear import LoraLinear
 from ..lora.routes import Router
-from ..lora.sites import decoder_modules, find_sites, is_site, table_rows
+from ..lora.sites import decoder_modules, find_sites, table_rows
 from .operators import Operators
 from .shards import Shards
 
@@ -71,7 +71,7 @@ class AdaptedModel:
 
     def _install(self) -> None:
         head, embedding = self.stock.get_output_embeddings(), self.stock.get_input_embeddings()
-        freeze = self.operators.freeze
+        freeze, sites = self.operators.freeze, {site.name for site in self.sites}
         # By name, so that each stock weight is freed as soon as it is replaced.
         for name in decoder_modules(self.stock):
             if (module := self._stock_module(name)) is None:
@@ -84,7 +84,7 @@ class AdaptedModel:
                 self._layer_count += 1
             elif is_expert_stack(module):
                 self._replace(name, LoraExperts(name, module, self.router, self.operators.experts))
-            elif is_site(name, module):
+            elif name in sites:
                 matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
                 bias = None if module.bias is None else module.bias.detach()
                 weight = FrozenWeight(matrix, bias) if isinstance(matrix, Quantized) else freeze(matrix, bias)

@@ -1,6 +1,7 @@
 """Decides how each weight is sharded, from the tensor-parallel plan that transformers ships for the architecture."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from tinsmith.protocol.adapter_files import Site
 
 from ..errors import EngineError
 from ..layers.recompute import has_forward_of
-from ..lora.sites import decoder_modules, is_site, part_of
+from ..lora.sites import decoder_modules, find_sites
 from ..lora.stacks import expert_sites, is_expert_stack, stack_layout
 
 
@@ -45,23 +46,24 @@ def choose_cuts(model: Any, ranks: int) -> dict[str, Cut]:
     if ranks == 1:
         return {}
     cuts: dict[str, Cut] = {}
+    parts = {site.name: site.part for site in find_sites(model)}
     for name in decoder_modules(model):
         module = model.get_submodule(name)
         if module is model.get_input_embeddings() and isinstance(module, nn.Embedding):
             cuts[name] = Cut("outputs", module.num_embeddings)
         elif is_expert_stack(module):
             cuts |= _of_experts(name, module, ranks)
-        elif is_site(name, module):
+        elif name in parts:
             # Cutting and gathering outputs works for any linear layer. A plan only saves traffic between two layers.
             outputs = module.nf if isinstance(module, Conv1D) else module.out_features
             if (cut := Cut("outputs", outputs, gathered=True)).share(ranks - 1, ranks):
                 cuts.setdefault(name, cut)
         else:
-            cuts |= _by_plan(name, module, model.tp_plan or {}, ranks)
+            cuts |= _by_plan(name, module, model.tp_plan or {}, parts, ranks)
     return cuts
 
 
-def _by_plan(name: str, block: nn.Module, plan: dict[str, str], ranks: int) -> dict[str, Cut]:
+def _by_plan(name: str, block: nn.Module, plan: dict[str, str], parts: Mapping[str, str], ranks: int) -> dict[str, Cut]:
     """Cuts for an attention block or MLP that needs no communication between its layers. Empty for any other module."""
     cuts = {}
     for child, layer in block.named_children():
@@ -74,7 +76,7 @@ def _by_plan(name: str, block: nn.Module, plan: dict[str, str], ranks: int) -> d
             return {}
     if list(block.parameters(recurse=False)) or {cut.side for cut in cuts.values()} != {"inputs", "outputs"}:
         return {}
-    if part_of(name) == "attn":
+    if any(parts.get(layer) == "attn" for layer in cuts):
         head_size = getattr(block, "head_dim", None)
         fits = isinstance(head_size, int) and all(cut.size % (ranks * head_size) == 0 for cut in cuts.values())
     else:  # Gemma 3n's plan cuts an MLP that takes a mean across its width, so only a known one is trusted.

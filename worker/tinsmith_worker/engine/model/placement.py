@@ -16,10 +16,10 @@ from .shards import Shards
 def quantized_parameters(model: Any) -> dict[str, bool]:
     """The parameters that are quantized on request, each with whether it is stored as `[..., inputs, outputs]`.
 
-    They are the sites' weights and all stacks of experts. The embedding and the unembedding stay exact.
+    They are the sites' weights and all stacks of experts. The embedding, the unembedding and routers stay exact.
     """
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    names = [site.name for site in find_sites(model) if site.part != "unembed"]
+    names = [site.name for site in find_sites(model) if site.part not in ("unembed", "router")]
     names = [name if name in parameters else f"{name}.weight" for name in names]
     names += [name for name, own in parameters.items() if own.dim() == 3 and min(own.shape[1:]) >= BLOCK]
     return {name: is_transposed(model.get_submodule(name.rpartition(".")[0])) for name in names}
@@ -58,7 +58,7 @@ class Placement:
             return nn.Parameter(whole.to("meta"))
         if self._kind and name in self._matrices:
             own = self._quantized(name, whole.detach(), self._kind)
-        elif name in self._spans or whole.device != self._device:
+        elif name in self._spans or whole.device.type != self._device.type:
             own = self._cut(name, whole.detach()).to(self._device)
         else:
             return whole
