@@ -107,11 +107,14 @@ def rotate(shape, make, length=100):
     return fused_rotation(apply_rotary_pos_emb, shape.k_size)(q, k, *make.normal(2, 1, length, shape.k_size))
 
 
-@torch.no_grad()
 def mix(make, rows, hidden=2048, intermediate=768):
     layer = expert_layer(make, hidden, intermediate)
-    with layer.router.use(GroupedLora(layer.sites, CPU)([Route(0, rows, make.adapter(LoraSpec(16), layer.sites, 1))])):
-        grouped_experts(layer, make.normal(rows, hidden), torch.zeros(rows, 2, dtype=torch.int64), make.normal(rows, 2))
+    adapter, chosen = make.adapter(LoraSpec(16), layer.sites, 1), torch.zeros(rows, 2, dtype=torch.int64)
+    with layer.router.use(GroupedLora(layer.sites, CPU)([Route(0, rows, adapter, adapter.zeros_like())])):
+        for trains in (False, True):
+            with torch.set_grad_enabled(trains):
+                y = grouped_experts(layer, make.normal(rows, hidden).requires_grad_(), chosen, make.normal(rows, 2))
+    y.backward(y)
 
 
 def optimize(make):
@@ -130,7 +133,7 @@ def test_every_kernel_compiles_for_an_h100_and_fits_shared_memory():
         normalize_and_gate(make, 100)
         mix(make, 4, 256, 128)
     one_each = {name: entry for (name, _), entry in found.items()}
-    assert len(one_each) == 19
+    assert len(one_each) == 20
     for kernel in compiled(one_each):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name

@@ -118,7 +118,7 @@ def test_a_capture_that_fails_in_service_costs_only_the_graphs(device, plain, mo
 
 
 @pytest.mark.usefixtures("quick_load")
-def test_experts_decode_in_a_graph_and_train_in_the_loop(device):
+def test_experts_train_and_decode_in_a_graph(device):
     engine = engine_with(KERNEL_NAMES, device, "gpt_oss")  # Which also has sinks, a window and its own rotation.
     assert set(engine.kernels.inactive) == {"mlp_gate", "rotary"}
     outcomes = []

@@ -2,18 +2,24 @@
 
 import copy
 import importlib
-from dataclasses import dataclass
+from collections import Counter
 
 import pytest
 import torch
 import transformers as hf
+from torch.profiler import ProfilerActivity, profile
 
+from tests.support.engines import random_run, run, sample_job, sft_job, tokens
+from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.oracle import relative_error
-from tinsmith_worker.engine import Adapter, LoraSpec
+from tinsmith_worker.engine import Adapter, Engine, EngineConfig, LoraSpec
+from tinsmith_worker.engine.kernels.cpu.install import choose_operators
+from tinsmith_worker.engine.lora import expert_products
 from tinsmith_worker.engine.lora.adapter import Layout
-from tinsmith_worker.engine.lora.experts import ExpertProducts, LoraExperts, route_sparsely
+from tinsmith_worker.engine.lora.expert_products import ExpertProducts
+from tinsmith_worker.engine.lora.experts import LoraExperts, route_sparsely
 from tinsmith_worker.engine.lora.routes import Route, Router
-from tinsmith_worker.engine.lora.stacks import expert_sites, is_expert_stack, stack_layout, stored_stack
+from tinsmith_worker.engine.lora.stacks import expert_sites, is_expert_stack, stack_layout
 
 HIDDEN, WIDTH, EXPERTS = 40, 22, 6
 SIZES = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "moe_intermediate_size": WIDTH, "num_experts_per_tok": 2}
@@ -64,7 +70,7 @@ def output(result):
 
 
 def random_adapter(sites, rank):
-    layout = Layout(LoraSpec(rank, rank), sites)
+    layout = Layout(LoraSpec(rank, rank, expert_rank=rank), sites)
     return Adapter(layout, torch.randn(layout.size, generator=torch.Generator().manual_seed(rank)) / 8)
 
 
@@ -86,9 +92,12 @@ def shared_pass(block, adapters, ends, x, dy):
     return [y, *torch.autograd.grad(y, x, dy), *(route.gradient.flat for route in routes if route.gradient)]
 
 
-@pytest.fixture(params=["loop"])
+@pytest.fixture(params=["loop", "kernels"])
 def products(request):
-    return ExpertProducts()
+    if request.param == "loop":
+        return ExpertProducts()
+    assert type(kernels := choose_operators(torch.device("cpu"), torch.float32).experts) is not ExpertProducts
+    return kernels
 
 
 def assert_agrees(stock, block):
@@ -111,24 +120,39 @@ def test_runs_that_share_a_pass_match_the_stock_block(family, products):
     assert_agrees(stock, adapt(stock, products))
 
 
-@dataclass
-class Halved:
+class Packed:
     """Stands for a quantized stack."""
 
-    packed: torch.Tensor
+    def __init__(self, whole):
+        self.shape, self.halves, self.unpacked = whole.shape, whole / 2, []
 
-    @property
-    def shape(self):
-        return self.packed.shape
-
-    def matrices(self, experts=None):
-        return (self.packed if experts is None else self.packed[experts]) * 2
+    def __getitem__(self, experts):
+        self.unpacked.append(len(experts))
+        return self.halves[experts] * 2
 
 
-def test_a_loader_can_supply_a_packed_stack(products):
-    stock, packed = stock_block("gpt_oss", experts=200), stock_block("gpt_oss", experts=200)
-    for projection in stack_layout(packed.experts).projections:
-        stack = Halved(stored_stack(packed.experts, projection) / 2)
-        delattr(packed.experts, projection)
-        setattr(packed.experts, projection, stack)
-    assert_agrees(stock, adapt(packed, products))
+@pytest.mark.parametrize("experts", [20, 700])  # Fewer and more than there are pairs.
+def test_a_packed_stack_is_unpacked_in_bounded_pieces(experts, products, monkeypatch):
+    monkeypatch.setattr(expert_products, "UNPACKED_VALUES", 16 * HIDDEN * WIDTH)
+    monkeypatch.setattr(products, "freeze", Packed)
+    stock = stock_block("gpt_oss", experts)
+    assert_agrees(stock, block := adapt(stock, products))
+    assert [max(stack.unpacked) for stack, _ in block.experts.stacks.values()] == [8, 16]
+
+
+def operations(experts):
+    """The profiler also sees the operations that torch runs inside another."""
+    model = tiny_model("qwen3_moe", num_experts=experts, num_local_experts=experts)
+    engine = Engine(model, byte_tokenizer(), EngineConfig("cpu", kv_cache_tokens=256))
+    assert {site.experts for site in engine.sites} == {0, experts}
+    runs = [random_run(engine, rank, rank) for rank in (4, 16)]
+    with profile(activities=[ProfilerActivity.CPU]) as profiled:
+        run(engine, *(sft_job(own, [tokens(60, seed)]) for seed, own in enumerate(runs)))
+        run(engine, *(sample_job(tokens(9), 2, own, str(id(own)), max_tokens=2, seed=0) for own in runs))
+    return Counter(event.name for event in profiled.events() if event.name.startswith("aten::"))
+
+
+def test_the_operations_do_not_grow_with_the_experts_and_none_scatters_a_sum():
+    few, many = operations(4), operations(64)
+    assert many.total() <= few.total() * 1.01
+    assert not [name for name in many if "scatter_add" in name or "index_select_backward" in name]

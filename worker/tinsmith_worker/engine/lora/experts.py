@@ -1,56 +1,25 @@
-"""LoRA on a mixture of experts, and the reference way to compute its products: a loop over the experts."""
+"""LoRA on a mixture of experts, whose weights transformers keeps stacked in 3-D tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from tinsmith.protocol.adapter_files import Site
 
+from ..layers.recompute import with_recipe
+from .expert_products import ExpertProducts
 from .linear import lora_linear
 from .pairs import Pairs
-from .routes import LoopedUpdate, Router, Term, Update, terms_at
-from .stacks import FrozenStack, Stack, expert_sites, is_expert_stack, stack_layout, stored_stack
+from .routes import Router
+from .stacks import Stack, expert_sites, is_expert_stack, stack_layout, stored_stack
 
-__all__ = ["ExpertProducts", "LoraExperts", "expert_sites", "is_expert_stack", "route_sparsely"]
-
-
-class ExpertProducts:
-    """The products of sorted pairs with their experts' matrices. Kernels override the loops with grouped products."""
-
-    def freeze(self, whole: Tensor) -> Stack:
-        return FrozenStack(whole)
-
-    def multiply(self, x: Tensor, stack: Stack, pairs: Pairs, backward: bool) -> Tensor:
-        """`x W'`, or `x W` if `backward`, where each row has its own expert's `W`."""
-        bounds = pairs.bounds.tolist()
-        used = [(expert, x[start:end]) for expert, (start, end) in enumerate(pairwise(bounds)) if start < end]
-        if isinstance(stack, FrozenStack):
-            matrices = [stack.whole[expert] for expert, _ in used]
-        else:
-            matrices = list(stack.matrices(pairs.experts.unique_consecutive()))
-        return torch.cat([rows @ (own if backward else own.T) for (_, rows), own in zip(used, matrices, strict=True)])
-
-    def update(self, site: Site, router: Router, pairs: Pairs) -> Update | None:
-        """What the adapters of the pass in progress add to one projection."""
-        terms = terms_at(router.updates.routes, site.name, pairs.token_count)
-        return self.grouped(terms, pairs) if terms else None
-
-    def grouped(self, terms: Sequence[Term], pairs: Pairs) -> Update:
-        """`terms` are in tokens, and their matrices are stacked."""
-        return LoopedUpdate(
-            [
-                Term(slice(start, end), scale, a[own], b[own], gradient and (gradient[0][own], gradient[1][own]))
-                for tokens, scale, a, b, gradient in terms
-                for own, (start, end) in enumerate(torch.stack(pairs.within(tokens), 1).tolist())
-                if start < end
-            ]
-        )
+__all__ = ["LoraExperts", "expert_sites", "is_expert_stack", "route_sparsely"]
 
 
 @dataclass(frozen=True)
@@ -84,29 +53,41 @@ class LoraExperts(nn.Module):
         self.stacks: dict[str, tuple[Stack, Tensor | None]] = {}
         """Each site's weights and biases."""
         for projection, site in zip(layout.projections, self.sites, strict=True):
-            stack = stored_stack(stock, projection)
             biases = getattr(stock, f"{projection}_bias").detach() if layout.biased else None
-            self.stacks[site.name] = stack if isinstance(stack, Stack) else self.products.freeze(stack), biases
+            self.stacks[site.name] = self.products.freeze(stored_stack(stock, projection)), biases
             # The activation keeps `stock` alive, and `freeze` may have made a copy.
             delattr(stock, projection)
 
     def forward(self, hidden_TD: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.mix(self.products, hidden_TD, top_k_index, top_k_weights)
+
+    def mix(self, products: ExpertProducts, hidden_TD: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         up, down = self.sites
         pairs = Pairs(top_k_index, up.experts)
+
+        def project(x: Tensor, site: Site) -> Tensor:
+            weight = _Projection(products, *self.stacks[site.name], pairs)
+            return lora_linear(x, weight, products.update(site, self.router.updates, pairs))
+
         x, weights = pairs.spread(hidden_TD), pairs.sort(top_k_weights)
         if self._weighs_inputs:
-            x = self._project(self._activate(self._project(_weigh(x, weights), up, pairs)), down, pairs)
+            x = project(_recomputed(self._activate, project(_weigh(x, weights), up)), down)
         elif self._linear_end:
             # Weighing before the last product is the same, and then its wider result need not be kept.
-            x = self._project(_weigh(self._activate(self._project(x, up, pairs)), weights), down, pairs)
+            x = project(_recomputed(lambda x, own: _weigh(self._activate(x), own), project(x, up), weights), down)
         else:
-            x = self._project(self._activate(self._project(x, up, pairs)), down, pairs)
+            x = project(_recomputed(self._activate, project(x, up)), down)
             x = _weigh(self._normalize(x, pairs.experts) if self._normalize else x, weights)
         return pairs.collect(x)
 
-    def _project(self, x: Tensor, site: Site, pairs: Pairs) -> Tensor:
-        weight = _Projection(self.products, *self.stacks[site.name], pairs)
-        return lora_linear(x, weight, self.products.update(site, self.router, pairs))
+
+def _recomputed(make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
+    """`make(*ingredients)`, of which the backward pass keeps only the ingredients."""
+    if not torch.is_grad_enabled():
+        return make(*ingredients)
+    return with_recipe(
+        checkpoint(make, *ingredients, use_reentrant=False, preserve_rng_state=False), make, *ingredients
+    )
 
 
 def _weigh(x: Tensor, weights: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A frozen linear layer on which each range of rows gets its own adapter."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,15 @@ from ..layers.recompute import recipe_of
 from .routes import FusedUpdate, Router, Update
 
 
-def lora_linear(x: Tensor, weight: Weight, update: Update | None) -> Tensor:
+class Product(Protocol):
+    """The part of a `Weight` that a stack of experts has too."""
+
+    def forward(self, x: Tensor) -> Tensor: ...
+
+    def backward(self, dy: Tensor) -> Tensor: ...
+
+
+def lora_linear(x: Tensor, weight: Product, update: Update | None) -> Tensor:
     """`x W' + bias`, plus what the adapters add."""
     if not torch.is_grad_enabled():
         return _project(x, weight, update, keep=False)[0]
@@ -20,9 +28,9 @@ def lora_linear(x: Tensor, weight: Weight, update: Update | None) -> Tensor:
     return cast(Tensor, _LoraProduct.apply(x, anchor, weight, update))  # type: ignore[no-untyped-call]
 
 
-def _project(x: Tensor, weight: Weight, update: Update | None, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
+def _project(x: Tensor, weight: Product, update: Update | None, keep: bool) -> tuple[Tensor, Sequence[Tensor]]:
     if isinstance(update, FusedUpdate):
-        return update.forward_with(weight, x, keep)
+        return update.forward_with(cast(Weight, weight), x, keep)
     y = weight.forward(x)
     return y, update.forward(x, y) if update else ()
 
@@ -34,7 +42,7 @@ class _LoraProduct(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, weight: Weight, update: Update | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, weight: Product, update: Update | None) -> Tensor:
         y, saved = _project(x, weight, update, keep=True)
         ctx.weight, ctx.update = weight, update
         if update:

@@ -1,8 +1,8 @@
 """A pair is a token and one of its experts. Sorted by expert, each expert's pairs are one range of rows."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,30 +10,34 @@ from torch import Tensor
 from ..layers.recompute import with_recipe
 
 
+class Groups(NamedTuple):
+    """Rows `starts[g] : ends[g]` belong to matrix `g` of a grouped product."""
+
+    starts: Tensor
+    ends: Tensor
+
+
 class Pairs:
     """Everything stays on the device. Rows move only by gathers, in both directions, so no sum needs atomics."""
 
     def __init__(self, top_k_index: Tensor, expert_count: int) -> None:
         self.token_count, self.top = top_k_index.shape
-        self.expert_count = expert_count
+        self._expert_count = expert_count
         # A stable sort keeps each expert's tokens in pass order, so each adapter's stay together.
         self.experts, self._order = top_k_index.flatten().long().sort(stable=True)
         self.tokens = self._order // self.top
-        self._places = self._order.argsort()
+        self.places = torch.empty_like(self._order).scatter_(0, self._order, self._count_to(len(self)))
+        """The row of each pair, in the order of `top_k_index`."""
+        self._keys = self.tokens.add(self.experts, alpha=self.token_count)
         self._starts: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.experts)
 
-    @cached_property
-    def bounds(self) -> Tensor:
-        """The rows of expert `e` are `bounds[e] : bounds[e + 1]`."""
-        return torch.searchsorted(self.experts, torch.arange(self.expert_count + 1, device=self.experts.device))
-
-    def within(self, tokens: slice) -> tuple[Tensor, Tensor]:
-        """For each expert, the first row and the end row that belong to a range of tokens."""
+    def groups(self, tokens: slice = slice(None)) -> Groups:
+        """Each expert's rows for a range of tokens."""
         start, end, _ = tokens.indices(self.token_count)
-        return self._start_of(start), self._start_of(end)
+        return Groups(self._start_of(start), self._start_of(end))
 
     def spread(self, hidden_TD: Tensor) -> Tensor:
         """Each pair's copy of its token's row."""
@@ -46,19 +50,20 @@ class Pairs:
 
     def sort(self, values_TK: Tensor) -> Tensor:
         """A column with each pair's value."""
-        there, back = (partial(Tensor.index_select, dim=0, index=own) for own in (self._order, self._places))
+        there, back = (partial(Tensor.index_select, dim=0, index=own) for own in (self._order, self.places))
         return _linear_map(values_TK.reshape(-1, 1), there, back)
 
     def _sum(self, rows_PD: Tensor) -> Tensor:
-        return rows_PD.index_select(0, self._places).unflatten(0, (self.token_count, self.top)).sum(1)
+        return rows_PD.index_select(0, self.places).unflatten(0, (self.token_count, self.top)).sum(1)
 
     def _start_of(self, token: int) -> Tensor:
-        if token in (0, self.token_count):
-            return self.bounds[1:] if token else self.bounds[:-1]
         if token not in self._starts:
-            wanted = torch.arange(self.expert_count, device=self.experts.device) * self.token_count + token
-            self._starts[token] = torch.searchsorted(self.experts * self.token_count + self.tokens, wanted)
+            wanted = self._count_to(self._expert_count) * self.token_count + token
+            self._starts[token] = torch.searchsorted(self._keys, wanted)
         return self._starts[token]
+
+    def _count_to(self, end: int) -> Tensor:
+        return torch.arange(end, device=self.experts.device)
 
 
 def _linear_map(x: Tensor, forward: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:

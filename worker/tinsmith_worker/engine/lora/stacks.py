@@ -1,7 +1,7 @@
 """A stack is one frozen matrix for each expert. This is how transformers' models hold them, and how we read them."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
@@ -9,30 +9,15 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from tinsmith.protocol.adapter_files import Site
 
 
-@runtime_checkable
 class Stack(Protocol):
+    """A tensor is one. So is a stack that is quantized or stored in another layout, which indexing unpacks."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         """`[experts, outputs, inputs]`."""
 
-    def matrices(self, experts: Tensor | None = None) -> Tensor:
-        """The matrices of the given experts, or of all, in the model's dtype and with any strides.
-
-        A quantized stack unpacks them here. They are dropped after one product, and asked for again in the backward
-        pass. A CUDA graph may capture the call, so it must not read `experts` on the host.
-        """
-
-
-@dataclass(frozen=True)
-class FrozenStack:
-    whole: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.whole.shape
-
-    def matrices(self, experts: Tensor | None = None) -> Tensor:
-        return self.whole if experts is None else self.whole[experts]
+    def __getitem__(self, experts: Tensor, /) -> Tensor:
+        """The matrices of these experts. A CUDA graph may capture the call, so it reads no value on the host."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +61,7 @@ def expert_sites(name: str, stock: Any) -> list[Site]:
     return [Site(f"{name}.{own}", "mlp", inputs, outputs, (count,)) for own, (count, outputs, inputs) in shapes.items()]
 
 
-def stored_stack(stock: Any, projection: str) -> Stack | Tensor:
-    """`[experts, outputs, inputs]`. A loader may have put a `Stack` in the parameter's place."""
-    stored: Stack | Tensor = getattr(stock, projection)
-    if isinstance(stored, Stack):
-        return stored
-    return stored.detach().transpose(1, 2) if stack_layout(stock).transposed else stored.detach()
+def stored_stack(stock: Any, projection: str) -> Tensor:
+    """`[experts, outputs, inputs]`."""
+    stored: Tensor = getattr(stock, projection).detach()
+    return stored.transpose(1, 2) if stack_layout(stock).transposed else stored

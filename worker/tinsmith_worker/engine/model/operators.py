@@ -13,7 +13,8 @@ from ..attention.hook import Attention
 from ..attention.tree import Forest
 from ..attention.tree_attention import TreeAttention
 from ..layers.frozen import FrozenWeight, Weight
-from ..lora.experts import ExpertProducts, route_sparsely
+from ..lora.expert_products import ExpertProducts
+from ..lora.experts import route_sparsely
 from ..lora.routes import LoopedUpdates, Route, Updates
 
 TreeAttentionFactory = Callable[[Forest, torch.device], Attention]

@@ -19,6 +19,7 @@ from ..compare import compare
 from . import parity
 from .chains import ChainAttention
 from .decode import cached_attention
+from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
 from .panels import PanelWeight
@@ -45,6 +46,10 @@ def _install_adapters(library: Library, operators: Operators) -> None:
     operators.lora = partial(GroupedLora, library)
 
 
+def _install_experts(library: Library, operators: Operators) -> None:
+    operators.experts = GroupedProducts(library)
+
+
 def _install_trees(library: Library, operators: Operators) -> None:
     operators.tree_attention = partial(ChainAttention, library)
 
@@ -60,6 +65,7 @@ def _install_rows(library: Library, operators: Operators) -> None:
 KERNELS = (
     Kernel("products", parity.products, _install_products),
     Kernel("adapters", parity.adapters, _install_adapters),
+    Kernel("experts", parity.experts, _install_experts),
     Kernel("trees", parity.trees, _install_trees),
     Kernel("attention", parity.attention, _install_attention),
     Kernel("rows", parity.rows, _install_rows),

@@ -26,7 +26,7 @@ class PanelWeight:
         halves = stored.reshape(-1, 2, self._lanes, self.inputs)
         order = (0, 3, 2, 1) if self._narrow else (0, 3, 1, 2)
         self._panels = halves.permute(order).clone(memory_format=torch.contiguous_format)
-        self._header = (ctypes.c_int64 * 4)(self._panels.data_ptr(), self.inputs, self.outputs, self._narrow)
+        self.header = (ctypes.c_int64 * 4)(self._panels.data_ptr(), self.inputs, self.outputs, self._narrow)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -52,5 +52,5 @@ class PanelWeight:
     def _multiply(self, function: Any, x: Tensor, depth: int, width: int, *rest: int) -> Tensor:
         rows = require_floats(x := x.contiguous(), depth)
         y = x.new_empty((*x.shape[:-1], width))
-        function(ctypes.addressof(self._header), x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads(), *rest)
+        function(ctypes.addressof(self.header), x.data_ptr(), y.data_ptr(), rows, torch.get_num_threads(), *rest)
         return y

@@ -15,10 +15,13 @@ from ...attention.hook import Attention, LayerRules
 from ...attention.tree import pack
 from ...attention.tree_attention import TreeAttention
 from ...lora.adapter import Adapter, Layout, LoraSpec
+from ...lora.expert_products import ExpertProducts
 from ...lora.linear import lora_linear
+from ...lora.pairs import Pairs
 from ...lora.routes import LoopedUpdates, Route, Updates
 from .chains import ChainAttention
 from .decode import DecodeAttention
+from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library
 from .panels import PanelWeight
@@ -48,6 +51,23 @@ def adapters(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]
         return [y, *torch.autograd.grad(y, x, dy), gradient.flat]
 
     yield from zip(results(GroupedLora(library, [site])), results(LoopedUpdates), strict=True)
+
+
+def experts(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    """The first expert gets every token, and the last gets none."""
+    pairs = Pairs(torch.tensor([[0, 1 + row % 2] for row in range(101)]), 4)
+    whole, x, dy, start = random(4, 261, 37), random(202, 37), random(202, 261), random(4, 261, 37)
+
+    def results(products: ExpertProducts) -> Iterator[Tensor]:
+        for stack in map(products.freeze, (whole, whole.bfloat16().float())):
+            yield from (products.multiply(own, stack, pairs, backward=own is dy) for own in (x, dy))
+        y, dx, total, groups = dy.clone(), x.clone(), start.clone(), pairs.groups(slice(2, 101))
+        products.product(y, x, whole.mT, groups, 0.5, add=True)
+        products.product(dx, dy, whole, groups)
+        products.add_outer(total, dy, x, groups, 0.5)
+        yield from (y, dx, total)
+
+    yield from zip(results(GroupedProducts(library)), results(ExpertProducts()), strict=True)
 
 
 def trees(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,48 +1,87 @@
-"""A mixture of experts for passes without gradients. It routes on the device, so a CUDA graph can capture it."""
+"""A mixture of experts that routes on the device, so the host never waits and a CUDA graph can capture it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+import triton.language as tl  # type: ignore[import-untyped]
 from torch import Tensor
 
 from tinsmith.protocol.adapter_files import Site
 
+from ...lora.expert_products import ExpertProducts
 from ...lora.experts import LoraExperts
-from .expert_kernels import expert_expand, expert_product, expert_shrink
-from .lora import GroupedUpdate, tile_rows
+from ...lora.pairs import Groups, Pairs
+from ...lora.routes import Update, Updates
+from .expert_kernels import expert_expand, expert_outer, expert_product, expert_shrink
+from .lora import FEW_ROWS, FixedUpdates, GroupedUpdate, tile_rows
+from .softmax import padded
 
 RANKS, FEATURES = 16, 256
+MAX_LANES = 16
+"""Programs that share one expert's rows."""
 
 
 def grouped_experts(layer: LoraExperts, hidden_TD: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Replaces `LoraExperts.forward`, and falls back to it for training."""
-    count, top = top_k_index.shape
-    updates = {site: layer.router.updates.at(site.name, count) for site in layer.sites}
-    if torch.is_grad_enabled() or not all(isinstance(update, GroupedUpdate | None) for update in updates.values()):
-        return LoraExperts.forward(layer, hidden_TD, top_k_index, top_k_weights)
-    experts = top_k_index.flatten().contiguous()
-    in_order, order = experts.sort()
-    (expert_count,) = layer.sites[0].stack
-    bounds = torch.searchsorted(in_order, torch.arange(expert_count + 1, device=experts.device))
+    """Replaces `LoraExperts.forward`."""
+    return layer.mix(_Products(), hidden_TD, top_k_index, top_k_weights)
 
-    def project(x: Tensor, site: Site, share: int) -> Tensor:
-        stack, biases = layer.stacks[site.name]
-        weights = stack.matrices()
-        x, y = x.contiguous(), x.new_empty(count * top, site.outputs)
-        rows, side = 16 if len(y) <= 16 * expert_count else 64, 128 // x.itemsize
-        expert_product[-(-site.outputs // side), expert_count](
-            x, weights, biases, y, order, bounds, site.inputs, site.outputs, share, *weights.stride(), rows, side
+
+class _Products(ExpertProducts):
+    def product(
+        self, y: Tensor, x: Tensor, matrices: Tensor, groups: Groups, scale: float = 1.0, add: bool = False
+    ) -> None:
+        (count, inputs, outputs), (dtype, side) = matrices.shape, _rounding(x, y)
+        few = len(x) <= 16 * count
+        rows, columns = (16, side) if few else (64, 2 * side)
+        depth, columns = min(side, padded(inputs)), min(columns, padded(outputs))
+        # Twice the lanes that even routing would need, since some experts get far more than their share.
+        lanes = 1 if few else min(MAX_LANES, -(-2 * len(x) // (count * rows)))
+        expert_product[-(-outputs // columns), lanes, count](
+            y, x.contiguous(), matrices, *groups, scale, inputs, outputs, *matrices.stride(), add,
+            dtype, rows, depth, columns,
+        )  # fmt: skip
+
+    def add_outer(self, matrices: Tensor, left: Tensor, right: Tensor, groups: Groups, scale: float) -> None:
+        (count, height, width), (dtype, side) = matrices.shape, _rounding(left, right)
+        down, across = min(64, padded(height)), min(64, padded(width))
+        expert_outer[-(-height // down), -(-width // across), count](
+            matrices, left.contiguous(), right.contiguous(), *groups, scale, height, width, dtype, side, down, across
         )
-        if isinstance(update := updates[site], GroupedUpdate):
-            tiles, width = update.tables.tiles, update.tables.width
-            low = x.new_empty(len(y), width, dtype=torch.float32)
-            pairs = min(count, tile_rows(count)) * top, update.tables.lanes
-            expert_shrink[*pairs, width // RANKS](
-                x, low, experts, tiles, update.a, width, site.inputs, share, top, RANKS, FEATURES
-            )
-            expert_expand[*pairs, -(-site.outputs // FEATURES)](
-                low, y, experts, tiles, update.a + 1, width, site.outputs, top, RANKS, FEATURES
-            )
-        return y
 
-    up, down = layer.sites
-    by_pair = project(layer._activate(project(hidden_TD, up, top)), down, 1).view(count, top, -1)
-    return (by_pair * top_k_weights[..., None]).sum(1).to(hidden_TD.dtype)
+    def update(self, site: Site, updates: Updates, pairs: Pairs) -> Update | None:
+        few = isinstance(updates, FixedUpdates) or (pairs.token_count <= FEW_ROWS and not torch.is_grad_enabled())
+        if few and isinstance(update := updates.at(site.name, pairs.token_count), GroupedUpdate):
+            return _PairwiseUpdate(update, pairs)
+        return super().update(site, updates, pairs)
+
+
+def _rounding(*tensors: Tensor) -> tuple[Any, int]:
+    """The model's dtype, since only adapters are float32 beside it, and a block's depth for that dtype."""
+    dtype = min((tensor.dtype for tensor in tensors), key=lambda own: own.itemsize)
+    return getattr(tl, str(dtype).removeprefix("torch.")), 128 // dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _PairwiseUpdate:
+    """All adapters of a decode step in two launches, found through the pass's table."""
+
+    update: GroupedUpdate
+    pairs: Pairs
+
+    def forward(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
+        pairs, tables, a = self.pairs, self.update.tables, self.update.a
+        low = x.new_empty(len(y), tables.width, dtype=torch.float32)
+        grid = min(pairs.token_count, tile_rows(pairs.token_count)) * pairs.top, tables.lanes
+        where = pairs.places, pairs.experts, tables.tiles
+        expert_shrink[*grid, tables.width // RANKS](
+            x.contiguous(), low, *where, a, tables.width, x.shape[1], pairs.top, RANKS, FEATURES
+        )
+        expert_expand[*grid, -(-y.shape[1] // FEATURES)](
+            low, y, *where, a + 1, tables.width, y.shape[1], pairs.top, RANKS, FEATURES
+        )
+        return ()
+
+    def backward(self, x: Tensor, saved: Sequence[Tensor], dy: Tensor, dx: Tensor | None) -> None:
+        raise RuntimeError("a decode step has no backward pass")

@@ -191,16 +191,25 @@ def check_joint_linear(
 def check_experts(ours: Callable[..., Tensor], build: LoraFactory, layer: LoraExperts, make: Inputs) -> float:
     """Two ranks and rows without an adapter. The first expert gets every token, and the last gets none."""
     rows, (experts,), inputs = 19, layer.sites[0].stack, layer.sites[0].inputs
-    small, large = (make.adapter(LoraSpec(rank, rank), layer.sites, 0.05) for rank in (3, 17))
-    routes = [Route(0, 2, small), Route(2, rows - 1, None), Route(rows - 1, rows, large)]
-    chosen = torch.tensor([[0, row % max(1, experts - 1)] for row in range(rows)], device=make.device)
-    arguments = make.normal(rows, inputs), chosen, make.normal(rows, 2)
-    with layer.router.use(build(layer.sites, make.device)(routes)):
-        output = ours(layer, *arguments)
-    with layer.router.use(LoopedUpdates(routes)):
-        expected = LoraExperts.forward(layer, *arguments)
-    sizes = [route.end - route.start for route in routes]
-    return compare(output.split(sizes), expected.split(sizes), make.tolerance)
+    small, large = (make.adapter(LoraSpec(rank, rank, expert_rank=rank), layer.sites, 0.05) for rank in (3, 17))
+    chosen = torch.tensor([[0, row % max(1, min(8, experts - 1))] for row in range(rows)], device=make.device)
+    x, weights, dy = make.normal(rows, inputs), make.normal(rows, 2), make.normal(rows, layer.sites[1].outputs)
+
+    def results(mix: Callable[..., Tensor], prepare: Callable[[Sequence[Route]], Updates]) -> list[Tensor]:
+        gradient, leaves = large.zeros_like(), [x.clone().requires_grad_(), weights.clone().requires_grad_()]
+        routes = [Route(0, 2, small), Route(2, rows - 3, None), Route(rows - 3, rows, large, gradient)]
+        sizes = [route.end - route.start for route in routes]
+        with layer.router.use(prepare(routes)):
+            with torch.no_grad():  # A small pass without gradients has kernels of its own.
+                sampled = mix(layer, x, chosen, weights)
+            with torch.enable_grad():
+                y = mix(layer, leaves[0], chosen, leaves[1])
+        return [*sampled.split(sizes), *y.split(sizes), *torch.autograd.grad(y, leaves, dy), gradient.flat]
+
+    outputs = results(ours, build(layer.sites, make.device))
+    return compare(
+        [x.detach() for x in outputs], [x.detach() for x in results(LoraExperts.forward, LoopedUpdates)], make.tolerance
+    )
 
 
 def check_norm(ours: Callable[[Tensor], Tensor], reference: Any, make: Inputs) -> float:
