@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import re
 from collections import Counter
 
 import pytest
@@ -96,7 +97,8 @@ def shared_pass(block, adapters, ends, x, dy):
 def products(request):
     if request.param == "loop":
         return ExpertProducts()
-    assert type(kernels := choose_operators(torch.device("cpu"), torch.float32).experts) is not ExpertProducts
+    kernels = choose_operators(torch.device("cpu"), torch.float32).experts
+    assert type(kernels) is not ExpertProducts
     return kernels
 
 
@@ -152,7 +154,18 @@ def operations(experts):
     return Counter(event.name for event in profiled.events() if event.name.startswith("aten::"))
 
 
-def test_the_operations_do_not_grow_with_the_experts_and_none_scatters_a_sum():
+def test_the_operations_do_not_grow_with_the_experts():
     few, many = operations(4), operations(64)
     assert many.total() <= few.total() * 1.01
-    assert not [name for name in many if "scatter_add" in name or "index_select_backward" in name]
+
+
+def test_no_row_is_added_by_a_scatter(products):
+    """On a GPU those use atomics, whose order differs from one pass to the next."""
+    block = adapt(stock_block("gpt_oss"), products).experts
+    x, weights = torch.randn(9, HIDDEN, requires_grad=True), torch.rand(9, 2, requires_grad=True)
+    adapter = random_adapter(block.sites, 2)
+    with profile(activities=[ProfilerActivity.CPU]) as profiled, block.router.use([Route(0, 9, adapter)]):
+        block(x, torch.randint(EXPERTS, (9, 2)), weights).sum().backward()
+    names = {event.name for event in profiled.events()}
+    assert "aten::index_select" in names
+    assert not [name for name in names if re.search("index_add|scatter_add|index_put|scatter_reduce", name)]
