@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tinsmith.protocol.adapter_files import Site
 
+from ..attention.latent import latent_width
 from ..errors import EngineError
 from ..layers.recompute import has_forward_of
 from ..lora.sites import decoder_modules, find_sites
@@ -60,7 +61,9 @@ def choose_cuts(model: Any, ranks: int) -> dict[str, Cut]:
                 cuts.setdefault(name, cut)
         else:
             cuts |= _by_plan(name, module, model.tp_plan or {}, parts, ranks)
-    return cuts
+    # Every rank attends with all of an MLA layer's heads, and sampling multiplies each by its own rows of this weight.
+    whole = {f"{name}.kv_b_proj" for name, module in model.named_modules() if latent_width(module)}
+    return {name: cut for name, cut in cuts.items() if name not in whole}
 
 
 def _by_plan(name: str, block: nn.Module, plan: dict[str, str], parts: Mapping[str, str], ranks: int) -> dict[str, Cut]:
