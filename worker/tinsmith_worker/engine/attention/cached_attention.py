@@ -61,7 +61,9 @@ class KvCache:
 
     def of(self, layer: nn.Module, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:
-            keys, values = (x.new_empty(self.capacity, *x.shape[1:]) for x in (k_THD, v_THD))
+            keys = k_THD.new_empty(self.capacity, *k_THD.shape[1:])
+            # MLA's latents are both keys and values.
+            values = keys if v_THD is k_THD else v_THD.new_empty(self.capacity, *v_THD.shape[1:])
             self._layers[layer] = keys, values
         return self._layers[layer]
 
@@ -82,7 +84,7 @@ class KvCache:
 
     @property
     def token_bytes(self) -> int:
-        return sum(tensor[0].nbytes for pair in self._layers.values() for tensor in pair)
+        return sum(tensor[0].nbytes for pair in self._layers.values() for tensor in set(pair))
 
 
 class ByWindow(NamedTuple):

@@ -89,7 +89,8 @@ def attend(q_BQHD: Tensor, k_BKHD: Tensor, v_BKHD: Tensor, mask: Mask | CausalMa
     fused = rules.softcap is None and rules.sinks_H is None
     # On CUDA, SDPA's masked kernel lacks grouped-query attention, and its fallback materializes every score.
     if not fused or q.is_cuda:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        # This copies nothing if there is one KV head, as in MLA.
+        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     if not fused:
         return _attend_in_chunks(q, k, v, mask.bias(rules.window, q), rules).transpose(1, 2)
     causal = isinstance(mask, CausalMask) and (rules.window is None or rules.window >= q.shape[2])

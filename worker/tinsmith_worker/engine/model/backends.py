@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..attention.cached_attention import ByWindow, KvCache, Span
 from ..attention.hook import Attention
+from ..attention.latent import LatentLayers
 from ..attention.tree import Forest
 from ..lora.routes import Route, Updates, merge_routes
 from ..recurrent.chunked import ChunkedRecurrence
@@ -49,6 +50,7 @@ class PackedBackend:
         # Scaling and softcapping that model code applies after the head. The check at load catches anything else.
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
+        self.latents = LatentLayers(self._decoder)
         # The CUDA kernels replace these.
         self.tree_attention = model.operators.tree_attention
         self.cached_attention = model.operators.cached_attention
@@ -79,13 +81,14 @@ class PackedBackend:
             attention = ByWindow(
                 attention, self.cached_attention(cache.sliding, [s.in_window() for s in spans], device)
             )
-        return self.run(
-            np.concatenate([span.tokens[span.start :] for span in spans]),
-            np.concatenate([np.arange(span.start, len(span.tokens)) for span in spans]),
-            merge_routes([(span.rows, span.adapter) for span in spans]),
-            attention,
-            self.recurrence(span_segments(spans), cache, device) if self.recurrent else None,
-        )
+        with self.latents.compressed(attention) as attention:
+            return self.run(
+                np.concatenate([span.tokens[span.start :] for span in spans]),
+                np.concatenate([np.arange(span.start, len(span.tokens)) for span in spans]),
+                merge_routes([(span.rows, span.adapter) for span in spans]),
+                attention,
+                self.recurrence(span_segments(spans), cache, device) if self.recurrent else None,
+            )
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
         with self._model.router.use(routes):

@@ -127,4 +127,9 @@ class DecodeGraphs:
         attention = PagedAttention(cache, targets, lines, slots)
         lanes = min(rows, max(8, rows // tile_rows(rows)))
         updates: Updates = FixedUpdates(self._lora, Tables(tiles, lanes, width)) if width else LoopedUpdates(())
-        return lambda: self._backend.forward(inputs[0], inputs[1], updates, attention)
+
+        def step() -> Tensor:
+            with self._backend.latents.compressed(attention) as compressed:
+                return self._backend.forward(inputs[0], inputs[1], updates, compressed)
+
+        return step

@@ -107,16 +107,20 @@ class PagedAttentionKernel(Kernel):
     name = "paged_attention"
 
     def find(self) -> None:
+        from . import latent
         from .paged_attention import PagedAttention
 
+        self._latent = latent
         self._attention, self._shapes = PagedAttention.of, self.distinct_attention_shapes()
 
     def check(self) -> None:
         for shape in self._shapes:
             parity.check_paged_attention(self._attention, shape, self.inputs())
+        self._latent.check_latent_layers(self._attention, self.packed_backend().latents, self.inputs())
 
     def install(self) -> None:
         self.swap(self.packed_backend(), "cached_attention", self._attention)
+        self.swap(self.packed_backend().latents, "add_adapters", self._latent.add_grouped_adapters)
 
     def check_model(self) -> None:
         self.probe.check_decoding(self.packed_backend())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...attention.cached_attention import KvCache, Span
 from ...attention.hook import LayerRules
 from ...upload import upload
+from .latent_kernels import head_groups, read_latents
 from .paged_kernels import join_parts, read_cache, write_cache
 from .softmax import block_side, layer_constants, padded
 
@@ -55,12 +56,14 @@ class PagedAttention:
         q = q_THD.contiguous()
         (count, heads, _), (_, kv_heads, v_size) = q.shape, v_THD.shape
         out = q.new_empty(count, heads, v_size)
+        kernel, kv_heads = (read_latents, head_groups(heads)) if v_THD is k_THD else (read_cache, kv_heads)
         side, group = block_side(k_THD, v_THD), heads // kv_heads
-        constants = layer_constants(q, v_THD, rules) | {"SIDE": side, "num_stages": 3}
+        constants = layer_constants(q, v_THD, rules) | {"KV_HEADS": kv_heads, "GROUP": group}
+        constants |= {"SIDE": side, "num_stages": 3}
 
         def read(blocks: Tensor, rows: int, into: Tensor, log_totals: Tensor | None = None) -> None:
             parts, sinks = (1, rules.sinks_H) if log_totals is None else (PARTS, None)
-            read_cache[len(blocks), kv_heads, parts](
+            kernel[len(blocks), kv_heads, parts](
                 q, keys, values, sinks, into, log_totals, blocks, self._slots, ROWS=rows, PARTS=parts, **constants
             )
 
@@ -79,8 +82,8 @@ class PagedAttention:
         return out
 
     def _write(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        # An empty write returns the layer's tensors. A kernel does the real write, since it must skip padding rows.
-        keys, values = self._cache.write(layer, self._targets[:0], k[:0], v[:0])
+        # A kernel writes, since it must skip padding rows.
+        keys, values = self._cache.of(layer, k, v)
         count, heads, k_size = k.shape
         write_cache[-(-count * heads // WRITE_VECTORS),](
             k, v, keys, values, self._targets, count, heads, k_size, v.shape[2], WRITE_VECTORS
