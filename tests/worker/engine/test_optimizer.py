@@ -5,7 +5,9 @@ import torch
 
 from tests.support.engines import random_run, tiny_engine
 from tests.support.oracle import relative_error
-from tinsmith_worker.engine import AdamSettings, EngineError, LoraSpec, NonFiniteError
+from tinsmith.protocol.adapter_files import Site
+from tinsmith_worker.engine import AdamSettings, Adapter, EngineError, LoraSpec, NonFiniteError, TrainState
+from tinsmith_worker.engine.lora.adapter import Layout
 from tinsmith_worker.engine.lora.optimizer import adamw_step
 
 
@@ -31,13 +33,34 @@ def test_steps_equal_torch_adamw_on_equal_gradients(engine, eps, clip):
     assert relative_error(state.adapter.flat - start, parameter.data - start) < 1e-6
 
 
+def large_state(disposable):
+    """Several pieces, of which the last is short."""
+    layout = Layout(LoraSpec(8), [Site("site", "mlp", 9000, 11001)])
+    weights, *others = (torch.rand(layout.size, generator=torch.Generator().manual_seed(seed)) for seed in range(4))
+    return TrainState(Adapter(layout, weights), *others, step=3, disposable=disposable)
+
+
+def tensors(state):
+    return torch.stack([state.adapter.flat, state.exp_avg, state.exp_avg_sq])
+
+
+@pytest.mark.parametrize("disposable", [False, True])
 @pytest.mark.parametrize(("value", "rate"), [(torch.nan, 1e-3), (1e30, 1e-3), (1.0, 1e300)])
-def test_a_step_that_is_not_finite_changes_nothing(engine, value, rate):
-    state = random_run(engine).state
-    before = state.adapter.flat.clone()
+def test_a_step_that_is_not_finite_changes_nothing(value, rate, disposable):
+    state = large_state(disposable)
+    state.gradient[-1] = value
     with pytest.raises(NonFiniteError):
-        adamw_step(replace(state, gradient=torch.full_like(before, value)), AdamSettings(rate))
-    assert torch.equal(state.adapter.flat, before)
+        adamw_step(state, AdamSettings(rate))
+    assert torch.equal(tensors(state), tensors(large_state(disposable)))
+
+
+def test_only_the_moments_of_a_disposable_state_are_overwritten():
+    kept, given, settings = large_state(False), large_state(True), AdamSettings(1e-2, grad_clip_norm=1.0)
+    (copied, _), (reused, _) = adamw_step(kept, settings), adamw_step(given, settings)
+    assert torch.equal(tensors(copied), tensors(reused))
+    assert torch.equal(tensors(kept), tensors(large_state(False)))
+    assert torch.equal(given.adapter.flat, kept.adapter.flat)
+    assert reused.exp_avg is given.exp_avg and reused.exp_avg_sq is given.exp_avg_sq and not reused.disposable
 
 
 def test_a_step_needs_a_gradient(engine):

@@ -1,7 +1,7 @@
 """A run's training state, and the AdamW step from one state to the next."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ..errors import EngineError, NonFiniteError
 from .adapter import Adapter
+
+MOST_PIECES, LEAST_PIECE = 64, 1 << 16
+"""A step works on pieces of the flat tensors, so that its temporaries are small beside an adapter."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class AdamSettings:
 
 @dataclass(frozen=True)
 class TrainState:
-    """No tensor here is ever written, so a failed step changes nothing and a snapshot needs no copy."""
+    """Unless it is `disposable`, no tensor here is ever written, so a reference keeps a state as it is."""
 
     adapter: Adapter
     gradient: Tensor | None = None
@@ -33,6 +36,8 @@ class TrainState:
     exp_avg: Tensor | None = None
     exp_avg_sq: Tensor | None = None
     step: int = 0
+    disposable: bool = False
+    """Says that nothing will read this state after a step from it succeeds, so the step may overwrite its moments."""
 
     def without_gradient(self) -> "TrainState":
         return replace(self, gradient=None)
@@ -56,35 +61,55 @@ class Factors(NamedTuple):
     decay: float
 
 
-class Stepped(NamedTuple):
-    weights: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    finite: bool
+AdamUpdate = Callable[[Tensor, Tensor, Tensor, Tensor, Factors], Tensor | None]
+"""Returns new weights, and advances the two moments in place. If anything would overflow, it only returns None."""
 
 
-AdamUpdate = Callable[[Tensor, Tensor, Tensor, Tensor, Factors], Stepped]
+def plain_update(
+    weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, factors: Factors
+) -> Tensor | None:
+    new_weights, scratch = torch.empty_like(weights), weights.new_empty(3, _piece_size(weights))
+
+    def advance(own: Tensor, avg: Tensor, avg_sq: Tensor) -> None:
+        own = own if factors.clip == 1 else torch.mul(own, factors.clip, out=scratch[0, : len(own)])
+        avg.lerp_(own, factors.avg_rate)
+        avg_sq.mul_(factors.beta2).addcmul_(own, own, value=factors.avg_sq_rate)
+
+    extremes = []
+    for new, old, own, old_avg, old_avg_sq in _pieces(new_weights, weights, gradient, exp_avg, exp_avg_sq):
+        avg, avg_sq = scratch[1, : len(own)].copy_(old_avg), scratch[2, : len(own)].copy_(old_avg_sq)
+        advance(own, avg, avg_sq)
+        extremes.append(avg_sq.max())
+        update = avg.div_(avg_sq.sqrt_().div_(factors.root_correction).add_(factors.eps)).mul_(factors.step_size)
+        extremes += torch.mul(old, factors.decay, out=new).sub_(update).aminmax()
+    if not all_finite(torch.stack(extremes)):
+        return None
+    # From here on no memory is allocated, so the step cannot fail halfway.
+    for piece in _pieces(gradient, exp_avg, exp_avg_sq):
+        advance(*piece)
+    return new_weights
 
 
-def plain_update(weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, factors: Factors) -> Stepped:
-    if factors.clip != 1:
-        gradient = gradient * factors.clip
-    exp_avg = exp_avg.lerp(gradient, factors.avg_rate)
-    exp_avg_sq = (exp_avg_sq * factors.beta2).addcmul_(gradient, gradient, value=factors.avg_sq_rate)
-    denominator = exp_avg_sq.sqrt().div_(factors.root_correction).add_(factors.eps)
-    update = torch.div(exp_avg, denominator, out=denominator).mul_(factors.step_size)
-    weights = (weights * factors.decay).sub_(update)
-    return Stepped(weights, exp_avg, exp_avg_sq, all_finite(weights) and all_finite(exp_avg_sq))
+def _piece_size(flat: Tensor) -> int:
+    return min(len(flat), max(LEAST_PIECE, len(flat) // MOST_PIECES))
+
+
+def _pieces(*flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(flat.split(_piece_size(flat)) for flat in flats), strict=True)
 
 
 def adamw_step(
     state: TrainState, settings: AdamSettings, update: AdamUpdate = plain_update
 ) -> tuple[TrainState, float]:
-    """The next state as `torch.optim.AdamW` makes it, and the gradient's norm before clipping."""
+    """The next state as `torch.optim.AdamW` makes it, and the gradient's norm before clipping.
+
+    If this raises, nothing has changed. The weights are always new, since a sampler may hold the old ones.
+    """
     gradient = state.gradient
     if gradient is None:
         raise EngineError("there is no gradient: no forward_backward has succeeded since the last step")
-    norm = torch.linalg.vector_norm(gradient, dtype=torch.float64).item()
+    norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for (piece,) in _pieces(gradient)]
+    norm = torch.linalg.vector_norm(torch.stack(norms)).item()
     if not math.isfinite(norm):
         raise NonFiniteError(f"the gradient's norm is {norm}")
 
@@ -99,11 +124,12 @@ def adamw_step(
         step_size=settings.learning_rate / (1 - settings.beta1**step),
         decay=1 - settings.learning_rate * settings.weight_decay,
     )
-    exp_avg = torch.zeros_like(gradient) if state.exp_avg is None else state.exp_avg
-    exp_avg_sq = torch.zeros_like(gradient) if state.exp_avg_sq is None else state.exp_avg_sq
-    new = update(state.adapter.flat, gradient, exp_avg, exp_avg_sq, factors)
-    if not new.finite:
+    exp_avg, exp_avg_sq = (
+        torch.zeros_like(gradient) if moment is None else moment if state.disposable else moment.clone()
+        for moment in (state.exp_avg, state.exp_avg_sq)
+    )
+    if (weights := update(state.adapter.flat, gradient, exp_avg, exp_avg_sq, factors)) is None:
         raise NonFiniteError(
             f"the update overflows float32 (gradient norm {norm:.3g}, learning_rate {settings.learning_rate:.3g})"
         )
-    return TrainState(Adapter(state.adapter.layout, new.weights), None, new.exp_avg, new.exp_avg_sq, step), norm
+    return TrainState(Adapter(state.adapter.layout, weights), None, exp_avg, exp_avg_sq, step), norm
