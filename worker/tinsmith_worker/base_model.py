@@ -1,6 +1,7 @@
 """Loads a worker's base model, and publishes its identity, limits, layer shapes and tokenizer to the service."""
 
 import asyncio
+import copy
 import json
 import logging
 import sys
@@ -9,6 +10,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
+import transformers
 
 from tinsmith.chat import Renderer
 from tinsmith.errors import BadRequestError, TinsmithError
@@ -21,6 +25,7 @@ from tinsmith_store.tables import Model
 from tinsmith_store.workers import identities
 
 from .engine import Engine, EngineError
+from .engine.lora.stacks import is_expert_stack, stack_layout
 from .engine_thread import EngineThread
 from .identity.parts import Files, differences, identify
 from .ranks.team import Team
@@ -29,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 OUTLAST_SECONDS = 0.25
 
-VERSION = 1
+VERSION = 2
 
 
 class LoadError(TinsmithError):
@@ -42,7 +47,7 @@ async def load_and_publish(team: Team, thread: EngineThread, store: Store, name:
     before = await retry_on_outage(read_row)
     try:
         found = await _load(team, thread, name, before.identity if before else None)
-        facts = await thread.call(_facts, thread.engine)
+        facts = await thread.call(_facts, thread.engine, found["config"])
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from None
     if before is None:  # The APIs use a new model's row as soon as it exists, so store the tokenizer first.
@@ -71,7 +76,7 @@ async def _load(team: Team, thread: EngineThread, name: str, recorded: dict[str,
     await thread.load(lambda: Engine.load(name, config, group))
     if await thread.call(Files.read, name, config.revision) != files:
         raise EngineError("its files changed while they were read; start again once they are whole")
-    return await thread.call(identify, files, weights, thread.engine.tokenizer, config.revision)
+    return await thread.call(identify, files, weights, thread.engine.tokenizer, config.revision, config.quantize)
 
 
 async def _outlast(db: Database, workers: list[str]) -> None:
@@ -82,11 +87,11 @@ async def _outlast(db: Database, workers: list[str]) -> None:
         await asyncio.sleep(OUTLAST_SECONDS)
 
 
-def _facts(engine: Engine) -> dict[str, Any]:
+def _facts(engine: Engine, config_text: str) -> dict[str, Any]:
     return {
         "vocab_size": engine.model.vocab_size,
         "context_length": engine.context_length,
-        "anatomy": describe_anatomy(engine),
+        "anatomy": describe_anatomy(engine, config_text),
         "end_tokens": json.dumps(_end_tokens(engine.tokenizer)),
     }
 
@@ -122,17 +127,57 @@ def _end_tokens(tokenizer: Any) -> list[int]:
         return []
 
 
-def describe_anatomy(engine: Engine) -> dict[str, Any]:
-    stock = engine.model.stock
-    sites = [
-        {"name": s.name, "part": s.part, "inputs": s.inputs, "outputs": s.outputs, "experts": s.experts}
-        for s in engine.sites
-    ]
+def describe_anatomy(engine: Engine, config_text: str = "{}") -> dict[str, Any]:
+    """`config_text` is the checkpoint's config.json, of which the engine may have loaded only the text model."""
+    stock, tables = engine.model.stock, engine.describe_tables()
+    embedding, unembedding = tables.values()
+    fields = ("name", "part", "inputs", "outputs", "experts", "in_new_runs")
+    try:
+        naming = _naming(engine, _own_outline(stock, json.loads(config_text)))
+    except Exception as error:  # A tower can need a package that the text model does not, and that can still be served.
+        naming = {"unknown": f"its worker cannot build the checkpoint's own class ({type(error).__name__}: {error})"}
+        logger.warning("adapters cannot be exported or imported, since %s", naming["unknown"])
     return {
         "version": VERSION,
         "model_type": stock.config.model_type,
-        "sites": sites,
-        "tables": engine.describe_tables(),
+        "sites": [{field: getattr(site, field) for field in fields} for site in engine.sites],
+        "tables": tables,
+        "tied": bool(getattr(stock.config, "tie_word_embeddings", False)) and embedding == unembedding,
         # Our layers have replaced any Conv1D by now, so check whether the model's module imports that class.
         "conv1d": hasattr(sys.modules[type(stock).__module__], "Conv1D"),
+        "naming": naming,
     }
+
+
+def _own_outline(stock: Any, settings: dict[str, Any]) -> Any:
+    """The checkpoint's own class without weights. That is a wrapper if the engine loaded a part of the checkpoint."""
+    is_part = "text_config" in settings and not _is_multimodal(stock)
+    with torch.device("meta"):
+        if not is_part or type(stock).__name__ in (settings.get("architectures") or ()):
+            return type(stock)._from_config(copy.deepcopy(stock.config), attn_implementation="eager")
+        config = transformers.AutoConfig.for_model(**settings)
+        return transformers.AutoModelForMultimodalLM.from_config(config, attn_implementation="eager")
+
+
+def _naming(engine: Engine, own: Any) -> dict[str, Any]:
+    """The service's `Naming`. The engine's class and the checkpoint's differ only in where they keep the same parts."""
+    ours, theirs = _decoder_and_unembedding(engine.model.stock), _decoder_and_unembedding(own)
+    naming = {
+        "model_class": type(own).__name__,
+        "in_own_class": dict(zip(ours, theirs, strict=True)) if ours != theirs else {},
+        "in_text_class": dict(zip(ours, ("model", "lm_head"), strict=True)) if _is_multimodal(own) else {},
+    }
+    if stack := next(filter(is_expert_stack, own.modules()), None):
+        layout = stack_layout(stack)
+        naming["interleaved"] = layout.gated and not layout.halves
+        naming["swapped"] = layout.transposed != getattr(stack, "is_transposed", False)  # PEFT goes by the attribute.
+    return naming
+
+
+def _is_multimodal(model: Any) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def _decoder_and_unembedding(model: Any) -> tuple[str, str]:
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]

@@ -1,14 +1,20 @@
 """What PEFT calls an adapter's tensors. The service writes them, and the SDK reads them to merge."""
 
+from collections.abc import Iterable
+
 PREFIX = "base_model.model."
 HEAD = "score.weight"
 """The scalar head, under the name that transformers' sequence classifiers give it."""
 
 
-def expert_wrapper(site: str) -> str:
-    """The name under which PEFT stores the adapter of an experts parameter.
+def expert_wrappers(stacks: Iterable[str]) -> dict[str, str]:
+    """The name under which PEFT stores the adapter of each stack of experts. Give them in the model's order.
 
-    PEFT wraps the experts' module once per parameter. `gate_up_proj` is wrapped first, so its wrapper is the inner one.
+    PEFT wraps the experts' module once for each of its adapted parameters, so the first has the innermost wrapper.
     """
-    module, _, parameter = site.rpartition(".")
-    return f"{module}.base_layer" if parameter == "gate_up_proj" else module
+    wrappers: dict[str, str] = {}
+    outer: dict[str, str] = {}
+    for stack in reversed(list(stacks)):
+        module = stack.rpartition(".")[0]
+        wrappers[stack] = outer[module] = f"{outer[module]}.base_layer" if module in outer else module
+    return wrappers

@@ -1,6 +1,7 @@
 """The route behind download links. It takes no key: the link's signature stands in for one."""
 
 from contextlib import AsyncExitStack
+from typing import Literal
 
 from fastapi import APIRouter, FastAPI, Request, Response
 
@@ -31,13 +32,20 @@ def absolute(request: Request, link: str) -> str:
     },
 )
 async def download(
-    request: Request, file_name: str, path: str, version: str, key_id: str, expires: str, signature: str
+    request: Request,
+    file_name: str,
+    path: str,
+    version: str,
+    key_id: str,
+    expires: str,
+    signature: str,
+    layout: Literal["peft", "tinker"] = "peft",
 ) -> Response:
-    """Fetch one file of a checkpoint by its signed link, without a key."""
+    """Fetch one file of a checkpoint by its signed link, without a key. `layout` may be added to any link."""
     core: Core = request.app.state.gate.core
     held = AsyncExitStack()
     link = Link(file_name, path, version, key_id, expires, signature)
-    file = await held.enter_async_context(core.exchange.download(link))
+    file = await held.enter_async_context(core.exchange.download(link, tinker=layout == "tinker"))
     headers = {
         "Content-Type": "application/octet-stream",
         "Content-Length": str(file.size_bytes),

@@ -37,8 +37,11 @@ class Models:
         """Whether a `waiting_for` text means that the work has no worker, rather than that it is waiting its turn."""
         return any(waiting_for in self.obstacles(role).values() for role in (WorkerRole.TRAIN, WorkerRole.SAMPLE))
 
+    def offers(self, name: str) -> bool:
+        return name in self._workers.models
+
     def require(self, via: Direct | Session, name: str) -> Model:
-        if name not in self._workers.models:
+        if not self.offers(name):
             offered = ", ".join(self._workers.models) or "none until a worker joins"
             raise NotFoundError(f"unknown base model {show(name)}; this service has {offered}")
         if (row := _MODEL.first(via, model=name)) is None:

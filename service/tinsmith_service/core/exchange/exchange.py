@@ -14,12 +14,13 @@ from typing import IO, NamedTuple, cast
 import pyrage
 from sqlalchemy.orm import Session
 
-from tinsmith.errors import AuthenticationError, NotFoundError, PermissionDeniedError
+from tinsmith.errors import APIConnectionError, AuthenticationError, NotFoundError, PermissionDeniedError
 from tinsmith.protocol.wire import CheckpointPath
 from tinsmith.v1 import checkpoints_pb2 as pb
 from tinsmith_store.store import Store
 from tinsmith_store.tables import ApiKey, Checkpoint, Model, Run
 
+from ..catalog.anatomy import Naming, is_current
 from ..catalog.chat_formats import format_of, remember
 from ..catalog.checkpoints import find_usable
 from ..catalog.models import Models
@@ -54,13 +55,15 @@ class Download:
 class _Source(NamedTuple):
     checkpoint: Checkpoint
     base_model: str
-    conv1d: bool
+    naming: Naming
     revision: str | None
+    tinker: bool
+    """Whether to write Tinker's layout instead of PEFT's."""
 
 
 class Exchange:
     def __init__(self, store: Store, models: Models, texts: Texts, access: Access) -> None:
-        self._db, self._blobs, self._access = store.db, store.blobs, access
+        self._db, self._blobs, self._access, self._models = store.db, store.blobs, access, models
         self._secret = partial(links.signing_secret, store)
         self._imports = Imports(store, models, texts)
         self._places: dict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, EXPORTS_PER_TENANT))
@@ -126,9 +129,9 @@ class Exchange:
         return pb.CreateDownloadLinksResponse(links=signed, expire_time=timestamp(expires))
 
     @asynccontextmanager
-    async def download(self, link: Link) -> AsyncIterator[Download]:
+    async def download(self, link: Link, tinker: bool = False) -> AsyncIterator[Download]:
         """Open a link's file, with the rights that the API key which made the link has now."""
-        caller, source = await self._follow(link, await asyncio.to_thread(self._secret))
+        caller, source = await self._follow(link, await asyncio.to_thread(self._secret), tinker)
         await self._access.count_call(caller)
         async with self._prepared(caller, source, link.file_name) as download:
             yield download
@@ -137,12 +140,12 @@ class Exchange:
     def _begin_export(self, caller: Caller, path: str) -> _Source:
         caller.require_member("download weights")
         with self._db.write() as session:
-            source = _source(session, caller, path)
+            source = self._source(session, caller, path, tinker=False)
             audit.record_own(session, caller, "checkpoint.export", _path(source.checkpoint))
         return source
 
     @threaded
-    def _follow(self, link: Link, secret: bytes) -> tuple[Caller, _Source]:
+    def _follow(self, link: Link, secret: bytes, tinker: bool) -> tuple[Caller, _Source]:
         with self._db.read() as session:
             key_hash = links.verify(session, link, secret)
         try:
@@ -150,7 +153,7 @@ class Exchange:
         except AuthenticationError as error:
             raise PermissionDeniedError(f"the link has ended with its key: {error.message}") from None
         with self._db.read() as session:
-            source = _source(session, caller, link.path)
+            source = self._source(session, caller, link.path, tinker)
         if links.version_of(source.checkpoint) != link.version:
             raise NotFoundError(f"{link.path} has been replaced since the link was made")
         return caller, source
@@ -176,18 +179,21 @@ class Exchange:
             with self._blobs.open(source.checkpoint.blob) as blob:
                 state = cast(IO[bytes], blob)
                 if name == CONFIG:
-                    file.write(adapter_config(state, source.base_model, source.conv1d, source.revision))
+                    file.write(adapter_config(state, source.base_model, source.naming, source.revision, source.tinker))
                 else:
-                    file.writelines(adapter_weights(state))
+                    file.writelines(adapter_weights(state, source.naming, source.tinker))
         file.flush()
 
-
-def _source(session: Session, caller: Caller, path: str) -> _Source:
-    """Reads only the database, so weights can be exported even after their base model is no longer served."""
-    checkpoint, run = find_usable(session, caller, path)
-    model = session.get_one(Model, run.base_model)
-    conv1d, revisions = (model.anatomy or {}).get("conv1d", False), revisions_of(model)
-    return _Source(checkpoint, run.base_model, conv1d, revisions[-1] if revisions else None)
+    def _source(self, session: Session, caller: Caller, path: str, tinker: bool) -> _Source:
+        """Reads only the database, so weights can be exported even after their base model is no longer served."""
+        checkpoint, run = find_usable(session, caller, path)
+        model = session.get_one(Model, run.base_model)
+        naming, revisions = Naming.of(model), revisions_of(model)
+        if naming.unknown and not tinker:
+            if not is_current(model) and self._models.offers(model.name):
+                raise APIConnectionError(f"waiting for a worker of this release to load {model.name}")
+            naming.require_known(model.name)
+        return _Source(checkpoint, model.name, naming, revisions[-1] if revisions else None, tinker)
 
 
 def _file_names(checkpoint: Checkpoint) -> list[str]:

@@ -15,6 +15,7 @@ from tinsmith.v1.text_pb2 import ChatFormat
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Checkpoint, Model, Run
 
+from ..catalog.anatomy import Anatomy
 from ..catalog.chat_formats import remember
 from ..catalog.models import Models
 from ..common import fingerprint, in_thread_if_large, threaded
@@ -23,7 +24,6 @@ from ..tenancy.ownership import earlier_run
 from ..text import Texts
 from ..validation.checks import check_metadata, check_name, check_request, check_request_id, check_text
 from . import holders
-from .anatomy import Anatomy
 from .from_peft import PeftAdapter, largest_upload
 from .peft_config import PeftConfig, parse_config
 from .threads import converting
@@ -78,7 +78,8 @@ class Imports:
                 _require_revision(config.revision, revisions_of(model))
             if earlier_run(session, caller, header.request_id) is None:
                 holders.require_room(session, caller, 1)
-            return Anatomy.of(model)
+            (anatomy := Anatomy.of(model)).naming.require_known(model.name)
+            return anatomy
 
     def _store(
         self,

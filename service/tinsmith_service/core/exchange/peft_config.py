@@ -62,12 +62,20 @@ class PeftConfig:
     def largest_rank(self) -> int:
         return max([self.rank, *(rank for _, rank in self.ranks)])
 
+    @property
+    def scale(self) -> float:
+        """Of the layers that no pattern names."""
+        return self._scale(self.rank, self.alpha)
+
     def rank_and_scale(self, site: str) -> tuple[int, float]:
         rank, alpha = (
             next((value for pattern, value in patterns if pattern.match(site)), default)
             for patterns, default in ((self.ranks, self.rank), (self.alphas, self.alpha))
         )
-        return int(rank), alpha / (math.sqrt(rank) if self.rslora else rank)
+        return int(rank), self._scale(rank, alpha)
+
+    def _scale(self, rank: float, alpha: float) -> float:
+        return alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
 def parse_config(text: str) -> PeftConfig:

@@ -1,19 +1,35 @@
-"""Converts a stored state to a PEFT adapter. Only the weights are read, never the optimizer state or gradient."""
+"""Converts a stored state to an adapter's files. Only the weights are read, never the optimizer state or gradient.
+
+Tinker's layout has the same two files as PEFT's, but with the text model's names and with unfolded experts. Tinker's
+tools read only that layout, and PEFT only its own. For a dense text model they are the same.
+"""
 
 import json
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from tinsmith.protocol.adapter_files import write_header
-from tinsmith.protocol.peft_names import HEAD, PREFIX, expert_wrapper
+from tinsmith.protocol.peft_names import HEAD, PREFIX, expert_wrappers
 from tinsmith_store.tables import Model
 
-from . import tensors
+from ..catalog.anatomy import Naming
+from . import stacks, tensors
 from .tensors import TensorFile
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+NOT_FOR_PEFT = "experts in the layout of Tinker: use tinsmith checkpoint export to get an adapter for PEFT"
+
+
+class _Stored(NamedTuple):
+    """A site's adapter in a state."""
+
+    name: str
+    experts: int
+    rank: int
+    inputs: int
+    outputs: int
 
 
 def revisions_of(model: Model) -> list[str]:
@@ -21,54 +37,84 @@ def revisions_of(model: Model) -> list[str]:
     return list((model.identity or {}).get("revisions", ()))
 
 
-def adapter_config(state: IO[bytes], base_model: str, conv1d: bool, revision: str | None = None) -> bytes:
-    stored = TensorFile(state)
+def adapter_config(
+    state: IO[bytes], base_model: str, naming: Naming, revision: str | None = None, tinker: bool = False
+) -> bytes:
+    stored, rename = TensorFile(state), naming.text if tinker else naming.own
     lora, sites = json.loads(stored.metadata["tinsmith"])["lora"], _sites(stored)
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
         "r": lora["rank"],
-        "lora_alpha": int(lora["alpha"]) if lora["alpha"] % 1 == 0 else lora["alpha"],
+        "lora_alpha": _plain(lora["alpha"]),
         "lora_dropout": 0.0,
         "bias": "none",
-        "fan_in_fan_out": conv1d,
+        "fan_in_fan_out": naming.conv1d,
         "inference_mode": True,
         # Whole names, since a last part such as q_proj may also match layers that have no adapter.
-        "target_modules": [site for site, stacked in sites.items() if not stacked],
+        "target_modules": [rename(site.name) for site in sites if not site.experts],
     }
     if revision:
         config["revision"] = revision
     if lora.get("scalar_head"):
         config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
-    if stacks := [site for site, stacked in sites.items() if stacked]:
-        config["target_parameters"] = stacks
+    if not tinker:
+        model_class = "AutoModelForSequenceClassification" if lora.get("scalar_head") else naming.model_class
+        config["auto_mapping"] = {"base_model_class": model_class, "parent_library": "transformers"}
+    if (parameters := [rename(site.name) for site in sites if site.experts]) and tinker:
+        config["target_modules"] = [NOT_FOR_PEFT]  # PEFT then fails with these words, and does not skip the experts.
+    elif parameters:
+        config["target_parameters"] = parameters
+    if ranks := {rename(site.name): site.rank for site in sites if site.rank != lora["rank"]}:
+        alphas = {name: _plain(lora["alpha"] * rank / lora["rank"]) for name, rank in ranks.items()}
+        config |= {"rank_pattern": ranks, "alpha_pattern": alphas}
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
-def adapter_weights(state: IO[bytes]) -> Iterator[bytes]:
+def adapter_weights(state: IO[bytes], naming: Naming, tinker: bool = False) -> Iterator[bytes]:
     stored = TensorFile(state)
-    sources: list[str] = []
+    sites = _sites(stored)
+    wrappers = expert_wrappers(site.name for site in sites if site.experts)
     shapes: dict[str, tuple[int, ...]] = {}
-    for site, stacked in _sites(stored).items():
-        a, b = f"weights/{site}.lora_A", f"weights/{site}.lora_B"
-        (*stack, rank, inputs), outputs = stored.shape(a), stored.shape(b)[-2]
-        module, folded = PREFIX + (expert_wrapper(site) if stacked else site), rank * (stack[0] if stacked else 1)
-        shapes |= {f"{module}.lora_A.weight": (folded, inputs), f"{module}.lora_B.weight": (outputs, folded)}
-        sources += [a, b]
-    if (head := f"weights/{HEAD}") in stored.entries:
-        shapes[PREFIX + HEAD] = stored.shape(head)
-        sources.append(head)
+    for name, experts, rank, inputs, outputs in sites:
+        if not experts:
+            modules, pair = [name], list[tuple[int, ...]]([(rank, inputs), (outputs, rank)])
+        elif tinker:
+            modules = stacks.tinker_modules(name)
+            pair = [(experts, rank, inputs), (experts, outputs // len(modules), rank)]
+        else:
+            modules, pair = [wrappers[name]], stacks.folded_shapes(experts, rank, inputs, outputs, naming)
+        for module in map(naming.text if tinker else naming.own, modules):
+            shapes[f"{PREFIX}{module}.lora_A.weight"], shapes[f"{PREFIX}{module}.lora_B.weight"] = pair
+    if has_head := f"weights/{HEAD}" in stored.entries:
+        shapes[PREFIX + HEAD] = stored.shape(f"weights/{HEAD}")
     yield write_header(shapes, {"format": "pt"})
-    yield from tensors.data(_folded(name, stored.read(name)) for name in sources)
+    for site in sites:
+        yield from tensors.data(_matrices(stored, site, naming, tinker))
+    if has_head:
+        yield from tensors.data([stored.read(f"weights/{HEAD}")])
 
 
-def _sites(stored: TensorFile) -> dict[str, bool]:
-    """Maps each adapted layer's name to whether it is a stack of experts."""
-    names = (name for name in stored.entries if name.startswith("weights/") and name.endswith(".lora_A"))
-    return {name.removeprefix("weights/").removesuffix(".lora_A"): len(stored.shape(name)) == 3 for name in names}
+def _sites(stored: TensorFile) -> list[_Stored]:
+    """In the model's order, which is that of the file."""
+    sites = []
+    for key in stored.entries:
+        if key.startswith("weights/") and key.endswith(".lora_A"):
+            name = key.removeprefix("weights/").removesuffix(".lora_A")
+            *stack, rank, inputs = stored.shape(key)
+            sites.append(_Stored(name, sum(stack), rank, inputs, stored.shape(f"weights/{name}.lora_B")[-2]))
+    return sites
 
 
-def _folded(name: str, matrix: np.ndarray) -> np.ndarray:
-    """PEFT folds the expert axis into the rank axis: the expert index varies slowest in A, and fastest in B."""
-    return matrix.transpose(1, 2, 0) if matrix.ndim == 3 and name.endswith("lora_B") else matrix
+def _matrices(stored: TensorFile, site: _Stored, naming: Naming, tinker: bool) -> list[np.ndarray]:
+    a, b = (stored.read(f"weights/{site.name}.lora_{letter}") for letter in "AB")
+    if not site.experts:
+        return [a, b]
+    if not tinker:
+        return list(stacks.folded(a, b, naming))
+    return [each for part in stacks.split(b, len(stacks.tinker_modules(site.name)), naming) for each in (a, part)]
+
+
+def _plain(number: float) -> float:
+    return int(number) if number % 1 == 0 else number

@@ -1,0 +1,43 @@
+"""The adapter of a stack of experts, as PEFT and as Tinker arrange it.
+
+Ours is A `[experts, rank, inputs]` and B `[experts, outputs, rank]`.
+"""
+
+import numpy as np
+
+from ..catalog.anatomy import Naming
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+TINKER_PARTS = {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)}
+"""Tinker adapts the gate and up projections apart. Here they have the same A, and each a half of B."""
+
+
+def folded(a_ERI: np.ndarray, b_EOR: np.ndarray, naming: Naming) -> Pair:
+    """PEFT folds the expert axis into the rank axis: the expert index varies slowest in A, and fastest in B."""
+    a_ERI, b_EOR = (b_EOR.mT, a_ERI.mT) if naming.swapped else (a_ERI, b_EOR)
+    return a_ERI.reshape(-1, a_ERI.shape[-1]), b_EOR.transpose(1, 2, 0).reshape(b_EOR.shape[1], -1)
+
+
+def unfolded(a: np.ndarray, b: np.ndarray, experts: int, naming: Naming) -> Pair:
+    a_ERI, b_EOR = a.reshape(experts, -1, a.shape[-1]), b.reshape(len(b), -1, experts).transpose(2, 0, 1)
+    return (b_EOR.mT, a_ERI.mT) if naming.swapped else (a_ERI, b_EOR)
+
+
+def folded_shapes(experts: int, rank: int, inputs: int, outputs: int, naming: Naming) -> list[tuple[int, ...]]:
+    inputs, outputs = (outputs, inputs) if naming.swapped else (inputs, outputs)
+    return [(experts * rank, inputs), (outputs, experts * rank)]
+
+
+def tinker_modules(stack: str) -> list[str]:
+    module, _, parameter = stack.rpartition(".")
+    return [f"{module}.{part}" for part in TINKER_PARTS[parameter]]
+
+
+def split(b_EOR: np.ndarray, parts: int, naming: Naming) -> list[np.ndarray]:
+    return [b_EOR[:, part::parts] for part in range(parts)] if naming.interleaved else np.split(b_EOR, parts, 1)
+
+
+def joined(parts: list[np.ndarray], naming: Naming) -> np.ndarray:
+    experts, _, rank = parts[0].shape
+    return np.stack(parts, 2 if naming.interleaved else 1).reshape(experts, -1, rank)
