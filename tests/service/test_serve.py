@@ -178,7 +178,7 @@ def test_a_worker_that_is_killed_at_every_first_load_ends_the_service(model, tmp
 
 
 def test_two_models_one_on_the_plain_path_and_without_a_tokenizer(model, tmp_path):
-    hybrid = save_tiny_model("qwen3_5", tmp_path / "hybrid", tokenizer=False)
+    hybrid = save_tiny_model("jamba", tmp_path / "hybrid", tokenizer=False)
     with LocalService([model, hybrid], tmp_path / "home") as service, service.client() as client:
         for name in (model, hybrid):
             trainer = client.create_lora_training_client(name, rank=4)

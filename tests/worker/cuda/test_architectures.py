@@ -1,5 +1,7 @@
 """Tiny models of every tested architecture on a GPU, against transformers and PEFT in float32 on the CPU."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
@@ -21,16 +23,25 @@ UNSUITED = {
     "mistral": {"grouped_experts"},
     "gemma2": {"grouped_experts", "mlp_gate"},
     "gpt_oss": {"mlp_gate", "rotary"},
-    "qwen3_5": set(KERNEL_NAMES) - {"adamw"},
+    "qwen3_5": {"grouped_experts"},
+    "jamba": set(KERNEL_NAMES) - {"adamw"},
 }
 CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
+
+
+def assert_suitable_kernels_are_on(engine, architecture):
+    unsuited = UNSUITED[architecture] | (set() if architecture == "qwen3_5" else {"chunked_scan", "state_step"})
+    if engine.model.dtype is torch.float32 or not find_spec("fla"):
+        unsuited.add("chunked_scan")
+    # The rotary kernel takes on Qwen3.5's layers, and passes their partial rotations back to the model's code.
+    assert set(engine.kernels.inactive) == unsuited, engine.kernels.inactive
 
 
 def load(architecture, dtype, kernels=None, **settings):
     config = EngineConfig(device="cuda:0", kv_cache_tokens=4096, **settings)
     engine = Engine(tiny_model(architecture).to("cuda:0", dtype), None, config, kernels)
     if kernels is None:
-        assert set(engine.kernels.inactive) == UNSUITED[architecture], engine.kernels.inactive
+        assert_suitable_kernels_are_on(engine, architecture)
     return engine
 
 
@@ -68,7 +79,7 @@ def test_float32_matches_the_oracle(architecture):
     assert logprob_errors.max() < 1e-4
     assert gradient_error < 1e-4
     assert sampling_errors(engine, architecture).max() < 1e-4
-    assert set(engine.kernels.inactive) == UNSUITED[architecture]
+    assert_suitable_kernels_are_on(engine, architecture)
 
 
 @pytest.mark.parametrize("architecture", CONFIGS)

@@ -19,7 +19,8 @@ from tinsmith_worker.engine.lora.optimizer import plain_update
 
 pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow
 
-DENSE = tuple(kernel for kernel in KERNEL_NAMES if kernel != "grouped_experts")
+SCANS = {"chunked_scan", "state_step"}
+DENSE = tuple(kernel for kernel in KERNEL_NAMES if kernel not in {"grouped_experts", *SCANS})
 
 
 def engine_with(kernels, device, architecture="qwen3", layers=1):
@@ -120,7 +121,7 @@ def test_a_capture_that_fails_in_service_costs_only_the_graphs(device, plain, mo
 @pytest.mark.usefixtures("quick_load")
 def test_experts_train_and_decode_in_a_graph(device):
     engine = engine_with(KERNEL_NAMES, device, "gpt_oss")  # Which also has sinks, a window and its own rotation.
-    assert set(engine.kernels.inactive) == {"mlp_gate", "rotary"}
+    assert set(engine.kernels.inactive) == {"mlp_gate", "rotary", *SCANS}
     outcomes = []
     for own in (engine, engine_with((), device, "gpt_oss")):
         lora_run = random_run(own, size=0.1)

@@ -26,7 +26,7 @@ def results(engine):
 def test_the_kernels_give_one_ranks_results_on_two(device, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "false")  # The CUDA kernels do not read the CPU kernels' weights.
     folder = save_tiny_model("qwen3_moe", tmp_path, num_hidden_layers=1)
-    wanted = [name for name in KERNEL_NAMES if name not in ("decode_graphs", "mlp_gate")]
+    wanted = [name for name in KERNEL_NAMES if name not in ("decode_graphs", "mlp_gate", "chunked_scan", "state_step")]
     gradient, drawn = results(Engine.load(folder, EngineConfig(**SETTINGS)))
     with gloo_ranks(2) as load, load(folder, wanted) as engine:
         assert list(engine.kernels.active) == wanted, engine.kernels.inactive

@@ -22,7 +22,8 @@ from tests.support.families import FAMILIES
 from tests.support.oracle import CONFIGS, relative_error
 from tinsmith_worker.engine import Engine, EngineConfig, NonFiniteError, TrainJob
 from tinsmith_worker.engine.config import Budgets
-from tinsmith_worker.engine.recurrent.chunked import ChunkedRecurrence
+from tinsmith_worker.engine.kernels.cpu.recurrent import TokenRecurrence
+from tinsmith_worker.engine.recurrent.chunked import Scans
 from tinsmith_worker.engine.sampling.scheduler import Scheduler
 from tinsmith_worker.engine.sampling.sequence import Results, Sample
 
@@ -41,8 +42,9 @@ engine_for = functools.cache(new_engine)
 @pytest.fixture(params=["kernel", "chunked"])
 def engine(request, family, monkeypatch):
     engine = engine_for(family, pass_tokens=150)
+    assert engine._sampler._backend.recurrence.func is TokenRecurrence
     if request.param == "chunked":
-        monkeypatch.setattr(engine._sampler._backend, "recurrence", ChunkedRecurrence)
+        monkeypatch.setattr(engine._sampler._backend, "recurrence", Scans())
     return engine
 
 

@@ -12,7 +12,7 @@ from ..attention.hook import Attention
 from ..attention.latent import LatentLayers
 from ..attention.tree import Forest
 from ..lora.routes import Route, Updates, merge_routes
-from ..recurrent.chunked import ChunkedRecurrence
+from ..recurrent.chunked import Scans
 from ..recurrent.hook import KEYWORD, Recurrence
 from ..recurrent.segments import forest_segments, span_segments
 from ..upload import upload
@@ -54,8 +54,13 @@ class PackedBackend:
         # The CUDA kernels replace these.
         self.tree_attention = model.operators.tree_attention
         self.cached_attention = model.operators.cached_attention
-        self.recurrence = ChunkedRecurrence
+        self.recurrence = model.operators.recurrence
         self.replay: Callable[[Sequence[Span], KvCache], Tensor | None] | None = None
+
+    @property
+    def scans(self) -> Scans:
+        """The batched form of `recurrence`, on which the CUDA kernels build."""
+        return self.recurrence if isinstance(self.recurrence, Scans) else Scans()
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
         device = self._model.device

@@ -16,7 +16,7 @@ from ..layers.frozen import FrozenWeight, Weight
 from ..lora.expert_products import ExpertProducts
 from ..lora.experts import route_sparsely
 from ..lora.routes import LoopedUpdates, Route, Updates
-from ..recurrent.chunked import ChunkedRecurrence
+from ..recurrent.chunked import Scans
 from ..recurrent.hook import Recurrence
 from ..recurrent.segments import Segment
 
@@ -38,6 +38,6 @@ class Operators:
     experts: ExpertProducts = field(default_factory=ExpertProducts)
     tree_attention: TreeAttentionFactory = TreeAttention
     cached_attention: CachedAttentionFactory = CachedAttention
-    recurrence: RecurrenceFactory = ChunkedRecurrence
+    recurrence: RecurrenceFactory = field(default_factory=Scans)
     fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])
     """Each is called with every module of the decoder, and may replace that module's `forward`."""

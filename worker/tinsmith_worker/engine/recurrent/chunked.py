@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -31,59 +32,86 @@ class Batch(NamedTuple):
     targets_B: Tensor
 
 
-Step = Callable[..., tuple[Tensor, Tensor]]
-"""From a batch's lengths, states and padded inputs to its padded outputs and new states."""
+Step = Callable[..., Tensor]
+"""Takes a batch, the states by slot and the batch's padded inputs. Writes the new states, and returns the outputs."""
 
 
-class ChunkedRecurrence:
-    """With a cache, slots are the cache's. Without one they last for one call, and gradients flow through them."""
+def on_copies(function: Callable[..., tuple[Tensor, Tensor]]) -> Step:
+    """`function` maps lengths, states and padded inputs to outputs and new states."""
 
-    def __init__(self, segments: Sequence[Segment], cache: KvCache | None, device: torch.device) -> None:
-        self._cache, self._slots = cache, slot_count(segments)
+    def step(batch: Batch, states: Tensor, *inputs: Tensor) -> Tensor:
+        y, after = function(batch.lengths_B, states.index_select(0, batch.sources_B), *inputs)
+        states.index_copy_(0, batch.targets_B, after)
+        return y
+
+    return step
+
+
+@on_copies
+def chunked_scan(lengths_B: Tensor, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    return _scan_in_chunks(state, *without_padding(lengths_B, *inputs))
+
+
+@dataclass(frozen=True)
+class Scans:
+    """Makes each pass's `Recurrence`. The CUDA kernels replace these two steps."""
+
+    prefill: Step = chunked_scan
+    decode: Step = chunked_scan
+    """For cached segments of one row."""
+
+    def __call__(self, segments: Sequence[Segment], cache: KvCache | None, device: torch.device) -> "BatchedRecurrence":
         tables = [table for wave in waves(segments) for own in _alike(wave) for table in _tables(own)]
         rows = np.concatenate([table.ravel() for table in tables[::4]])
-        self._rows, self._order, *sent = upload([rows, np.unique(rows, return_index=True)[1], *tables], device)
-        self._batches = [Batch(*sent[i : i + 4]) for i in range(0, len(sent), 4)]
+        gather, scatter, *sent = upload([rows, np.unique(rows, return_index=True)[1], *tables], device)
+        batches = [Batch(*sent[i : i + 4]) for i in range(0, len(sent), 4)]
+        in_order = np.array_equal(rows, np.arange(len(rows)))
+        return BatchedRecurrence(self, batches, cache or slot_count(segments), None if in_order else (gather, scatter))
+
+
+@dataclass(frozen=True)
+class BatchedRecurrence:
+    scans: Scans
+    batches: Sequence[Batch]
+    slots: KvCache | int
+    """The cache, or a number of slots that last for one call and through which gradients flow."""
+    reorder: tuple[Tensor, Tensor] | None = None
+    """The pass's row for each row of the batches, and the reverse."""
 
     def convolve(self, layer: Hashable, x_TC: Tensor, weight_CW: Tensor, bias_C: Tensor | None, silu: bool) -> Tensor:
-        step, (channels, width) = partial(convolve_batch, weight_CW, bias_C, silu), weight_CW.shape
+        step, (channels, width) = on_copies(partial(_convolve, weight_CW, bias_C, silu)), weight_CW.shape
         return self._run(step, layer, (width - 1, channels), x_TC.dtype, x_TC)
 
     def scan(
         self, layer: Hashable, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor | None
     ) -> Tensor:
-        inputs = [x for x in (q_THK, k_THK, v_THV, g_TH, beta_TH) if x is not None]
-        shape = v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]
-        return self._run(self.scan_batch, layer, shape, torch.float32, *inputs)
+        def step(batch: Batch, *tensors: Tensor) -> Tensor:
+            decodes = batch.rows_BL.shape[1] == 1 and isinstance(self.slots, KvCache)
+            return (self.scans.decode if decodes else self.scans.prefill)(batch, *tensors)
 
-    @staticmethod
-    def scan_batch(lengths_B: Tensor, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return _chunked_scan(state, *without_padding(lengths_B, *inputs))
+        inputs = [x for x in (q_THK, k_THK, v_THV, g_TH, beta_TH) if x is not None]
+        return self._run(step, layer, (v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]), torch.float32, *inputs)
 
     def _run(self, step: Step, layer: Hashable, shape: tuple[int, ...], dtype: torch.dtype, *inputs: Tensor) -> Tensor:
         def run(*inputs: Tensor) -> Tensor:
-            if self._cache is None:
-                states = inputs[0].new_zeros(self._slots, *shape, dtype=dtype)
+            if isinstance(self.slots, KvCache):
+                states = self.slots.states(layer, shape, dtype, inputs[0].device)
             else:
-                states = self._cache.states(layer, shape, dtype, inputs[0].device)
+                states = inputs[0].new_zeros(self.slots, *shape, dtype=dtype)
             # One gather and one split for all batches: each separate slice would cost a full-size gradient.
-            sizes, outputs = [batch.rows_BL.numel() for batch in self._batches], []
-            for batch, *own in zip(
-                self._batches, *(x.index_select(0, self._rows).split(sizes) for x in inputs), strict=True
-            ):
-                padded = (x.unflatten(0, batch.rows_BL.shape) for x in own)
-                y, final = step(batch.lengths_B, states.index_select(0, batch.sources_B), *padded)
-                states.index_copy_(0, batch.targets_B, final)
-                outputs.append(y.flatten(0, 1))
-            return torch.cat(outputs).index_select(0, self._order)
+            sizes = [batch.rows_BL.numel() for batch in self.batches]
+            parts = [(x.index_select(0, self.reorder[0]) if self.reorder else x).split(sizes) for x in inputs]
+            outputs = [
+                step(batch, states, *(x.unflatten(0, batch.rows_BL.shape) for x in own)).flatten(0, 1)
+                for batch, *own in zip(self.batches, *parts, strict=True)
+            ]
+            y = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+            return y.index_select(0, self.reorder[1]) if self.reorder else y
 
+        if not torch.is_grad_enabled():
+            return run(*inputs)
         # Keeping the states of all forks and chunks, in all layers, could take more memory than the rest of the pass.
-        y: Tensor = (
-            checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
-            if torch.is_grad_enabled()
-            else run(*inputs)
-        )
-        return y
+        return cast(Tensor, checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False))
 
 
 def _alike(wave: Sequence[Segment]) -> list[list[Segment]]:
@@ -98,7 +126,7 @@ def _tables(segments: Sequence[Segment]) -> tuple[np.ndarray, ...]:
     return starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1), lengths, sources, targets
 
 
-def convolve_batch(
+def _convolve(
     weight_CW: Tensor, bias_C: Tensor | None, silu: bool, lengths_B: Tensor, before_BWC: Tensor, x_BLC: Tensor
 ) -> tuple[Tensor, Tensor]:
     """A convolution's state is its last inputs."""
@@ -117,7 +145,7 @@ def without_padding(lengths_B: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tenso
     return [q, k * real_BL1[..., None], v, g * real_BL1, *beta]
 
 
-def _chunked_scan(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _scan_in_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens of one chunk act on each other as in attention, so only the states between chunks need a loop."""
     (_, length, heads, _), dtype = inputs[2].shape, inputs[2].dtype
     size = min(CHUNK, length)

@@ -23,6 +23,7 @@ from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
 from .panels import PanelWeight
+from .recurrent import TokenRecurrence, compare_recurrence
 from .rows import fuse_rows
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,10 @@ def _install_rows(library: Library, operators: Operators) -> None:
     operators.fusers.append(partial(fuse_rows, library))
 
 
+def _install_recurrence(library: Library, operators: Operators) -> None:
+    operators.recurrence = partial(TokenRecurrence, library)
+
+
 KERNELS = (
     Kernel("products", parity.products, _install_products),
     Kernel("adapters", parity.adapters, _install_adapters),
@@ -69,6 +74,7 @@ KERNELS = (
     Kernel("trees", parity.trees, _install_trees),
     Kernel("attention", parity.attention, _install_attention),
     Kernel("rows", parity.rows, _install_rows),
+    Kernel("recurrence", compare_recurrence, _install_recurrence),
 )
 
 

@@ -137,8 +137,10 @@ INLINE void unfetch(const Scan *c, const float *own, float length, float factor,
 
 INLINE void fetch_update(const Scan *c, number row, number head, const float *recalled, float *u) {
     const float *v = c->v + row * c->v_stride + head * c->value_size;
-    for (number j = 0; j < c->value_size; j += 8)
-        AT(u + j) = c->beta ? c->beta[row * c->heads + head] * (AT(v + j) - AT(recalled + j)) : AT(v + j);
+    for (number j = 0; j < c->value_size; j += 8) {
+        AT(u + j) = AT(v + j);
+        if (c->beta) AT(u + j) = c->beta[row * c->heads + head] * (AT(u + j) - AT(recalled + j));
+    }
 }
 
 /* `after = a before + k u'` and `out = after' q`. With `next`, the same sweep gives `recalled = after' next`. */

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...attention.cached_attention import DISCARDED_STATE, RESERVED_STATES, KvCache
 from ...attention.tree import pack
-from ...recurrent.chunked import ChunkedRecurrence
+from ...recurrent.chunked import Scans
 from ...recurrent.hook import Recurrence
 from ...recurrent.segments import Segment, forest_segments, slot_count
 from .library import Library, require_floats
@@ -72,8 +72,8 @@ class TokenRecurrence:
         return TokenRecurrence(self._library, stems, None, self._device) if stems else None
 
     @cached_property
-    def _reference(self) -> ChunkedRecurrence:
-        return ChunkedRecurrence(self.segments, self._cache, self._device)
+    def _reference(self) -> Recurrence:
+        return Scans()(self.segments, self._cache, self._device)
 
 
 def _structure(fields: Sequence[Tensor | int | None]) -> Any:
@@ -176,5 +176,5 @@ def compare_recurrence(library: Library, random: Any) -> Iterator[tuple[Tensor, 
             yield (y := cast(Any, function)(None, *leaves, *rest)).detach()
             yield from torch.autograd.grad(y, leaves, torch.arange(y.numel()).sin().view_as(y))
 
-    both = TokenRecurrence(library, segments, None, cpu), ChunkedRecurrence(segments, None, cpu)
+    both = TokenRecurrence(library, segments, None, cpu), Scans()(segments, None, cpu)
     yield from zip(*(list(results(own)) for own in both), strict=True)

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...attention.cached_attention import KvCache, Span
+from ...attention.cached_attention import DISCARDED_STATE, EMPTY_STATE, ByWindow, KvCache, Span
+from ...attention.hook import Attention
 from ...errors import EngineError
 from ...lora.routes import LoopedUpdates, Updates, merge_routes
 from ...model.backends import PackedBackend
 from ...out_of_memory import is_out_of_memory
+from ...recurrent.chunked import Batch, BatchedRecurrence
+from ...recurrent.segments import span_segments, waves
 from ...upload import room_for, upload
 from .lora import FixedUpdates, GroupedLora, Tables, rank_width, tile_rows
 from .paged_attention import PagedAttention, span_tables
@@ -95,15 +98,23 @@ class DecodeGraphs:
         """The features of spans of one row each, or None if the step must run without a graph."""
         if (rows := bucket(len(spans))) > MAX_ROWS:
             return None
+        states = np.tile([[1], [EMPTY_STATE], [DISCARDED_STATE]], rows)
+        if self._backend.recurrent:
+            if len(waves(segments := span_segments(spans))) > 1:
+                return None
+            states[:, : len(spans)] = np.array(segments).T[1:]
         routes = merge_routes([(1, span.adapter) for span in spans])
         inputs = np.zeros((2, rows), dtype=np.int64)
         inputs[:, : len(spans)] = [span.tokens[-1] for span in spans], [span.start for span in spans]
         # Only the last table, the slots, varies in size, so every table keeps the address that it had at capture.
-        arrays = [inputs, self._lora.tiles(routes, rows, lines=rows), *span_tables(spans, rows)]
+        arrays = [states, inputs, self._lora.tiles(routes, rows, lines=rows), *_attention_tables(spans, cache, rows)]
         if self._cache is None or self._cache() is not cache or room_for(arrays) > len(self._buffer):
             self._start_over(cache, max(FIRST_ROOM, 2 * room_for(arrays)))
-        tables = upload(arrays, self._lora.device, self._buffer)
         if (key := (rows, rank_width(routes))) not in self.replays:
+            # The run before the capture must not advance any state.
+            tables = upload(
+                [np.r_[states[:2], [[DISCARDED_STATE] * rows]], *arrays[1:]], self._lora.device, self._buffer
+            )
             try:
                 self.replays[key] = self._recorder.record(self._step(tables, cache, *key))
             except Exception as error:
@@ -112,6 +123,7 @@ class DecodeGraphs:
                     raise
                 self._on_failure(error)
                 return None
+        upload(arrays, self._lora.device, self._buffer)
         return self.replays[key]()[: len(spans)].clone()
 
     def _start_over(self, cache: KvCache, room: int) -> None:
@@ -123,13 +135,27 @@ class DecodeGraphs:
         self._buffer = torch.empty(room, dtype=torch.int64, device=self._lora.device)
 
     def _step(self, tables: Sequence[Tensor], cache: KvCache, rows: int, width: int) -> Step:
-        inputs, tiles, targets, lines, slots = tables
-        attention = PagedAttention(cache, targets, lines, slots)
+        states, inputs, tiles, targets, lines, *window, slots = tables
+        attention: Attention = PagedAttention(cache, targets, lines, slots)
+        if cache.sliding:
+            attention = ByWindow(attention, PagedAttention(cache.sliding, window[0], window[1], slots))
+        batch = Batch(torch.arange(rows, device=states.device)[:, None], *states)
+        recurrence = BatchedRecurrence(self._backend.scans, [batch], cache) if self._backend.recurrent else None
         lanes = min(rows, max(8, rows // tile_rows(rows)))
         updates: Updates = FixedUpdates(self._lora, Tables(tiles, lanes, width)) if width else LoopedUpdates(())
 
         def step() -> Tensor:
             with self._backend.latents.compressed(attention) as compressed:
-                return self._backend.forward(inputs[0], inputs[1], updates, compressed)
+                return self._backend.forward(inputs[0], inputs[1], updates, compressed, recurrence)
 
         return step
+
+
+def _attention_tables(spans: Sequence[Span], cache: KvCache, rows: int) -> list[np.ndarray]:
+    """`span_tables`. The sliding layers have targets and lines of their own, and their slots follow the others."""
+    targets, lines, slots = span_tables(spans, rows)
+    if not cache.sliding:
+        return [targets, lines, slots]
+    window_targets, window_lines, window_slots = span_tables([span.in_window() for span in spans], rows)
+    window_lines[:, 3] += len(slots)
+    return [targets, lines, window_targets, window_lines, np.concatenate([slots, window_slots])]

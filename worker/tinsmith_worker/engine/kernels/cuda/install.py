@@ -3,12 +3,16 @@
 Triton may be missing, so each kernel imports its code in `find`, where an error only turns that kernel off.
 """
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...attention.cached_attention import KvCache, Span
+from ...attention.cached_attention import EMPTY_STATE, RESERVED_STATES, KvCache, Span
+from ...attention.tree import pack
 from ...errors import EngineError
 from ...layers.recompute import GatedMlp
 from ...layers.rotation import forward_with, stock_rotation
@@ -17,6 +21,7 @@ from ...lora.experts import LoraExperts
 from ..compare import compare
 from . import parity
 from .kernel import Kernel, Unsuited
+from .scan_parity import ScanShape, check_chunked_scan, check_state_step
 
 
 class RmsNormKernel(Kernel):
@@ -126,6 +131,70 @@ class PagedAttentionKernel(Kernel):
         self.probe.check_decoding(self.packed_backend())
 
 
+class _ShapeRecorder:
+    """A `Recurrence` that only notes the shapes of the scans."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[ScanShape, None] = {}
+
+    def convolve(self, layer: Any, x_TC: Tensor, *_: Any) -> Tensor:
+        return x_TC
+
+    def scan(self, layer: Any, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, _: Tensor, beta_TH: Any) -> Tensor:
+        self.shapes[ScanShape(v_THV.shape[1], *k_THK.shape[1:], v_THV.shape[2], beta_TH is not None)] = None
+        return v_THV
+
+
+class _ScanKernel(Kernel):
+    @torch.no_grad()
+    def find_scans(self) -> None:
+        backend, recorder = self.packed_backend(), _ShapeRecorder()
+        if backend.recurrent:
+            attention = backend.tree_attention(forest := pack([[np.arange(2)]]), self.model.device)
+            backend.run(forest.tokens, forest.positions, [], attention, recorder)
+        if not recorder.shapes:
+            raise Unsuited("the model has no Gated DeltaNet or Mamba-2 layer")
+        self._shapes = list(recorder.shapes)
+        self._scans = backend.scans
+
+    def install(self) -> None:
+        self.swap(self.packed_backend(), "recurrence", self._scans)
+
+    def check_model(self) -> None:
+        super().check_model()
+        self.probe.check_decoding(self.packed_backend())
+
+
+class ChunkedScanKernel(_ScanKernel):
+    name = "chunked_scan"
+
+    def find(self) -> None:
+        from .scans import library_scan
+
+        self.find_scans()
+        if self.model.dtype is torch.float32:
+            raise Unsuited("flash-linear-attention rounds float32 products to TF32")
+        self._scans = replace(self._scans, prefill=library_scan())
+
+    def check(self) -> None:
+        for shape in self._shapes:
+            check_chunked_scan(self._scans, shape, self.inputs())
+
+
+class StateStepKernel(_ScanKernel):
+    name = "state_step"
+
+    def find(self) -> None:
+        from .scans import scan_one_token
+
+        self.find_scans()
+        self._scans = replace(self._scans, decode=scan_one_token)
+
+    def check(self) -> None:
+        for shape in self._shapes:
+            check_state_step(self._scans, shape, self.inputs())
+
+
 class GroupedLoraKernel(Kernel):
     name = "grouped_lora"
 
@@ -226,10 +295,12 @@ class DecodeGraphsKernel(Kernel):
         """
         make = self.inputs()
         adapters = [None, *(make.adapter(LoraSpec(rank, rank), self.model.sites, 0.02) for rank in (1, 2))]
-        backend, cache, eager_cache = self.packed_backend(), KvCache(4), KvCache(4)
+        backend, cache, eager_cache = self.packed_backend(), KvCache(4, 0, 2), KvCache(4, 0, 2)
         for step in range(2):
             own = np.arange(step + 1)
             spans = [Span(own + i, step, 1, adapters[step + i], own + 2 * i) for i in range(2)]
+            for slot, span in enumerate(spans, RESERVED_STATES):
+                span.states = [(step, slot if step else EMPTY_STATE), (step + 1, slot)]
             if (replayed := self._graphs(spans, cache)) is None:
                 return  # The capture failed, and the kernel is off already.
             compare([replayed], [backend.extend_eagerly(spans, eager_cache)], make.tolerance)
@@ -259,6 +330,8 @@ KERNELS: tuple[type[Kernel], ...] = (
     RotaryKernel,
     TreeAttentionKernel,
     PagedAttentionKernel,
+    ChunkedScanKernel,
+    StateStepKernel,
     GroupedLoraKernel,
     JointLinearKernel,
     GroupedExpertsKernel,
