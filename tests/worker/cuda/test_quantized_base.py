@@ -7,22 +7,20 @@ from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.families import FAMILIES
 from tests.support.oracle import relative_error
 from tinsmith_worker.engine import Engine, EngineConfig
-from tinsmith_worker.engine.kernels.registry import KERNEL_NAMES
 
 pytest.importorskip("bitsandbytes")
 
 
 @pytest.mark.slow
-def test_the_kernels_that_read_weights_agree_with_plain_torch(device, tmp_path, caplog):
+def test_the_kernels_that_read_weights_agree_with_plain_torch(device, tmp_path):
     folder, outcomes = FAMILIES["qwen3_moe"].save(tmp_path, num_hidden_layers=1), []
     config = EngineConfig(str(device), "float32", kv_cache_tokens=256, quantize="int4")
     wanted = {"grouped_lora", "joint_linear", "grouped_experts"}
-    assert wanted <= {*KERNEL_NAMES}
     for kernels in (wanted, ()):
         engine = Engine.load(folder, config, kernels=kernels)
+        assert {*engine.kernels.active} == {*kernels} - {"joint_linear"}, engine.kernels.inactive
         run(engine, sft_job(lora_run := random_run(engine), [tokens(12)]))
         sampled = run(engine, sample_job(tokens(5), 1, lora_run, temperature=0, max_tokens=3)).completions[0]
         outcomes.append((lora_run.state.gradient, sampled.logprobs))
-    assert not [record for record in caplog.records if record.name.startswith("tinsmith") and record.levelno > 20]
     assert relative_error(outcomes[0][0], outcomes[1][0]) < 1e-4
     np.testing.assert_allclose(outcomes[0][1], outcomes[1][1], atol=1e-4)

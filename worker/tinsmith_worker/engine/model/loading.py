@@ -20,8 +20,9 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from tinsmith.protocol.packing import Packing, PackingError
 
