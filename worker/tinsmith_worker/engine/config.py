@@ -89,6 +89,11 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, cache: CacheShape) -
     gpu = device.type == "cuda"
     # On a CPU, use total and not free memory: a restarted worker must split passes as its predecessor did.
     spare = free_device_memory(device) if gpu else usable_memory(config, weight_bytes)
+    return budgets_within(spare, gpu, config, cache)
+
+
+def budgets_within(spare: int, gpu: bool, config: EngineConfig, cache: CacheShape) -> Budgets:
+    """`spare` is the memory that the weights leave."""
     room, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
     pass_tokens, sequences, states = config.pass_tokens or pass_tokens, config.max_sequences or (256 if gpu else 128), 0
     if cache.state_bytes:
