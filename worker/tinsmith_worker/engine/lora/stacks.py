@@ -65,3 +65,9 @@ def stored_stack(stock: Any, projection: str) -> Tensor:
     """`[experts, outputs, inputs]`."""
     stored: Tensor = getattr(stock, projection).detach()
     return stored.transpose(1, 2) if stack_layout(stock).transposed else stored
+
+
+def chosen_experts(config: Any) -> int:
+    """How many experts each token goes to."""
+    stated = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
+    return next((count for count in stated if isinstance(count, int)), 1)
