@@ -10,13 +10,15 @@ import transformers as hf
 
 from tests.support.commands import tinsmith_command
 from tests.support.engines import random_run
+from tests.support.families import FAMILIES
 from tests.support.models import CONTEXT, save_tiny_model
 from tinsmith_store.process.settings import EngineSettings
 from tinsmith_worker.capacity import refusal
+from tinsmith_worker.capacity.estimate import Hardware, Work, estimate
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
 from tinsmith_worker.engine.check import adapt_and_check
-from tinsmith_worker.engine.config import choose_budgets
+from tinsmith_worker.engine.config import CacheShape, choose_budgets
 from tinsmith_worker.engine.model.loading import load_model, outline_model
 from tinsmith_worker.ranks.place import Place, take_place
 from tinsmith_worker.ranks.team import Team
@@ -42,8 +44,71 @@ def test_counts_are_the_engines(architecture, tmp_path):
     folder, config = save_tiny_model(architecture, tmp_path), EngineConfig(device="cpu", kv_cache_tokens=64)
     counted, engine = Footprint.of(outline_model(folder), 1), Engine.load(folder, config)
     assert 4 * counted.parameters == engine.model.weight_bytes
-    assert counted.adapter(4, whole=True) == len(random_run(engine).state.adapter.flat)
-    assert 4 * counted.kv_per_token == adapt_and_check(load_model(folder, config)).kv_token_bytes
+    default_run = random_run(engine, 16, train_unembed=not engine.model.config.tie_word_embeddings)
+    assert counted.adapter(16, whole=True) == len(default_run.state.adapter.flat)
+    assert counted.cache(4) == adapt_and_check(load_model(folder, config)).cache_shape
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        ("qwen3_5_moe", "int4"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("gemma4_small", None),  # Sliding layers, and layers that share keys and values.
+                ("gpt_oss_mxfp4", None),
+                ("kimi_k2_5", "int8"),  # MLA, behind a multimodal wrapper.
+                ("lfm2", None),
+                ("ministral3_fp8", None),
+                ("nemotron_h_moe", None),
+                ("phi4", None),  # One projection for queries, keys and values.
+            ]
+        ),
+    ],
+)
+def test_published_checkpoints_are_counted_as_the_engine_holds_them(family, quantize, tmp_path):
+    # Each input is a whole number of quantized blocks wide, as in real models.
+    widths = {"hidden_size": 64, "moe_intermediate_size": 64} if quantize else {}
+    widths |= {"q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 16} if family == "kimi_k2_5" else {}
+    FAMILIES[family].save(tmp_path, **widths)
+    counted = Footprint.of(outline_model(str(tmp_path)), 1)
+    checked = adapt_and_check(load_model(str(tmp_path), EngineConfig(device="cpu", quantize=quantize)))
+    assert counted.cache(4) == checked.cache_shape
+    planned = estimate(counted, Hardware(True, 4, GIB, started=True), Work(quantize=quantize))
+    assert planned.loading == pytest.approx(checked.model.weight_bytes, rel=0.05 * bool(quantize))
+
+
+def published(name, folder):
+    """The config of a model with its published sizes, without any weights."""
+    shared = {"hidden_size": 2048, "num_experts_per_tok": 8, "dtype": torch.bfloat16, "tie_word_embeddings": False}
+    if name == "Qwen3-30B-A3B":
+        sizes = {"num_hidden_layers": 48, "num_experts": 128, "moe_intermediate_size": 768, "vocab_size": 151936}
+        config = hf.Qwen3MoeConfig(**shared, **sizes, num_attention_heads=32, num_key_value_heads=4, head_dim=128)
+    else:
+        sizes = {"num_hidden_layers": 40, "num_experts": 256, "moe_intermediate_size": 512, "vocab_size": 248320}
+        heads = {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+        linear = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "shared_expert_intermediate_size": 512}
+        linear |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        config = hf.Qwen3_5MoeConfig(text_config=shared | sizes | heads | linear, dtype=torch.bfloat16)
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "flags", "kv_token_bytes"),
+    [
+        ("Qwen3-30B-A3B", 30.5, ["--ranks=2"], 48 * 2 * 2 * 128 * 2),
+        ("Qwen3-30B-A3B", 30.5, ["--ranks=1", "--quantize=int4"], 48 * 2 * 4 * 128 * 2),
+        ("Qwen3.5-35B-A3B", 34.7, ["--ranks=2"], 10 * 2 * 1 * 256 * 2),
+    ],
+)
+def test_current_mixtures_of_experts_fit_h100s(name, billions, flags, kv_token_bytes, tmp_path):
+    made = plan(folder := published(name, tmp_path), "--gpu=h100", "--runs=1", "--json", *flags)
+    assert round(made["parameters"] / 1e9, 1) == billions
+    assert made["estimates"][0]["least"] <= 79 * GIB
+    assert {*flags} <= {*made["flags"]}
+    assert Footprint.of(outline_model(folder), made["ranks"]).cache(2).token_bytes == kv_token_bytes
 
 
 def test_a_large_model_needs_more_of_a_smaller_gpu(large):
@@ -78,6 +143,7 @@ def test_its_flags_are_a_workers(model):
         ("--gpu=voodoo", "'voodoo' is not one of"),
         ("--gpu=0GB", "is not one"),
         ("--runs=0", "--runs"),
+        ("--expert-rank=33", "cannot exceed --lora-rank"),
         ("--kv-cache-tokens=9", "cannot hold one sequence of 4096"),
     ],
 )
@@ -97,6 +163,13 @@ def test_a_worker_refuses_before_it_looks_for_weights(large, monkeypatch):
         Team(Place(), EngineSettings(device="cpu")).prepare(large)
 
 
+def test_a_refusal_counts_and_suggests_quantizing(large, monkeypatch):
+    monkeypatch.setattr(refusal, "free_device_memory", lambda _: 44 * GIB)
+    with pytest.raises(EngineError, match="it would load here with --quantize int4"):
+        refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int8"), 1)
+    refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int4"), 1)
+
+
 def test_only_the_weights_have_to_fit_beside_a_gpus_context(model, monkeypatch):
     monkeypatch.setattr(refusal, "free_device_memory", lambda _: 1 << 20)
     refusal.require_fit(model, EngineConfig("cuda", "float32"), 1)
@@ -110,7 +183,9 @@ def test_a_model_that_cannot_be_estimated_is_not_refused(model, monkeypatch):
 
 
 def test_ranks_on_one_host_share_its_memory():
-    one, four = (choose_budgets(EngineConfig("cpu", local_ranks=n), 0, 1 << 20).kv_cache_tokens for n in (1, 4))
+    one, four = (
+        choose_budgets(EngineConfig("cpu", local_ranks=n), 0, CacheShape(1 << 20)).kv_cache_tokens for n in (1, 4)
+    )
     assert four == pytest.approx(max(one / 4, 128), abs=1)
 
 

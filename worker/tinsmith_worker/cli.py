@@ -23,7 +23,7 @@ from tinsmith_store.process.settings import (
     WorkerSettings,
     server_command,
 )
-from tinsmith_store.process.settings.kinds import DTYPE, RANKS, ROLE
+from tinsmith_store.process.settings.kinds import DTYPE, QUANTIZE, RANKS, ROLE
 
 from .capacity.devices import GPU_GIB, gpu_bytes
 from .host.allocator import restart_with_tunables
@@ -84,10 +84,14 @@ def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) 
 @click.option("--revision", help="A branch, tag or commit of a model from the hub.", show_default="main")
 @click.option("--gpu", default="cpu", show_default=True, help=f"{', '.join(GPU_GIB)}, a size such as 48GiB, or cpu.")
 @click.option("--dtype", type=DTYPE, show_default="by device")
+@click.option("--quantize", type=QUANTIZE, help="As for a worker.")
 @click.option("--ranks", type=RANKS, help="Estimate for this many.", show_default="1, 2, 4 and so on")
 @click.option("--role", type=ROLE, default="both", show_default=True)
 @click.option("--runs", type=SIZE, default=4, show_default=True, help="Runs that are on the device together.")
 @click.option("--lora-rank", type=SIZE, default=32, show_default=True, help="Of each run.")
+@click.option(
+    "--expert-rank", type=click.IntRange(0), show_default="an eighth of --lora-rank", help="Of each run's experts."
+)
 @click.option("--context", type=SIZE, default=4096, show_default=True, help="Tokens of the longest sequence.")
 @click.option(
     "--kv-cache-tokens", type=SIZE, show_default="8 times the context", help="Of all that is sampled at once."
@@ -113,6 +117,10 @@ def plan(
     if (kv_cache_tokens := kv_cache_tokens or 8 * work["context"]) < work["context"] and work["role"] != "train":
         problem = f"{kv_cache_tokens} cannot hold one sequence of {work['context']}; raise it, or lower --context."
         raise click.BadParameter(problem, param_hint="--kv-cache-tokens")
+    if (work["expert_rank"] or 0) > work["lora_rank"]:
+        raise click.BadParameter(
+            f"it cannot exceed --lora-rank, which is {work['lora_rank']}.", param_hint="--expert-rank"
+        )
     require_extra("worker")
     from .capacity.estimate import Work
     from .capacity.plan import describe_plan, make_plan

@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine.config import default_rows
+from ..engine.config import EngineConfig, budgets_within, default_rows
 from ..engine.errors import EngineError
+from ..engine.layers.quantized import BYTES_PER_VALUE
+from ..engine.training.pass_size import default_pass_tokens
 from .footprint import Footprint
 
 RANKS = (1, 2, 4, 8, 16, 32, 64)
@@ -16,8 +18,8 @@ GPU_RUNTIME = 2 << 30
 """The CUDA context, workspaces and graphs, and the allocator's fragmentation."""
 STATE_COPIES = 4
 """Adapter-sized tensors per run: the weights, their gradient and Adam's two moments."""
-STEP_COPIES = 4
-"""An optimizer step builds the new state while the old one is still in memory."""
+PASS_COPIES = 1
+"""A pass keeps each run's gradient apart until it has succeeded. Between passes, a step's new weights take as much."""
 SAMPLER_COPIES = 2
 """A new weight version arrives while the previous one is still in use."""
 LOGIT_COPIES = 3
@@ -41,6 +43,8 @@ class Work:
     """The longest sequence to train on."""
     kv_cache_tokens: int = 0
     role: str = "both"
+    expert_rank: int | None = None
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,11 @@ class Estimate:
     weights: int
     adapters: int
     kv_cache: int
+    """With the recurrent layers' states."""
     logits: int
     activations: int
+    least_adapters: int
+    """Adapter memory if no two runs share a pass."""
     least_activations: int
     """Activation memory if every layer is recomputed in the backward pass."""
     loading: int
@@ -59,38 +66,67 @@ class Estimate:
 
     @property
     def total(self) -> int:
-        return max(self.loading, self._standing + self.activations)
+        return max(self.loading, self._standing + self.adapters + self.activations)
 
     @property
     def least(self) -> int:
-        return max(self.loading, self._standing + self.least_activations)
+        return max(self.loading, self._standing + self.least_adapters + self.least_activations)
 
     @property
     def _standing(self) -> int:
-        return self.runtime + self.weights + self.adapters + self.kv_cache + self.logits
+        return self.runtime + self.weights + self.kv_cache + self.logits
 
 
 def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
-    item, (pass_tokens, logit_rows) = hardware.item_bytes, default_rows(hardware.gpu)
-    trains, samples = work.runs > 0 and work.role != "sample", work.role != "train"
-    runtime, read = GPU_RUNTIME * (not hardware.started) if hardware.gpu else CPU_RUNTIME, model.parameters * item
-    packs = not hardware.gpu and item == 4
-    copies = (work.runs * STATE_COPIES + STEP_COPIES + work.runs * samples) if trains else work.runs * SAMPLER_COPIES
-    parts = (work.runs * (trains + samples) + trains) * (model.ranks > 1)
-    adapters = copies * model.adapter(work.lora_rank, whole=True) + parts * model.adapter(work.lora_rank, whole=False)
-    per_layer = model.kept_per_token // model.layers
+    item, trains = hardware.item_bytes, work.runs > 0 and work.role != "sample"
+    runtime = GPU_RUNTIME * (not hardware.started) if hardware.gpu else CPU_RUNTIME
+    quantized = model.quantizable if work.quantize else 0
+    read = (model.parameters - quantized) * item + int(quantized * BYTES_PER_VALUE.get(work.quantize or "", 0))
+    # A quantized weight is unpacked for each product. A CPU keeps the others in bfloat16, if that is exact.
+    weights = read + model.unpacked * item * bool(quantized)
+    weights -= 2 * max(0, model.packable - quantized) * (not hardware.gpu and item == 4)
+    pass_tokens = default_pass_tokens(hardware.gpu, model.sites, model.outline.config.get_text_config())
+    kept, passing = model.kept_per_token, model.passing_per_token
+    whole_weight = not hardware.gpu and (model.ranks > 1 or bool(quantized))
     return Estimate(
         ranks=model.ranks,
         runtime=runtime,
-        weights=read - 2 * model.packable * packs,
-        adapters=4 * adapters,
-        kv_cache=work.kv_cache_tokens * model.kv_per_token * item * samples,
-        logits=LOGIT_COPIES * logit_rows * model.vocabulary * 4 * (work.runs > 0),
-        # One extra layer's worth, for the gradients of the layer that the backward pass is in.
-        activations=max(work.context, pass_tokens) * (model.kept_per_token + per_layer) * item * trains,
-        least_activations=work.context * (model.layers * model.hidden + 2 * per_layer) * item * trains,
-        loading=runtime + read + (model.largest * item if model.ranks > 1 and not hardware.gpu else 0),
+        weights=weights,
+        adapters=_adapter_bytes(model, hardware, work, together=work.runs),
+        kv_cache=_cache_bytes(model, hardware, work, pass_tokens, hardware.memory_bytes - runtime - read),
+        logits=LOGIT_COPIES * default_rows(hardware.gpu)[1] * model.vocabulary * 4 * (work.runs > 0),
+        activations=max(work.context, pass_tokens) * (kept + passing) * item * trains,
+        least_adapters=_adapter_bytes(model, hardware, work, together=1),
+        least_activations=work.context * (model.layers * model.hidden + kept // model.layers + passing) * item * trains,
+        loading=runtime + read + model.largest * item * whole_weight,
     )
+
+
+def _adapter_bytes(model: Footprint, hardware: Hardware, work: Work, together: int) -> int:
+    """`together` runs share a pass."""
+    if not work.runs:
+        return 0
+    if work.role == "sample":
+        wholes = parts = work.runs * SAMPLER_COPIES
+    else:
+        versions = 1 if work.role == "train" else SAMPLER_COPIES
+        wholes = work.runs * (STATE_COPIES + versions - 1) + together * PASS_COPIES
+        wholes += model.ranks > 1  # The ranks' gradients are summed into one more.
+        wholes += STATE_COPIES * (not hardware.gpu)  # A snapshot that a step overtakes goes on from host memory.
+        parts = work.runs * versions + together * PASS_COPIES
+    whole, part = (model.adapter(work.lora_rank, whole, work.expert_rank) for whole in (True, False))
+    return 4 * (wholes * whole + parts * part * (model.ranks > 1))
+
+
+def _cache_bytes(model: Footprint, hardware: Hardware, work: Work, pass_tokens: int, spare: int) -> int:
+    """The number of recurrent states is no setting. The engine takes it from the memory that the weights leave."""
+    if work.role == "train" or not work.kv_cache_tokens:
+        return 0
+    shape = model.cache(hardware.item_bytes)
+    config = EngineConfig(pass_tokens=pass_tokens, kv_cache_tokens=work.kv_cache_tokens)
+    budgets = budgets_within(max(0, spare), hardware.gpu, config, shape)
+    keys = shape.kv_bytes(work.kv_cache_tokens, pass_tokens, budgets.max_sequences)
+    return keys + budgets.state_slots * shape.state_bytes
 
 
 def until_it_fits(outline: Any, hardware: Hardware, work: Work) -> Iterator[Estimate]:

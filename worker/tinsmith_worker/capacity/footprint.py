@@ -1,4 +1,4 @@
-"""Counts the parameters, KV cache entries and activations on the fullest rank, without loading any weights."""
+"""Counts the parameters, caches and activations on the fullest rank, without loading any weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,70 +7,102 @@ import torch
 
 from tinsmith.protocol.adapter_files import Site
 
+from ..engine.config import CacheShape
 from ..engine.lora.adapter import Layout, LoraSpec
+from ..engine.lora.expert_products import UNPACKED_VALUES
 from ..engine.lora.sites import find_sites, table_rows
+from ..engine.lora.stacks import chosen_experts, is_expert_stack, stack_layout
 from ..engine.model.cuts import choose_cuts, parameter_axes
+from ..engine.model.placement import quantized_parameters
+from .caches import cache_shape, scan_state
+
+PAIR_COPIES = 4
+"""Rows as wide as the model that a layer of experts has at once for each token and expert, in its backward pass."""
+SCAN_COPIES = 2
+"""A recurrent layer keeps its projections' results about this many times, since its convolution and norm keep more."""
 
 
 @dataclass(frozen=True)
 class Footprint:
     """Sizes are counts of elements, not bytes."""
 
+    outline: Any
     ranks: int
     parameters: int
     packable: int
     """How many of the parameters a CPU worker keeps in bfloat16. Zero unless the model was published in that dtype."""
+    quantizable: int
+    unpacked: int
+    """The most quantized parameters that one product unpacks."""
     largest: int
     """The largest unsharded weight. While it loads, a rank reads one whole weight at a time."""
     layers: int
     hidden: int
     vocabulary: int
-    kv_per_token: int
     kept_per_token: int
     """Activations that a training pass saves per token for the backward pass."""
+    passing_per_token: int
+    """Activations that exist only while the backward pass is in one layer."""
     whole_sites: list[Site]
     sites: list[Site]
+    seen_sites: list[Site]
+    """With the shapes of their activations on one rank. A gathered output has its full size."""
 
     @classmethod
     def of(cls, outline: Any, ranks: int) -> "Footprint":
         config, cuts = outline.config.get_text_config(), choose_cuts(outline, ranks)
-        axes, counts = parameter_axes(outline, cuts), {}
-        for name, parameter in outline.named_parameters():
+        axes, parameters, counts = parameter_axes(outline, cuts), dict(outline.named_parameters()), {}
+        for name, parameter in parameters.items():
             cut, axis = axes.get(name, (None, None))
             counts[name] = parameter.numel()
             if cut and axis is not None:
                 counts[name] = counts[name] // cut.size * cut.share(0, ranks)
         whole = find_sites(outline)
         own = [cut.with_size(site, cut.share(0, ranks)) if (cut := cuts.get(site.name)) else site for site in whole]
-        # Each layer's shape as one rank sees it. A gathered output has its full size.
         gathered = {name for name, cut in cuts.items() if cut.gathered}
         seen = [site if site.name in gathered else part for site, part in zip(whole, own, strict=True)]
-        body = [site for site in seen if site.part != "unembed"]
-        chosen = getattr(config, "num_experts_per_tok", None) or 1
-        outputs = sum(site.outputs * (chosen if site.stack else 1) for site in body)
         layers, hidden = config.num_hidden_layers, config.hidden_size
-        keys = sum(site.outputs for site in body if site.name.endswith((".k_proj", ".v_proj")))
-        dense = sum(count for name, count in counts.items() if outline.get_parameter(name).dim() == 2)
+        kept = sum(_kept(outline, site) for site in seen if site.part != "unembed")
+        pair_rows = chosen_experts(config) * any(site.stack for site in whole)
+        matrices = sum(count for name, count in counts.items() if parameters[name].dim() > 1)
+        quantizable = {name: counts[name] for name in quantized_parameters(outline) if name in counts}
+        unpacked = (min(n, UNPACKED_VALUES) if parameters[name].dim() == 3 else n for name, n in quantizable.items())
         return cls(
+            outline=outline,
             ranks=ranks,
             parameters=sum(counts.values()),
-            packable=dense if config.dtype == torch.bfloat16 else 0,
-            largest=max(parameter.numel() for parameter in outline.parameters()),
+            packable=matrices if config.dtype == torch.bfloat16 else 0,
+            quantizable=sum(quantizable.values()),
+            unpacked=max(unpacked, default=0),
+            largest=max(parameter.numel() for parameter in parameters.values()),
             layers=layers,
             hidden=hidden,
             vocabulary=table_rows(outline.get_output_embeddings()),
-            kv_per_token=keys or _stated_kv(config),
-            kept_per_token=outputs + sum(site.inputs for site in body if site.name.endswith(".o_proj")),
+            kept_per_token=kept,
+            passing_per_token=kept // layers + PAIR_COPIES * pair_rows * hidden,
             whole_sites=whole,
             sites=own,
+            seen_sites=seen,
         )
 
-    def adapter(self, lora_rank: int, whole: bool) -> int:
-        return Layout(LoraSpec(lora_rank), self.whole_sites if whole else self.sites).size
+    def adapter(self, lora_rank: int, whole: bool, expert_rank: int | None = None) -> int:
+        """By default a run leaves a tied unembedding alone."""
+        tied = self.outline.get_output_embeddings().weight is self.outline.get_input_embeddings().weight
+        spec = LoraSpec(lora_rank, train_unembed=not tied, expert_rank=expert_rank)
+        return Layout(spec, self.whole_sites if whole else self.sites).size
+
+    def cache(self, item_bytes: int) -> CacheShape:
+        return cache_shape(self.outline, {site.name: site for site in self.seen_sites}, item_bytes)
 
 
-def _stated_kv(config: Any) -> int:
-    """KV elements per token according to the config, for models without separate `k_proj` and `v_proj` layers."""
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * size)
+def _kept(outline: Any, site: Site) -> int:
+    """About one result for each product, since what lies between two products is mostly computed again."""
+    parent, _, own = site.name.rpartition(".")
+    if is_expert_stack(block := outline.get_submodule(parent)):
+        layout = stack_layout(block)
+        summed = own == "down_proj" and not (layout.biased or layout.normalized)
+        return site.outputs * (1 if summed else chosen_experts(outline.config.get_text_config()))
+    if scan_state(block):
+        return SCAN_COPIES * site.outputs
+    normalized = own in ("q_proj", "k_proj") and hasattr(block, "q_norm")
+    return site.outputs * (1 + normalized) + site.inputs * (own == "o_proj")

@@ -31,6 +31,7 @@ def make_plan(
     if fewest:
         spare = min(fewest.activations, room - fewest.least + fewest.least_activations)
         flags = [f"--ranks={fewest.ranks}", f"--dtype={dtype}", f"--resident-runs={work.runs}"]
+        flags += [f"--quantize={work.quantize}"] if work.quantize else []
         flags += [f"--role={work.role}"] if work.role != "both" else []
         flags += [f"--kv-cache-tokens={work.kv_cache_tokens}"] if work.role != "train" else []
         flags += [f"--activation-mib={-(-spare >> 20)}"] if spare else []
@@ -49,8 +50,9 @@ def make_plan(
 
 def describe_plan(plan: dict[str, Any]) -> str:
     work, room = plan["work"], plan["memory_bytes"]
+    precision = plan["dtype"] + (f" from weights in {work['quantize']}" if work["quantize"] else "")
     lines = [
-        f"{plan['model']} has {plan['parameters'] / 1e9:.2f} billion parameters, and runs in {plan['dtype']}.",
+        f"{plan['model']} has {plan['parameters'] / 1e9:.2f} billion parameters, and runs in {precision}.",
         f"Runs: {work['runs']}, of rank {work['lora_rank']}. Longest sequence: {work['context']} tokens. "
         f"KV cache: {work['kv_cache_tokens']} tokens. Role: {work['role']}.",
         f"Estimated GiB on the fullest rank, where {plan['device']} has {room / GIB:.1f}:",
@@ -61,7 +63,8 @@ def describe_plan(plan: dict[str, Any]) -> str:
         fits = "yes" if each["total"] <= room else "more slowly" if each["least"] <= room else "no"
         lines.append(f"{each['ranks']:5}" + "".join(f"{each[name] / GIB:12.2f}" for name in COLUMNS) + f"  {fits}")
     if not plan["ranks"]:
-        return "\n".join([*lines, "", "It does not fit. Try a larger device, or fewer runs or tokens."])
+        smaller = "" if work["quantize"] == "int4" else "--quantize int4, "
+        return "\n".join([*lines, "", f"It does not fit. Try {smaller}a larger device, or fewer runs or tokens."])
     hosts = ", each on a host like this one, under torchrun" if plan["device"] == "cpu" and plan["ranks"] > 1 else ""
     advice = f"Ranks needed: {plan['ranks']}{hosts}. Start a worker with {' '.join(plan['flags'])}"
     return "\n".join([*lines, "", advice])

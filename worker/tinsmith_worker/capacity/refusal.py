@@ -1,6 +1,7 @@
 """A worker's check, before it loads anything, that the model can fit."""
 
 import logging
+from dataclasses import replace
 
 from ..engine.config import EngineConfig, free_device_memory, total_memory
 from ..engine.errors import EngineError
@@ -16,6 +17,7 @@ def require_fit(name: str, config: EngineConfig, ranks: int) -> None:
     """Raise only if the model cannot run at all, since passes and adapters adjust to the memory that is left."""
     try:
         model = Footprint.of(outline := outline_model(name, config.revision), ranks)
+        model.cache(1)
     except EngineError:
         raise
     except Exception as error:  # An unusual config may still load, and the loader reports a bad one itself.
@@ -25,11 +27,13 @@ def require_fit(name: str, config: EngineConfig, ranks: int) -> None:
     room = free_device_memory(device) if gpu else total_memory(device) // config.local_ranks
     hardware = Hardware(gpu, config.pick_dtype().itemsize, room, started=True)
     # On a CPU the KV cache takes memory only as it fills, so it is not counted.
-    work = Work(kv_cache_tokens=(config.kv_cache_tokens or 0) * (gpu and config.samples))
+    work = Work(kv_cache_tokens=(config.kv_cache_tokens or 0) * (gpu and config.samples), quantize=config.quantize)
     if (needed := estimate(model, hardware, work).least) <= room:
         return
     fewest = next((each.ranks for each in until_it_fits(outline, hardware, work) if each.least <= room), None)
     advice = f"it would load on {fewest} ranks with that much each" if fewest else f"{RANKS[-1]} would not do"
+    if config.quantize != "int4" and estimate(model, hardware, replace(work, quantize="int4")).least <= room:
+        advice += ", and it would load here with --quantize int4"
     raise EngineError(
         f"it needs {needed / GIB:.1f} GiB on each of {ranks} rank{'s' * (ranks > 1)}, and {device} has "
         f"{room / GIB:.1f} GiB for one; {advice}. `tinsmith plan` also counts your runs"
