@@ -107,9 +107,12 @@ def rotate(shape, make, length=100):
     return fused_rotation(apply_rotary_pos_emb, shape.k_size)(q, k, *make.normal(2, 1, length, shape.k_size))
 
 
-def mix(make, rows, hidden=2048, intermediate=768):
+def mix(make, rows, hidden=2048, intermediate=768, rank=2):
     layer = expert_layer(make, hidden, intermediate)
-    adapter, chosen = make.adapter(LoraSpec(16), layer.sites, 1), torch.zeros(rows, 2, dtype=torch.int64)
+    adapter, chosen = (
+        make.adapter(LoraSpec(rank, expert_rank=rank), layer.sites, 1),
+        torch.zeros(rows, 2, dtype=torch.int64),
+    )
     with layer.router.use(GroupedLora(layer.sites, CPU)([Route(0, rows, adapter, adapter.zeros_like())])):
         for trains in (False, True):
             with torch.set_grad_enabled(trains):
@@ -137,6 +140,13 @@ def test_every_kernel_compiles_for_an_h100_and_fits_shared_memory():
     for kernel in compiled(one_each):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
+
+
+@pytest.mark.slow
+def test_the_experts_kernels_fit_shared_memory_at_a_high_rank():
+    with launches() as found:
+        mix(Inputs(CPU, torch.bfloat16), 300, 256, 256, rank=128)
+    assert max(kernel.metadata.shared for kernel in compiled(found)) <= SHARED_BYTES
 
 
 def test_a_new_batch_size_compiles_nothing():
@@ -184,6 +194,7 @@ if __name__ == "__main__":
         with launches() as found:
             mix(make, 4)
             mix(make, 300)
+            mix(make, 300, rank=128)
         report(f"{dtype}, experts", found)
         with launches() as found:
             for rows in (32, 64):

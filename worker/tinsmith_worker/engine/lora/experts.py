@@ -19,7 +19,7 @@ from .pairs import Pairs
 from .routes import Router
 from .stacks import Stack, expert_sites, is_expert_stack, stack_layout, stored_stack
 
-__all__ = ["LoraExperts", "expert_sites", "is_expert_stack", "route_sparsely"]
+__all__ = ["LoraExperts", "is_expert_stack", "route_sparsely"]
 
 
 @dataclass(frozen=True)

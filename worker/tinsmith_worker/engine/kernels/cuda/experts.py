@@ -32,7 +32,7 @@ class _Products(ExpertProducts):
     def product(
         self, y: Tensor, x: Tensor, matrices: Tensor, groups: Groups, scale: float = 1.0, add: bool = False
     ) -> None:
-        (count, inputs, outputs), (dtype, side) = matrices.shape, _rounding(x, y)
+        (count, inputs, outputs), dtype, side = matrices.shape, _rounding(x, y), _side(x, matrices)
         few = len(x) <= 16 * count
         rows, columns = (16, side) if few else (64, 2 * side)
         depth, columns = min(side, padded(inputs)), min(columns, padded(outputs))
@@ -44,7 +44,7 @@ class _Products(ExpertProducts):
         )  # fmt: skip
 
     def add_outer(self, matrices: Tensor, left: Tensor, right: Tensor, groups: Groups, scale: float) -> None:
-        (count, height, width), (dtype, side) = matrices.shape, _rounding(left, right)
+        (count, height, width), dtype, side = matrices.shape, _rounding(left, right), _side(left, right)
         down, across = min(64, padded(height)), min(64, padded(width))
         expert_outer[-(-height // down), -(-width // across), count](
             matrices, left.contiguous(), right.contiguous(), *groups, scale, height, width, dtype, side, down, across
@@ -57,10 +57,15 @@ class _Products(ExpertProducts):
         return super().update(site, updates, pairs)
 
 
-def _rounding(*tensors: Tensor) -> tuple[Any, int]:
-    """The model's dtype, since only adapters are float32 beside it, and a block's depth for that dtype."""
+def _rounding(*tensors: Tensor) -> Any:
+    """The model's dtype, since only adapters are float32 beside it."""
     dtype = min((tensor.dtype for tensor in tensors), key=lambda own: own.itemsize)
-    return getattr(tl, str(dtype).removeprefix("torch.")), 128 // dtype.itemsize
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def _side(*operands: Tensor) -> int:
+    """A block with a float32 operand is half as deep, so that it fits the same shared memory."""
+    return 128 // max(operand.itemsize for operand in operands)
 
 
 @dataclass(frozen=True)
