@@ -14,6 +14,7 @@ from tests.support.families import FAMILIES
 from tests.support.models import save_tiny_model, tiny_model
 from tests.support.oracle import relative_error
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
+from tinsmith_worker.engine.config import CacheShape, budgets_within
 from tinsmith_worker.engine.layers import quantized
 from tinsmith_worker.engine.layers.quantized import BYTES_PER_VALUE, Blocks, Quantized, unpacked
 from tinsmith_worker.engine.model.loading import load_model
@@ -147,3 +148,8 @@ def test_smollm2_360m_in_int4_holds_under_45_percent_of_its_bfloat16_bytes():
     engine, share = load_and_weigh("HuggingFaceTB/SmolLM2-360M-Instruct", replace(INT4, samples=False))
     assert engine.fallback_reason is None
     assert 0.25 < share < 0.45
+
+
+def test_a_gpu_that_the_weights_nearly_fill_computes_fewer_logits_at_a_time():
+    rows = [budgets_within(gib << 30, True, EngineConfig(), CacheShape(1024)).logit_rows for gib in (3, 20)]
+    assert rows == [256, 1024]

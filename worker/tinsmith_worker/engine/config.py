@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 LEAST_SPARE_BYTES = 1 << 30
+TIGHT_SPARE_BYTES = 8 << 30
 MOST_KV_TOKENS = 1 << 20
 
 
@@ -95,6 +96,8 @@ def choose_budgets(config: EngineConfig, weight_bytes: int, cache: CacheShape) -
 def budgets_within(spare: int, gpu: bool, config: EngineConfig, cache: CacheShape) -> Budgets:
     """`spare` is the memory that the weights leave."""
     room, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
+    if gpu and spare < TIGHT_SPARE_BYTES:  # A large vocabulary's logits would take a quarter of it or more.
+        logit_rows //= 4
     pass_tokens, sequences, states = config.pass_tokens or pass_tokens, config.max_sequences or (256 if gpu else 128), 0
     if cache.state_bytes:
         fitting = max(4, room // 2 // cache.state_bytes)
