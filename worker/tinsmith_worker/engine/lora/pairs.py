@@ -54,7 +54,7 @@ class Pairs:
         return _linear_map(values_TK.reshape(-1, 1), there, back)
 
     def _sum(self, rows_PD: Tensor) -> Tensor:
-        return rows_PD.index_select(0, self.places).unflatten(0, (self.token_count, self.top)).sum(1)
+        return rows_PD.index_select(0, self.places).view(self.token_count, self.top, rows_PD.shape[1]).sum(1)
 
     def _start_of(self, token: int) -> Tensor:
         if token not in self._starts:
