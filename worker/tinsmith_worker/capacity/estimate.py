@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine.config import EngineConfig, budgets_within, default_rows
+from ..engine.config import EngineConfig, budgets_within
 from ..engine.errors import EngineError
 from ..engine.layers.quantized import BYTES_PER_VALUE
 from ..engine.training.pass_size import default_pass_tokens
@@ -88,13 +88,18 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
     pass_tokens = default_pass_tokens(hardware.gpu, model.sites, model.outline.config.get_text_config())
     kept, passing = model.kept_per_token, model.passing_per_token
     whole_weight = not hardware.gpu and (model.ranks > 1 or bool(quantized))
+    # The rows of logits and the recurrent states are no settings. The engine takes them from what the weights leave.
+    cache, config = model.cache(item), EngineConfig(pass_tokens=pass_tokens, kv_cache_tokens=work.kv_cache_tokens)
+    budgets = budgets_within(max(0, hardware.memory_bytes - runtime - read), hardware.gpu, config, cache)
+    cached = cache.kv_bytes(work.kv_cache_tokens, pass_tokens, budgets.max_sequences)
+    cached += budgets.state_slots * cache.state_bytes
     return Estimate(
         ranks=model.ranks,
         runtime=runtime,
         weights=weights,
         adapters=_adapter_bytes(model, hardware, work, together=work.runs),
-        kv_cache=_cache_bytes(model, hardware, work, pass_tokens, hardware.memory_bytes - runtime - read),
-        logits=LOGIT_COPIES * default_rows(hardware.gpu)[1] * model.vocabulary * 4 * (work.runs > 0),
+        kv_cache=cached if work.kv_cache_tokens and work.role != "train" else 0,
+        logits=LOGIT_COPIES * budgets.logit_rows * model.vocabulary * 4 * (work.runs > 0),
         activations=max(work.context, pass_tokens) * (kept + passing) * item * trains,
         least_adapters=_adapter_bytes(model, hardware, work, together=1),
         least_activations=work.context * (model.layers * model.hidden + kept // model.layers + passing) * item * trains,
@@ -116,17 +121,6 @@ def _adapter_bytes(model: Footprint, hardware: Hardware, work: Work, together: i
         parts = work.runs * versions + together * PASS_COPIES
     whole, part = (model.adapter(work.lora_rank, whole, work.expert_rank) for whole in (True, False))
     return 4 * (wholes * whole + parts * part * (model.ranks > 1))
-
-
-def _cache_bytes(model: Footprint, hardware: Hardware, work: Work, pass_tokens: int, spare: int) -> int:
-    """The number of recurrent states is no setting. The engine takes it from the memory that the weights leave."""
-    if work.role == "train" or not work.kv_cache_tokens:
-        return 0
-    shape = model.cache(hardware.item_bytes)
-    config = EngineConfig(pass_tokens=pass_tokens, kv_cache_tokens=work.kv_cache_tokens)
-    budgets = budgets_within(max(0, spare), hardware.gpu, config, shape)
-    keys = shape.kv_bytes(work.kv_cache_tokens, pass_tokens, budgets.max_sequences)
-    return keys + budgets.state_slots * shape.state_bytes
 
 
 def until_it_fits(outline: Any, hardware: Hardware, work: Work) -> Iterator[Estimate]:
