@@ -45,6 +45,7 @@ def results(engine):
     samples = run(engine, sample_job(SEQUENCES[1], 2, lora_run, temperature=0)).completions
     return {
         "fallback": engine.fallback_reason,
+        "sites": list(engine.sites),
         "bytes": engine.model.weight_bytes,
         "logprobs": np.concatenate([*trained.logprobs, *(sample.logprobs for sample in samples)]),
         "tokens": [list(sample.tokens) for sample in samples],
@@ -59,6 +60,7 @@ def test_two_ranks(family, model, pair):
         return
     two, one = pair.results(model), results(Engine.load(model, EngineConfig(**SETTINGS)))
     assert ("plain" if two["fallback"] else "fast") == family.path, two["fallback"]
+    assert two["sites"] == one["sites"]
     assert two["tokens"] == one["tokens"]
     assert gap(two["logprobs"], one["logprobs"]) < 1e-4
     assert relative_error(two["gradient"], one["gradient"]) < 1e-4

@@ -468,6 +468,6 @@ FAMILIES = {
         "JambaForCausalLM",
         BODY | JAMBA,
         frozen=("mamba.dt_proj",),
-        path="plain",
+        path="plain", ranks=False,
     ),
 }
