@@ -33,6 +33,8 @@ WINDOW = 32
 RELEASE_SECONDS = 300
 TURN_SECONDS = 1
 """While other runs wait, a busy run stays on the device this long, so that swapping does not outweigh work."""
+WHOLE_SECONDS = 5
+"""How long a drain waits for an operation that is replacing the state. After that, the last snapshot has to do."""
 MIN_SNAPSHOT_SECONDS, MAX_SNAPSHOT_SECONDS = 2, 30
 SNAPSHOT_BYTES_PER_SECOND = 2 << 20
 """A small state is cheap to store, so by default it is stored more often and its replay is shorter."""
@@ -74,7 +76,10 @@ class RunDriver:
 
     async def hand_over(self) -> None:
         """Store the run's state and release it. Work in flight is dropped, and the next worker repeats it."""
-        held = self._held
+        if held := self._held:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(WHOLE_SECONDS):
+                    await held.whole.wait()
         self.task.cancel()
         await asyncio.wait([self.task])
         if held and self.lease:
@@ -152,7 +157,7 @@ class RunDriver:
 
     async def _take_turn(self, lease: RunLease, held: HeldState, backlog: deque[Operation], blame: CrashBlame) -> None:
         host, deadline = self._host, time.monotonic() + TURN_SECONDS
-        executor = Executor(held.state, lease, host.thread, held.writes, host.on_weights, self._report_progress)
+        executor = Executor(held, lease, host.thread, host.on_weights, self._report_progress)
         while backlog:
             step, suspect = _next_step(backlog), None
             if blame.active:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from tinsmith.errors import ConflictError, InternalServerError, QuotaExceededError, RequestFailedError, TinsmithError
 from tinsmith.protocol.ids import weight_version
@@ -21,8 +22,8 @@ from .. import translate
 from ..engine import AdamSettings, Adapter, Run, TrainJob, TrainResult, TrainState
 from ..engine_thread import EngineThread
 from . import step_curves
+from .held_state import HeldState
 from .run_state import RunState
-from .write_behind import WriteBehind
 
 logger = logging.getLogger(__name__)
 
@@ -41,16 +42,16 @@ class Executor:
 
     def __init__(
         self,
-        state: RunState,
+        held: HeldState,
         lease: RunLease,
         thread: EngineThread,
-        writes: WriteBehind,
         on_weights: Callable[[str, Adapter], None],
         on_progress: Callable[[int], None],
     ) -> None:
+        state, self._let_go = held.state, held.let_go
         self._run, self._failure = Run(state.train, lease.run.tenant_id), state.failure
         self._tally = state.tally
-        self._lease, self._thread, self._writes = lease, thread, writes
+        self._lease, self._thread, self._writes = lease, thread, held.writes
         self._on_weights, self._on_progress = on_weights, on_progress
 
     @property
@@ -79,6 +80,8 @@ class Executor:
     async def _passes(self, operations: Sequence[Operation]) -> int:
         jobs: Started = {}
         count = size = 0
+        if self._run.state.gradient is not None and any(each.kind == Kind.FORWARD_BACKWARD for each in operations):
+            await self._let_go()
         try:
             while count < len(operations) and size < STEP_BYTES:
                 size += await self._start_pass(operations[count], jobs)
@@ -149,7 +152,8 @@ class Executor:
             started = time.perf_counter()
             return *self._thread.engine.optim_step(state, settings), time.perf_counter() - started
 
-        self._run.state, norm, seconds = await self._thread.call(update, self._run.state)
+        await self._let_go()
+        self._run.state, norm, seconds = await self._thread.call(update, replace(self._run.state, disposable=True))
         return norm, seconds
 
     async def _freeze(self, operation: Operation) -> None:

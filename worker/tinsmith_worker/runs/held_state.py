@@ -30,6 +30,9 @@ class HeldState:
         self._unsaved = False
         self.unsaved_seconds = 0.0
         """Seconds of work since the last snapshot, which a replay would repeat."""
+        self.whole = asyncio.Event()
+        """Clear from `let_go` to `advance`, when there is no state to store."""
+        self.whole.set()
 
     @property
     def state(self) -> RunState:
@@ -43,10 +46,17 @@ class HeldState:
     def advance(self, position: int, state: RunState, seconds: float) -> None:
         self.position, self._state, self._unsaved = position, state, True
         self.unsaved_seconds += seconds
+        self.whole.set()
+
+    async def let_go(self) -> None:
+        """Give up the gradient and the moments to an operation that replaces them, so that none is held twice."""
+        self._state = RunState.of_weights(self.state.train.adapter)
+        self.whole.clear()
+        await self.writes.detach(self._thread)
 
     def snapshot(self) -> None:
         """Start to store the state, if no snapshot has it."""
-        if self._unsaved:
+        if self._unsaved and self.whole.is_set():
             self.writes.add_snapshot(self.position, self.state)
         self._unsaved, self.unsaved_seconds = False, 0.0
 

@@ -11,7 +11,9 @@ from tinsmith_store.process import log_lines
 from tinsmith_store.runs.lease import LeaseLostError, RunLease
 
 from ..engine import Adapter
+from ..engine_thread import EngineThread
 from .run_state import RunState
+from .snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,8 @@ class WriteBehind:
     def __init__(self, lease: RunLease, on_stored: Callable[[str], None]) -> None:
         self._lease, self.on_stored = lease, on_stored
         self.samplers: dict[str, Adapter] = {}
-        self._snapshot: tuple[int, RunState] | None = None
+        self._snapshot: Snapshot | None = None
+        self._writing: Snapshot | None = None
         self._task: asyncio.Task[None] | None = None
         self._outage: str | None = None
 
@@ -40,8 +43,17 @@ class WriteBehind:
 
     def add_snapshot(self, position: int, state: RunState) -> None:
         """Queue a snapshot, replacing any that is still waiting to be written."""
-        self._snapshot = position, state
+        self._snapshot = Snapshot(position, state)
         self._start()
+
+    async def detach(self, thread: EngineThread) -> None:
+        """Once this returns, no snapshot holds the run's tensors."""
+        try:
+            for snapshot in (self._writing, self._snapshot):
+                if snapshot and snapshot.shared:
+                    await thread.call(snapshot.detach)
+        except (MemoryError, RuntimeError):  # The host has no room for a copy.
+            await self.flush()
 
     async def flush(self) -> None:
         while self._task is not None and not self._task.done():
@@ -81,7 +93,10 @@ class WriteBehind:
             del self.samplers[version]
             self.on_stored(version)
         elif snapshot := self._snapshot:
-            position, state = snapshot
-            await run(_WRITERS, lease.store_snapshot, position, state.stream())
+            self._writing = snapshot
+            try:
+                await run(_WRITERS, lambda: lease.store_snapshot(snapshot.position, snapshot.stream()))
+            finally:
+                self._writing = None
             if self._snapshot is snapshot:
                 self._snapshot = None
