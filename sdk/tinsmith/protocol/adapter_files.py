@@ -47,11 +47,6 @@ class Site:
         """The shapes of the adapter's matrices A and B."""
         return (*self.stack, rank, self.inputs), (*self.stack, self.outputs, rank)
 
-    def peft_shapes(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The shapes of A and B in PEFT's files, which fold the experts into the rank."""
-        folded = rank * (self.experts or 1)
-        return (folded, self.inputs), (self.outputs, folded)
-
 
 class Header(NamedTuple):
     entries: dict[str, Any]

@@ -124,7 +124,8 @@ async def set_ttl(context: Context, path: Path, body: Ttl) -> None:
 @router.get(f"{_CHECKPOINT}/external_weights_urls")
 async def external_weights_urls(context: Context, path: Path) -> Json:
     response = await context.call("CreateDownloadLinks", checkpoints_pb2.CreateDownloadLinksRequest(path=path))
-    urls = {name: downloads.absolute(context.request, link) for name, link in response.links.items()}
+    # The cookbook's build_hf_model and build_lora_adapter read only Tinker's layout.
+    urls = {name: downloads.absolute(context.request, f"{link}&layout=tinker") for name, link in response.links.items()}
     return {"urls": urls, "expires": _time(response.expire_time)}
 
 

@@ -117,9 +117,6 @@ class Adapter:
         """The scalar head's weights. Empty if the adapter has no head."""
         return self.flat[self.layout.lora_size :]
 
-    def with_layout(self, layout: Layout) -> "Adapter":
-        return self.with_head(layout.spec.scalar_head)
-
     def with_head(self, scalar_head: bool) -> "Adapter":
         """A copy that adds or drops the scalar head. A new head is zero."""
         layout = Layout(replace(self.layout.spec, scalar_head=scalar_head), self.layout.model_sites, self.layout.ranks)

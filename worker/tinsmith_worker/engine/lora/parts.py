@@ -32,10 +32,9 @@ def find_parts(decoder: nn.Module) -> dict[nn.Module, LayerKind]:
     return parts
 
 
-def linear_shape(linear: Any) -> tuple[int, int]:
-    """Its inputs and outputs."""
-    rows, columns = linear.weight.shape
-    return (rows, columns) if isinstance(linear, Conv1D) else (columns, rows)
+def _widths(linear: Any) -> tuple[int, int]:
+    """Its inputs and outputs. Its weight may be only one rank's shard."""
+    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
 
 
 def _linears(module: nn.Module) -> list[nn.Module]:
@@ -63,17 +62,17 @@ def _sees_neighbours(kind: type[nn.Module]) -> bool:
 
 def _routers(siblings: list[nn.Module]) -> list[nn.Module]:
     """If there are experts among these modules, those that choose and weigh them, a shared expert's gate included."""
-    if not (count := max(map(_expert_count, siblings), default=0)):
+    if not (count := max(map(expert_count, siblings), default=0)):
         return []
-    others = [module for module in siblings if not _expert_count(module) and not _is_mlp(module)]
+    others = [module for module in siblings if not expert_count(module) and not _is_mlp(module)]
     bare = [module for module in others if isinstance(module, LINEARS)]
     routers = [module for module in others if module not in bare and any(p.dim() == 2 for p in module.parameters())]
     # A projection may by chance have one output for each expert, so widths decide only if nothing else routes.
     widths = (1,) if routers else (1, count)
-    return routers + [linear for linear in bare if linear_shape(linear)[1] in widths]
+    return routers + [linear for linear in bare if _widths(linear)[1] in widths]
 
 
-def _expert_count(module: Any) -> int:
+def expert_count(module: Any) -> int:
     """Zero if the module is no stack of experts. It may be one that cannot take adapters."""
     if is_expert_stack(module):
         return expert_sites("", module)[0].experts
@@ -84,5 +83,5 @@ def _expert_count(module: Any) -> int:
 
 def _is_mlp(module: nn.Module) -> bool:
     """Whether it has several linear layers, and returns to the width that it reads."""
-    shapes = list(map(linear_shape, _linears(module)))
+    shapes = list(map(_widths, _linears(module)))
     return any(outputs == shapes[0][0] for _, outputs in shapes[1:])

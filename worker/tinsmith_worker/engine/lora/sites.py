@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tinsmith.protocol.adapter_files import LayerKind, Site
 
-from .parts import find_parts, linear_shape
+from .parts import expert_count, find_parts
 from .stacks import expert_sites, is_expert_stack
 
 logger = logging.getLogger(__name__)
@@ -40,12 +40,15 @@ def find_sites(model: Any) -> list[Site]:
         by_name = _part_by_name(name, module, parts.get(module))
         if is_expert_stack(module):
             sites += [replace(site, part_by_name=by_name) for site in expert_sites(name, module)]
+        elif expert_count(module):
+            _report_skipped(type(module))
         # A router is a site only where a stored state may have an adapter on it.
         elif (part := parts.get(module)) is None or (part == "router" and not by_name):
             continue
         elif type(module).forward in PLAIN_FORWARDS:
             in_new_runs = part != "router" and _suits_peft(model, name)
-            sites.append(Site(name, part, *linear_shape(module), in_new_runs=in_new_runs, part_by_name=by_name))
+            inputs, outputs = module.weight.shape if isinstance(module, Conv1D) else module.weight.shape[::-1]
+            sites.append(Site(name, part, inputs, outputs, in_new_runs=in_new_runs, part_by_name=by_name))
         else:
             _report_skipped(type(module))
     return sites
@@ -60,7 +63,7 @@ def _suits_peft(model: Any, name: str) -> bool:
 
 @cache
 def _report_skipped(kind: type[nn.Module]) -> None:
-    logger.warning("no run can train the model's layers of type %s, which are not plain linear layers", kind.__name__)
+    logger.warning("the model's layers of type %s cannot take adapters, so no run will train them", kind.__name__)
 
 
 def _part_by_name(name: str, module: nn.Module, part: LayerKind | None) -> LayerKind | None:
