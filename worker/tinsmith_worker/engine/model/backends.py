@@ -50,6 +50,7 @@ class PackedBackend:
         # Scaling and softcapping that model code applies after the head. The check at load catches anything else.
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
+        self._scale *= getattr(model.config, "lm_head_multiplier", 1)
         self.latents = LatentLayers(self._decoder)
         # The CUDA kernels replace these.
         self.tree_attention = model.operators.tree_attention

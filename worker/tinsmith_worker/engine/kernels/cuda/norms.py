@@ -1,6 +1,7 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """RMSNorm in one launch forward and one backward. transformers takes eight, and keeps float32 copies."""
 
+import inspect
 from dataclasses import dataclass
 
 import torch
@@ -51,7 +52,8 @@ class FusedNorm(KernelNorm):
 
 
 def is_norm(module: nn.Module) -> bool:
-    return "rmsnorm" in type(module).__name__.lower()
+    """A gated norm takes a second argument, and is left alone."""
+    return "rmsnorm" in type(module).__name__.lower() and len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def fused_norm(module: nn.Module) -> FusedNorm | None:
