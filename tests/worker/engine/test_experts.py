@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.oracle import relative_error
+from tinsmith.protocol.adapter_files import Site
 from tinsmith_worker.engine import Adapter, Engine, EngineConfig, LoraSpec
 from tinsmith_worker.engine.kernels.cpu.install import choose_operators
 from tinsmith_worker.engine.lora import expert_products
@@ -21,6 +22,7 @@ from tinsmith_worker.engine.lora.expert_products import ExpertProducts
 from tinsmith_worker.engine.lora.experts import LoraExperts, route_sparsely
 from tinsmith_worker.engine.lora.routes import Route, Router
 from tinsmith_worker.engine.lora.stacks import expert_sites, is_expert_stack, stack_layout
+from tinsmith_worker.engine.training.pass_size import default_pass_tokens
 
 HIDDEN, WIDTH, EXPERTS = 40, 22, 6
 SIZES = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "moe_intermediate_size": WIDTH, "num_experts_per_tok": 2}
@@ -169,3 +171,11 @@ def test_no_row_is_added_by_a_scatter(products):
     names = {event.name for event in profiled.events()}
     assert "aten::index_select" in names
     assert not [name for name in names if re.search("index_add|scatter_add|index_put|scatter_reduce", name)]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "stack", "expected"), [(False, (), 512), (False, (64,), 2048), (False, (512,), 4096), (True, (512,), 8192)]
+)
+def test_a_sparse_model_gets_a_larger_pass_on_a_cpu(gpu, stack, expected):
+    sites = [Site("site", "mlp", HIDDEN, WIDTH, stack)]
+    assert default_pass_tokens(gpu, sites, hf.Qwen3MoeConfig(num_experts_per_tok=8)) == expected

@@ -17,9 +17,7 @@ from .expert_products import ExpertProducts
 from .linear import lora_linear
 from .pairs import Pairs
 from .routes import Router
-from .stacks import Stack, expert_sites, is_expert_stack, stack_layout, stored_stack
-
-__all__ = ["LoraExperts", "is_expert_stack", "route_sparsely"]
+from .stacks import Stack, expert_sites, stack_layout, stored_stack
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ from transformers.pytorch_utils import Conv1D
 from ..layers.frozen import FrozenEmbedding, FrozenWeight
 from ..layers.quantized import Quantized
 from ..layers.recompute import recompute_cheaply
-from ..lora.experts import LoraExperts, is_expert_stack
+from ..lora.experts import LoraExperts
 from ..lora.linear import LoraLinear
 from ..lora.routes import Router
 from ..lora.sites import decoder_modules, find_sites, table_rows
+from ..lora.stacks import is_expert_stack
 from .operators import Operators
 from .shards import Shards
 
