@@ -22,7 +22,7 @@ SUBTRACT_GRADIENT = tinsmith.AdamParams(learning_rate=1e12, eps=1e12)
 
 # The parts of the families in the table, by name, which is not how the engine finds them.
 ROUTER = r"\.(gate|router|router\.proj|shared_expert_gate)\.weight$"
-MLP = r"\.(mlp|shared_mlp|feed_forward|experts|shared_experts)\.|\.mixer\.(up|down)_proj\."
+MLP = r"\.(mlp|shared_mlp|feed_forward|experts|shared_experts)\.|\.mixer\.(up|down|fc._latent)_proj\."
 MIXER = r"\.(self_attn|linear_attn|mamba|conv|mixer)\."
 TOWER = r"vision|visual|projector"
 

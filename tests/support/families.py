@@ -69,6 +69,8 @@ class Family:
             name = name.replace("language_model.model.blocks.", "language_model.model.layers.")
             packed = self._is_packed(name, weight)
             tensors |= PACKERS[self.storage](name, weight)[0] if packed else {name: weight.bfloat16()}
+        if self.architecture.startswith(("Qwen3_5", "Qwen3Next")):  # A head for speculative decoding, never loaded.
+            tensors["mtp.fc.weight"] = torch.ones(64, 128, dtype=torch.bfloat16)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         config = json.loads((folder / "config.json").read_text().replace('"dtype": "float32"', '"dtype": "bfloat16"'))
         if self.storage in PACKERS:
@@ -135,7 +137,7 @@ def _mxfp4(name, weight):
 
 PACKERS = {"FP8 in blocks": _fp8_blocks, "FP8 by tensor": _fp8_tensor, "MXFP4": _mxfp4}
 PACKED = {
-    "FP8 in blocks": r"_proj(_with_mqa)?(\.weight)?$",
+    "FP8 in blocks": r"layers\..*(_proj(_with_mqa|_qkv|_z)?|\.w[123])(\.weight)?$",
     "FP8 by tensor": r"language_model.*_proj\.weight$",
     "MXFP4": r"experts\.\w+_proj$",
 }
@@ -235,6 +237,7 @@ QWEN_3_MOE = QWEN_3 | QWEN_EXPERTS | {"norm_topk_prob": True}
 QWEN_VL = rope(mrope_section=[6, 5, 5], mrope_interleaved=True)
 QWEN_3_5 = WIDE_HEADS | DELTA_NET | rope(mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25)
 SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 32}
+QWEN_3_5_MOE = wrapped(QWEN_3_5 | SHARED_EXPERT | UNTIED, QWEN_TOWER)
 GEMMA = WIDE_HEADS | SLIDING | TIED
 SHARED_KV = {
     "num_hidden_layers": 4,
@@ -260,6 +263,9 @@ LATENT = {
     "v_head_dim": 24,
 }
 DEEPSEEK = BODY | LATENT | GROUPED_EXPERTS | yarn(mscale=1.0, mscale_all_dim=1.0) | {"first_k_dense_replace": 1}
+LONG_ROPE = {"original_max_position_embeddings": CONTEXT // 2} | rope(
+    "longrope", partial_rotary_factor=0.75, short_factor=[1.0] * 6, long_factor=[2.0] * 6
+)
 KIMI_TOWER = TOWER | {"patch_size": 4, "pos_emb_height": 2, "pos_emb_width": 2}
 GRANITE_4 = {
     "num_hidden_layers": 3,
@@ -322,8 +328,11 @@ FAMILIES = {
         "Qwen3.5 MoE",
         "Qwen/Qwen3.5-35B-A3B",
         "Qwen3_5MoeForConditionalGeneration",
-        wrapped(QWEN_3_5 | SHARED_EXPERT | UNTIED, QWEN_TOWER),
+        QWEN_3_5_MOE,
         stacked=True,
+    ),
+    "qwen3_5_moe_fp8": Family(
+        "Qwen3.5 MoE", "Qwen/Qwen3.5-35B-A3B-FP8", "Qwen3_5MoeForConditionalGeneration", QWEN_3_5_MOE, "FP8 in blocks"
     ),
     "qwen3_vl": Family(
         "Qwen3-VL",
@@ -404,6 +413,7 @@ FAMILIES = {
         "GLM-4.7-Flash", "zai-org/GLM-4.7-Flash", "Glm4MoeLiteForCausalLM", BODY | LATENT | GROUPED_EXPERTS
     ),
     "phi4": Family("Phi-4", "microsoft/phi-4", "Phi3ForCausalLM", BODY | rope()),
+    "phi4_mini": Family("Phi-4-mini", "microsoft/Phi-4-mini-instruct", "Phi3ForCausalLM", BODY | TIED | LONG_ROPE),
     "olmo3": Family("OLMo 3", "allenai/Olmo-3-1025-7B", "Olmo3ForCausalLM", BODY | SLIDING),
     "olmo_hybrid": Family(
         "OLMo Hybrid",
@@ -414,8 +424,14 @@ FAMILIES = {
     "smollm3": Family(
         "SmolLM3", "HuggingFaceTB/SmolLM3-3B", "SmolLM3ForCausalLM", BODY | TIED | {"no_rope_layer_interval": 2}
     ),
-    "granite4": Family(
+    "granite4_dense": Family(
         "Granite 4",
+        "ibm-granite/granite-4.0-h-micro",
+        "GraniteMoeHybridForCausalLM",
+        BODY | TIED | MAMBA_2 | GRANITE_4 | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
+    "granite4": Family(
+        "Granite 4 MoE",
         "ibm-granite/granite-4.0-h-tiny",
         "GraniteMoeHybridForCausalLM",
         BODY | TIED | MAMBA_2 | LOCAL_EXPERTS | GRANITE_4,
@@ -428,10 +444,17 @@ FAMILIES = {
         frozen=("mixer.out_proj",),
     ),
     "nemotron_h_moe": Family(
-        "Nemotron 3",
+        "Nemotron 3 Nano",
         "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
         "NemotronHForCausalLM",
         NEMOTRON | NEMOTRON_EXPERTS,
+        frozen=("mixer.out_proj",),
+    ),
+    "nemotron_h_latent_moe": Family(
+        "Nemotron 3 Super",
+        "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16",
+        "NemotronHForCausalLM",
+        NEMOTRON | NEMOTRON_EXPERTS | {"moe_latent_size": 32},
         frozen=("mixer.out_proj",),
     ),
     "falcon_h1": Family(
@@ -455,6 +478,7 @@ FAMILIES = {
         "MiniMaxAI/MiniMax-M2",
         "MiniMaxM2ForCausalLM",
         WIDE_HEADS | LOCAL_EXPERTS | rope(partial_rotary_factor=0.5),
+        "FP8 in blocks",
     ),
     "cohere2": Family(
         "Command R7B and A",
@@ -468,6 +492,7 @@ FAMILIES = {
         "JambaForCausalLM",
         BODY | JAMBA,
         frozen=("mamba.dt_proj",),
-        path="plain", ranks=False,
+        path="plain",
+        ranks=False,
     ),
 }
