@@ -26,7 +26,7 @@ from .lora.routes import Route
 from .lora.sites import table_rows
 from .model.adapted import AdaptedModel
 from .model.backends import Backend, PackedBackend
-from .model.plain import PlainBackend
+from .model.plain import choose_plain_backend
 from .model.shards import Shards
 from .recurrent.hook import Mixers
 
@@ -80,8 +80,7 @@ def _checked_backend(model: AdaptedModel, probe: "_Probe", recurrent: bool) -> t
         return packed, None, probe.check_decoding(packed)
     except Exception as error:  # Model code that does not expect our hook can fail in any way.
         reason = f"{type(error).__name__}: {error}"
-    model.use_attention("eager")
-    plain = _checked_plain_backend(model, probe)
+    plain = choose_plain_backend(model, probe.check_decoding)
     logger.warning(
         "%s runs on the plain path, one sequence at a time, because the fast path failed its check (%s)",
         type(stock).__name__,
@@ -93,18 +92,6 @@ def _checked_backend(model: AdaptedModel, probe: "_Probe", recurrent: bool) -> t
         reason,
         CacheShape(2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize),
     )
-
-
-def _checked_plain_backend(model: AdaptedModel, probe: "_Probe") -> PlainBackend:
-    for use_cache in (True, False):
-        backend = PlainBackend(model, use_cache)
-        try:
-            probe.check_decoding(backend)
-        except Exception as error:
-            failure = error
-        else:
-            return backend
-    raise EngineError(f"{type(model.stock).__name__} does not work with our LoRA layers: {failure}") from failure
 
 
 class _Probe:

@@ -66,8 +66,6 @@ class LeadBackend:
         return cast(Tensor, self._order("extend", arrays, cache=self._name(cache), sizes=cache.sizes, spans=named))
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
-        if not self.shares:  # The plain backend's features hold the logits already.
-            return self._own.logits(features_RD, routes)
         named = self._routes(routes)
         self._require_room(GATHER_COPIES * len(features_RD) * self._model.vocab_size * torch.float32.itemsize)
         return self._differentiable("logits", (), features_RD, lambda: None, routes=named)
