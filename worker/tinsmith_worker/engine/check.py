@@ -87,11 +87,8 @@ def _checked_backend(model: AdaptedModel, probe: "_Probe", recurrent: bool) -> t
         reason,
     )
     # The stock cache is opaque, so count it as full keys and values in every layer.
-    return (
-        plain,
-        reason,
-        CacheShape(2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize),
-    )
+    token_bytes = 2 * model.config.num_hidden_layers * model.config.hidden_size * model.dtype.itemsize
+    return plain, reason, CacheShape(token_bytes)
 
 
 class _Probe:

@@ -25,6 +25,7 @@ from .sharded.lead import LeadBackend
 from .sharded.orders import Group
 from .sharded.rank import Rank
 from .training.jobs import TrainJob
+from .training.pass_size import default_pass_tokens
 from .training.trainer import Trainer
 
 
@@ -53,6 +54,10 @@ class Engine:
         self.kernels = checked.kernels
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
+        gpu = self.model.device.type == "cuda"
+        config = replace(
+            config, pass_tokens=config.pass_tokens or default_pass_tokens(gpu, self.sites, self.model.config)
+        )
         self.budgets = choose_budgets(config, self.model.weight_bytes, checked.cache_shape)
         self.context_length = self.model.context_length
         if config.samples:  # Any one sequence must fit the cache, or preemption could not make room for it.

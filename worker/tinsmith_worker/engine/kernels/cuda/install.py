@@ -222,7 +222,7 @@ class JointLinearKernel(Kernel):
 
         self._groups = sibling_groups(self.model.stock, self.attention_shapes)
         if not self._groups:
-            raise Unsuited("the model's weights are stored transposed")
+            raise Unsuited("the model's weights are stored transposed or quantized")
         if not isinstance(lora := self.model.router.prepare, GroupedLora):
             raise EngineError("it needs grouped_lora")
         self._joint, self._lora, self._row_counts = JointLinear, lora, (24, MAX_ROWS)
