@@ -15,7 +15,7 @@ RUN --mount=type=bind,source=constraints.txt,target=/constraints.txt \
     pip install --no-cache-dir --constraint /constraints.txt torch
 
 RUN --mount=type=bind,target=/src \
-    pip install --no-cache-dir --constraint /src/constraints.txt "/src[worker]"
+    pip install --no-cache-dir --constraint /src/constraints.txt "/src[worker,cuda]"
 
 # Some Kubernetes device plugins mount the driver in /usr/local/nvidia and leave the loader's cache as it is.
 ENV HF_HOME=/cache/huggingface \
