@@ -48,14 +48,13 @@ def hybrid(folder: Path, shape: Shape, tokenizer: Tokenizer) -> str:
 def mixture(folder: Path, shape: Shape, tokenizer: Tokenizer) -> str:
     """A narrower and shallower Qwen3-30B-A3B, which sends each token to 8 of 64 experts."""
     config = hf.Qwen3MoeConfig(
-        **_decoder(shape, tokenizer),
+        **_decoder(shape, tokenizer) | {"head_dim": 128},
         moe_intermediate_size=shape.width * 3 // 8,
         num_experts=64,
         num_experts_per_tok=8,
         norm_topk_prob=True,
         num_attention_heads=max(1, shape.width // 64),
         num_key_value_heads=max(1, shape.width // 512),
-        head_dim=128,
     )
     return _publish(folder, hf.AutoModelForCausalLM, config, tokenizer)
 

@@ -33,12 +33,14 @@ def lora_model(name: str, lora: Lora) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     parameters = tuple(dict(model.named_parameters()))
     stacks = [site for site in lora.ranks if any(each.endswith(site) for each in parameters)]
+    ranks = {site: rank for site, rank in lora.ranks.items() if rank != RANK}
     config = LoraConfig(
         r=RANK,
         lora_alpha=ALPHA,
         target_modules=[site for site in lora.ranks if site not in stacks],
         target_parameters=stacks or None,
-        rank_pattern={site: rank for site, rank in lora.ranks.items() if rank != RANK},
+        rank_pattern=ranks,
+        alpha_pattern={site: ALPHA * rank / RANK for site, rank in ranks.items()},
         task_type="CAUSAL_LM",
     )
     adapted = get_peft_model(model, config)
