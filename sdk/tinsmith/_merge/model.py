@@ -63,7 +63,9 @@ def merge_adapter(
 
 def _outline(config: dict[str, Any], settings: Any) -> Any:
     """The class that the adapter is for, without weights."""
-    name, wanted = config["base_model_name_or_path"], config["auto_mapping"]["base_model_class"]
+    name, wanted = config["base_model_name_or_path"], config.get("auto_mapping", {}).get("base_model_class")
+    if wanted is None:
+        raise TinsmithError("the service does not say which class the adapter is for; upgrade it to the SDK's release")
     if config["task_type"] == "SEQ_CLS":
         if type(settings) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise BadRequestError(
