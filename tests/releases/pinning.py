@@ -10,7 +10,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import tinsmith
-from tests.releases import files, filling, going_on, recipes, stores
+from tests.releases import files, filling, going_on, layers, recipes, stores
 from tests.support.clusters import fresh_environment
 from tests.support.models import save_tiny_model
 from tinsmith_service.local.backing import Backing
@@ -72,6 +72,7 @@ def main(out):
     save_tiny_model("llama", out / stores.MODEL, **sizes)
     with tempfile.TemporaryDirectory() as work, chdir(work):
         shutil.copytree(out / stores.MODEL, stores.MODEL)
+        _write(out / "layers", layers.write(out / "layers"))
         pin_embedded(out)
         with tempfile.TemporaryDirectory() as servers, Backing(Path(servers)) as backing:
             pin_cluster(out, backing)

@@ -9,6 +9,7 @@ from sqlalchemy import event, insert
 
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.core import Core, Wakeups
+from tinsmith_service.core.catalog.anatomy import VERSION
 from tinsmith_service.embedded.service import LocalCalls
 from tinsmith_service.embedded.store import opened_store
 from tinsmith_store.process.settings import Retention
@@ -20,6 +21,8 @@ from tinsmith_store.workers import roster
 RUNS, STEPS_TO_COUNT = 3000, 10
 KEY = "tml-" + "k" * 40
 PAGE = {"limit": 10}
+SITES = [{"name": "layer", "part": "attn", "inputs": 1, "outputs": 1, "experts": 0}]
+ANATOMY = {"version": VERSION, "model_type": "m", "sites": SITES, "tables": {}, "tied": False}
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +75,7 @@ def growth(tmp_path_factory):
         core.keys.set_first_admin_key(KEY)
         caller = asyncio.run(core.access.authenticate(KEY))
         with db.write() as session:
-            session.add(Model(name="m", vocab_size=9, context_length=9))
+            session.add(Model(name="m", vocab_size=9, context_length=9, anatomy=ANATOMY))
         roster.join(db, "w", roster.Offer("m"), WorkerState.READY, 3600)
         add_runs(range(20))
         few = asyncio.run(measure("few"))

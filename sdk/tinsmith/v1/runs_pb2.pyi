@@ -105,9 +105,9 @@ class LoraConfig(_message.Message):
     seed: _builtins.int
     """Fixes A. Default: random."""
     train_attn: _builtins.bool
-    """Attention and other token mixers. Default true, if the model has any."""
+    """Attention and other token mixers. Default true."""
     train_mlp: _builtins.bool
-    """MLPs and experts, but never routers. Default true, if the model has any."""
+    """MLPs and experts, but never routers. Default true, unless the model has none."""
     train_unembed: _builtins.bool
     """Default true, unless the model ties it to the embedding and the run trains another part."""
     scalar_head: _builtins.bool

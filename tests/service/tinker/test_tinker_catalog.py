@@ -72,7 +72,7 @@ def test_models_runs_checkpoints_and_sessions_are_described(owner, model):
     assert (state.expires_at - state.time).total_seconds() == pytest.approx(3600) and weights.expires_at is None
     assert rest.list_user_checkpoints(limit=1).result().checkpoints == [weights]
     info = rest.get_weights_info_by_tinker_path(owner.state).result()
-    assert (info.base_model, info.lora_rank, info.train_mlp, info.train_unembed) == (model, 2, False, True)
+    assert (info.base_model, info.lora_rank, info.train_mlp, info.train_unembed) == (model, 2, False, False)
 
     assert owner.client.create_sampling_client(owner.weights).result().get_base_model() == model
     owner.trainer.save_weights_and_get_sampling_client().result()

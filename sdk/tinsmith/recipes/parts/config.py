@@ -38,6 +38,7 @@ class LoopConfig(ChatSettings):
     seed: int = option(0, "Fixes the adapter, the order of the rows and the samples.", high=2**32)
     batch_size: int = option(8, "Rows in a step.", low=1)
     rank: int = option(16, "Of a new adapter.", low=1, high=256)
+    expert_rank: int | None = option(None, "Of each expert in a new adapter. Default: an eighth of the rank.", high=256)
     learning_rate: float = option(1e-4, "At its peak.")
     schedule: Literal["constant", "linear", "cosine"] = option("linear", "How it falls after the warm-up.")
     warmup_steps: int = option(0, "Over which it rises.")

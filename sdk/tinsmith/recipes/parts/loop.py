@@ -72,9 +72,9 @@ class Loop(ExitStack):
         elif is_checkpoint(start):
             trainer = service.create_training_client_from_state(start, scalar_head=scalar_head, **common)
         else:
-            # Without the unembedding, an adapter merges into tied embeddings with any tool.
+            common |= {"expert_rank": config.expert_rank, "scalar_head": scalar_head}
             trainer = service.create_lora_training_client(
-                start, config.rank, config.seed, train_unembed=False, scalar_head=scalar_head, **common
+                start, config.rank, config.seed, train_unembed=False, **common
             )
         self.callback(lambda: self._release(trainer, delete=self._had_ended))
         self._trainers[name] = trainer

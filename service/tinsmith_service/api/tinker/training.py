@@ -40,6 +40,10 @@ class Lora(Body):
     train_mlp: bool | None = None
     train_unembed: bool | None = None
 
+    def config(self) -> runs_pb2.LoraConfig:
+        """Tinker's SDK sends true for each part that its caller did not mention, so true means our default."""
+        return runs_pb2.LoraConfig(**{name: value for name, value in self if value is not True})
+
 
 class NewRun(Tagged):
     session_id: str
@@ -159,7 +163,7 @@ async def save_weights_external(context: Context, body: SaveExternal) -> Json:
 
 @router.post("/create_model")
 async def create_model(context: Context, body: CreateModel) -> Json:
-    return await _create(context, body, pb.CreateRunRequest(lora=runs_pb2.LoraConfig(**body.lora_config.model_dump())))
+    return await _create(context, body, pb.CreateRunRequest(lora=body.lora_config.config()))
 
 
 @router.post("/load_weights")

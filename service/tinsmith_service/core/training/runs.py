@@ -18,8 +18,9 @@ from tinsmith_store.messaging import messages
 from tinsmith_store.process.settings import IdleSettings
 from tinsmith_store.runs import journal
 from tinsmith_store.storage import garbage, quota
-from tinsmith_store.tables import Checkpoint, Run, Tenant
+from tinsmith_store.tables import Checkpoint, Model, Run, Tenant
 
+from ..catalog.anatomy import Anatomy
 from ..catalog.chat_formats import format_of, remember
 from ..catalog.checkpoints import describe_checkpoint, find_usable
 from ..catalog.models import Models
@@ -33,6 +34,7 @@ from ..text import Texts
 from ..validation.checks import check_metadata, check_request_id, in_range
 from ..validation.training import complete_lora
 from .activity import Activity
+from .lora import fit_lora
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ class Runs:
     ) -> pb.CreateRunResponse:
         with self._db.write() as session:
             if (run := earlier_run(session, caller, request.request_id, fingerprint(request))) is None:
-                run = _continued(session, caller, request) if request.state_path else _fresh(request)
+                run = _continued(session, caller, request) if request.state_path else self._fresh(session, request)
                 self._models.require(session, run.base_model)
                 run.id, run.tenant_id, run.key_id = run_id or new_run_id(), caller.tenant_id, caller.key_id
                 run.request_id = run.writer_id = request.request_id
@@ -97,6 +99,15 @@ class Runs:
                 described.state = runs_pb2.RUN_STATE_RUNNING
                 return pb.CreateRunResponse(run=described, epoch=1, chat_format=format_of(run))
             return pb.CreateRunResponse(run=self._describe(session, caller, run), epoch=1, chat_format=format_of(run))
+
+    def _fresh(self, session: Session, request: pb.CreateRunRequest) -> Run:
+        if request.with_optimizer:
+            raise BadRequestError("with_optimizer needs a state_path")
+        complete_lora(request.lora)  # Bad settings are refused even while the model is loading.
+        name = self._models.require(session, request.base_model).name
+        lora = fit_lora(request.lora, Anatomy.of(session.get_one(Model, name)))
+        seed = request.lora.seed if request.lora.HasField("seed") else secrets.randbits(63)
+        return Run(base_model=name, lora=lora, seed=seed)
 
     @threaded
     def attach(self, caller: Caller, request: pb.AttachRunRequest) -> pb.AttachRunResponse:
@@ -175,13 +186,6 @@ def _filters(
         # The metadata is stored as JSON, so the word needs the same escapes for quotes and non-ASCII letters.
         texts = (Run.id, word), (Run.base_model, word), (cast(Run.user_metadata, String), json.dumps(word)[1:-1])
         yield or_(*(column.icontains(text, autoescape=True) for column, text in texts))
-
-
-def _fresh(request: pb.CreateRunRequest) -> Run:
-    if request.with_optimizer:
-        raise BadRequestError("with_optimizer needs a state_path")
-    seed = request.lora.seed if request.lora.HasField("seed") else secrets.randbits(63)
-    return Run(base_model=request.base_model, lora=complete_lora(request.lora), seed=seed)
 
 
 def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -> Run:
