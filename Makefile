@@ -31,9 +31,13 @@ setup: .venv/.installed
 setup-clients: .venv/.clients
 
 # The cookbook's full dependencies bring the renderers of Tinker's own models, which no tested recipe imports.
+# The packages in .venv/apart would change what transformers does in every other test.
 .venv/.clients: .venv/.installed
 	$(INSTALL) 'lm-eval[api]' aiohttp blobfile chz cloudpickle pillow termcolor pylatexenc
 	$(INSTALL) --no-deps tinker-cookbook
+	$(INSTALL) --no-deps --upgrade --target .venv/apart/fla fla-core einops
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/apart/transformers-4 \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	$(COMPILE)
 	touch $@
 

@@ -21,11 +21,14 @@ from tinsmith_worker.engine.kernels.cuda.norms import fused_norm
 from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.kernels.cuda.parity import AttentionShape, Inputs
 from tinsmith_worker.engine.kernels.cuda.rotary import fused_rotation
+from tinsmith_worker.engine.kernels.cuda.scan_parity import ScanShape, check_state_step
+from tinsmith_worker.engine.kernels.cuda.scans import scan_one_token
 from tinsmith_worker.engine.kernels.cuda.tree_attention import FusedTreeAttention
 from tinsmith_worker.engine.layers.frozen import FrozenWeight
 from tinsmith_worker.engine.lora.experts import LoraExperts
 from tinsmith_worker.engine.lora.linear import LoraLinear
 from tinsmith_worker.engine.lora.routes import Router
+from tinsmith_worker.engine.recurrent.chunked import Scans
 
 # No size is a multiple of a block, and the head comes after a site that some adapters lack.
 SITES = [Site("attn", "attn", 40, 150), Site("mlp", "mlp", 270, 24), Site("head", "unembed", 24, 33)]
@@ -77,6 +80,10 @@ def experts(make: Inputs) -> float:
     return parity.check_experts(grouped_experts, GroupedLora, expert_layer(make), make)
 
 
+def state_step(delta_rule: bool, make: Inputs) -> float:
+    return check_state_step(Scans(decode=scan_one_token), ScanShape(4, 2, 200, 40, delta_rule), make)
+
+
 def rms_norm(kind: Any, make: Inputs) -> float:
     stock = kind(40).requires_grad_(False)
     stock.weight.data = make.normal(40)
@@ -106,6 +113,8 @@ CASES: dict[str, Callable[[Inputs], float]] = {
     "joint_linear one": partial(joint_linear, 40, (40, 70)),
     "joint_linear three": partial(joint_linear, 23, (150, 70, 24, 33)),
     "grouped_experts": experts,
+    "state_step delta rule": partial(state_step, True),
+    "state_step Mamba-2": partial(state_step, False),
     "adamw": partial(parity.check_adamw, fused_update),
 }
 """Each returns its relative error, and raises if that is over the limit."""

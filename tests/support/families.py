@@ -310,6 +310,7 @@ FAMILIES = {
         "meta-llama/Llama-4-Maverick-17B-128E",
         "Llama4ForConditionalGeneration",
         wrapped(WIDE_HEADS | UNTIED | LLAMA_4, LLAMA_4_TOWER),
+        path="plain",
     ),
     "qwen2_5": Family("Qwen2.5", "Qwen/Qwen2.5-1.5B", "Qwen2ForCausalLM", BODY | TIED | rope()),
     "qwen3": Family("Qwen3", "Qwen/Qwen3-4B", "Qwen3ForCausalLM", QWEN_3 | TIED),

@@ -1,7 +1,6 @@
 """Many servers still have transformers 4.57. A base model that it reads must merge into a model that it reads too."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +10,11 @@ import pytest
 from tests.support.adapters import Converter, gap
 from tests.support.engines import random_run
 from tests.support.models import COMMON, DECODER, EOS, MIXED, byte_tokenizer
-from tests.support.needs import lacking
+from tests.support.needs import apart
 from tests.support.services import PROBE
 
 pytestmark = pytest.mark.slow
 
-PACKAGES = ["transformers==4.57.6", "huggingface_hub==0.36.2", "tokenizers==0.22.2"]
 ROPE = DECODER | {"rope_theta": 500.0}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 BASES = {
@@ -47,18 +45,13 @@ print(json.dumps(found))
 
 
 @pytest.fixture
-def in_transformers_4(pytestconfig, tmp_path):
+def in_transformers_4(tmp_path):
     """Runs a script there, and gives what it prints."""
-    packages = pytestconfig.cache.mkdir("-".join(PACKAGES))
-    if not (packages / "transformers").exists():
-        pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", packages, *PACKAGES]
-        if (done := subprocess.run(pip, capture_output=True, text=True, check=False)).returncode:
-            lacking(f"pip cannot install transformers 4: {done.stderr[-300:]}")
+    environment = apart("transformers-4") | {"HF_HUB_OFFLINE": "1"}
 
     def run(script, **given):
         start = "import json, sys, torch, transformers; given = json.loads(sys.argv[1]); torch.manual_seed(0)"
         command = [sys.executable, "-c", start + script, json.dumps(given)]
-        environment = os.environ | {"PYTHONPATH": str(packages), "HF_HUB_OFFLINE": "1"}
         return json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))
 
     return run

@@ -1,9 +1,7 @@
 """The kernels for recurrent layers, and graphs of models that keep states and windows."""
 
-import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from unittest.mock import patch
 
 import numpy as np
@@ -13,7 +11,7 @@ from triton.runtime import autotuner, interpreter
 
 from tests.support.engines import oracle_for, random_run, run, sample_job, tokens
 from tests.support.families import FAMILIES
-from tests.support.needs import lacking
+from tests.support.needs import apart
 from tests.worker.cuda.test_compile import CPU, SHARED_BYTES, compiled, launches
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
 from tinsmith_worker.engine.kernels.cuda.parity import Inputs
@@ -24,10 +22,8 @@ from tinsmith_worker.engine.recurrent.chunked import Batch, Scans
 pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow
 
 
-@pytest.mark.parametrize("delta_rule", [True, False])
-def test_a_step_agrees_with_the_reference(device, delta_rule):
-    shape, make = ScanShape(4, 2, 200, 40, delta_rule), Inputs(device, torch.float32)
-    assert check_state_step(Scans(decode=scan_one_token), shape, make) < 1e-5
+def test_the_check_catches_a_step_that_forgets_its_state(device):
+    shape, make = ScanShape(4, 2, 200, 40, True), Inputs(device, torch.float32)
     forgetful = Scans(decode=lambda batch, states, *inputs: scan_one_token(batch, states.clone(), *inputs))
     with pytest.raises(EngineError, match="results differ"):
         check_state_step(forgetful, shape, make)
@@ -82,13 +78,12 @@ def compare_library(device, dtype):
 
 
 def test_flash_linear_attention_agrees_with_the_reference():
-    if not find_spec("fla"):
-        lacking("flash-linear-attention is not installed")
     if torch.cuda.is_available():
+        pytest.importorskip("fla")
         compare_library(torch.device("cuda:0"), torch.bfloat16)
     else:  # The library asks at import whether it is interpreted.
         command = [sys.executable, "-m", "tests.worker.cuda.test_scans"]
-        subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+        subprocess.run(command, env=apart("fla") | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 if __name__ == "__main__":

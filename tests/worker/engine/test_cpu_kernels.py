@@ -180,6 +180,8 @@ FAULTS = {
     "adapters": {"forward": lambda *arguments: build("gcc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
     "attention": {"attend": lambda _: None},
     "trees": {"tree_backward": lambda _: None},
+    "experts": {"grouped_outer": lambda *_: None},
+    "recurrence": {"convolve_backward": lambda *_: None},
     "rows": {"rotate": lambda *_: None},
 }
 

@@ -22,6 +22,8 @@ from tinsmith_worker.engine.model.cuts import choose_cuts
 from tinsmith_worker.engine.model.loading import outline_model
 from tinsmith_worker.engine.training.chunked_logits import Projection
 
+# tests/models/test_ranks.py checks that Jamba is refused.
+SHARDED = [name for name in CONFIGS if name != "jamba"]
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
 ODD_HEADS |= {"mlp_bias": True}
 BRADLEY_TERRY = {"margin": 0, "center_coeff": 0, "scale": 1}
@@ -73,7 +75,7 @@ def assert_alike(ours, expected):
 @pytest.mark.parametrize(
     ("ranks", "architecture", "changes"),
     [
-        *(pytest.param(2, name, {}, id=name, marks=[] if "qwen3" in name else pytest.mark.slow) for name in CONFIGS),
+        *(pytest.param(2, name, {}, id=name, marks=[] if "qwen3" in name else pytest.mark.slow) for name in SHARDED),
         pytest.param(2, "llama", ODD_HEADS, id="odd-heads"),
         *(pytest.param(3, name, {}, id=f"{name}-on-3", marks=pytest.mark.slow) for name in ("llama", "gpt_oss")),
         pytest.param(3, "llama", ODD_HEADS, id="odd-heads-on-3", marks=pytest.mark.slow),

@@ -23,7 +23,7 @@ from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
 from .panels import PanelWeight
-from .recurrent import TokenRecurrence, compare_recurrence
+from .recurrent import TokenRecurrence
 from .rows import fuse_rows
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ KERNELS = (
     Kernel("trees", parity.trees, _install_trees),
     Kernel("attention", parity.attention, _install_attention),
     Kernel("rows", parity.rows, _install_rows),
-    Kernel("recurrence", compare_recurrence, _install_recurrence),
+    Kernel("recurrence", parity.recurrence, _install_recurrence),
 )
 
 

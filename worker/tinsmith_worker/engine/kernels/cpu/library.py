@@ -29,6 +29,10 @@ ARGUMENT_COUNTS = {
     "attend": 1,
     "tree_forward": 1,
     "tree_backward": 1,
+    "convolve": 2,
+    "convolve_backward": 2,
+    "scan": 2,
+    "scan_backward": 4,
     "normalize": 8,
     "rotate": 9,
 }

@@ -1,6 +1,7 @@
 """Runs each CPU kernel and its reference on random inputs, whose sizes leave a remainder in every loop."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,12 +20,16 @@ from ...lora.expert_products import ExpertProducts
 from ...lora.linear import lora_linear
 from ...lora.pairs import Pairs
 from ...lora.routes import LoopedUpdates, Route, Updates
+from ...recurrent.chunked import Scans
+from ...recurrent.hook import Recurrence
+from ...recurrent.segments import forest_segments
 from .chains import ChainAttention
 from .decode import DecodeAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library
 from .panels import PanelWeight
+from .recurrent import TokenRecurrence
 from .rows import Norm, rotate
 
 Random = Callable[..., Tensor]
@@ -108,3 +113,28 @@ def rows(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
     yield norm.run(q, dq), torch.autograd.grad(normalized, q, dq)[0]
     yield rotate(library, q, q, cos, sin, back=False)[0], rotated
     yield rotate(library, dq, dq, cos, sin, back=True)[1], torch.autograd.grad(rotated, q, dq)[0]
+
+
+def recurrence(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    """The tree's forks are closer than a convolution is wide."""
+    stem, cpu = np.arange(75), torch.device("cpu")
+    forest = pack([[stem, np.r_[stem[:70], 0, 1], np.r_[stem[:71], 0], np.r_[stem[:1], stem[:9]]], [stem[:1]]])
+    segments, size = forest_segments(forest), len(forest.tokens)
+    x, weight, bias = random(size, 259), random(259, 4), random(259)
+    scanned = random(size, 2, 12), random(size, 2, 12), random(size, 4, 24), -random(size, 4).abs() / 8
+    beta = random(size, 4).sigmoid()
+
+    @torch.enable_grad()
+    def results(layers: Recurrence) -> Iterator[Tensor]:
+        for function, inputs, rest in [
+            (layers.convolve, [x], [weight, bias, True]),
+            (layers.convolve, [x], [weight[:, :3], None, False]),
+            (layers.scan, [*scanned, beta], []),
+            (layers.scan, scanned, [None]),
+        ]:
+            leaves = [own.detach().requires_grad_() for own in inputs]
+            yield (y := cast(Any, function)(None, *leaves, *rest)).detach()
+            yield from torch.autograd.grad(y, leaves, torch.arange(y.numel()).sin().view_as(y))
+
+    both = TokenRecurrence(library, segments, None, cpu), Scans()(segments, None, cpu)
+    yield from zip(*(list(results(own)) for own in both), strict=True)

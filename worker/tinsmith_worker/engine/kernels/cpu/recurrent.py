@@ -1,7 +1,7 @@
 """Calls `recurrent.c` for the recurrent layers of any pass. Cached states are advanced where they lie."""
 
 import ctypes
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ...attention.cached_attention import DISCARDED_STATE, RESERVED_STATES, KvCache
-from ...attention.tree import pack
 from ...recurrent.chunked import Scans
 from ...recurrent.hook import Recurrence
-from ...recurrent.segments import Segment, forest_segments, slot_count
+from ...recurrent.segments import Segment, slot_count
 from .library import Library, require_floats
 
 ANCHOR = 64
@@ -62,8 +61,9 @@ class TokenRecurrence:
 
     def call(self, name: str, states: Sequence[Tensor | None], fields: Sequence[Any], *rest: int) -> None:
         """`states` are the states and their gradient, and `fields` are those of the function's second structure."""
-        arguments = _structure([*self._tables, *states, len(self._tables[1]) - 1, torch.get_num_threads()])
-        getattr(self._library.functions, name)(arguments, _structure(fields), *map(ctypes.c_int64, rest))
+        shared = _structure([*self._tables, *states, len(self._tables[1]) - 1, torch.get_num_threads()])
+        own = _structure(fields)
+        getattr(self._library.functions, name)(ctypes.addressof(shared), ctypes.addressof(own), *rest)
 
     @cached_property
     def up_to_forks(self) -> "TokenRecurrence | None":
@@ -153,28 +153,3 @@ class _Scan(torch.autograd.Function):
         if heads != k.shape[1]:
             dq, dk = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dq, dk))
         return None, None, dq, dk, *rest
-
-
-def compare_recurrence(library: Library, random: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """This kernel's results beside the reference's, on a tree whose forks are closer than a convolution is wide."""
-    stem, cpu = np.arange(75), torch.device("cpu")
-    forest = pack([[stem, np.r_[stem[:70], 0, 1], np.r_[stem[:71], 0], np.r_[stem[:1], stem[:9]]], [stem[:1]]])
-    segments, size = forest_segments(forest), len(forest.tokens)
-    x, weight, bias = random(size, 259), random(259, 4), random(259)
-    scanned = random(size, 2, 12), random(size, 2, 12), random(size, 4, 24), -random(size, 4).abs() / 8
-    beta = random(size, 4).sigmoid()
-
-    @torch.enable_grad()
-    def results(recurrence: Recurrence) -> Iterator[Tensor]:
-        for function, inputs, rest in [
-            (recurrence.convolve, [x], [weight, bias, True]),
-            (recurrence.convolve, [x], [weight[:, :3], None, False]),
-            (recurrence.scan, [*scanned, beta], []),
-            (recurrence.scan, scanned, [None]),
-        ]:
-            leaves = [own.detach().requires_grad_() for own in inputs]
-            yield (y := cast(Any, function)(None, *leaves, *rest)).detach()
-            yield from torch.autograd.grad(y, leaves, torch.arange(y.numel()).sin().view_as(y))
-
-    both = TokenRecurrence(library, segments, None, cpu), Scans()(segments, None, cpu)
-    yield from zip(*(list(results(own)) for own in both), strict=True)
