@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+import benchmarks  # noqa: F401 - It keeps PEFT from fetching a kernel from the hub.
+
 LONGEST_FIRST = [
     "test_02_durable.py",
     "test_failover.py",

@@ -144,6 +144,20 @@ Engine.load("unread", EngineConfig(quantize="int8"))
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("how", "fetches"), [("import bitsandbytes", True), ("quantized.library()", False)])
+def test_importing_the_library_fetches_no_kernel_on_a_cpu_for_which_it_would(how, fetches):
+    code = f"""
+import ctypes, sys, types
+from tinsmith_worker.engine.layers import quantized
+ctypes.CDLL.has_avx512bf16_cpu = lambda self: True
+sys.modules["kernels"] = types.SimpleNamespace(get_kernel=lambda *_, **__: print("fetched"))
+{how}
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert ("fetched" in done.stdout) == fetches
+
+
+@pytest.mark.slow
 def test_smollm2_360m_in_int4_holds_under_45_percent_of_its_bfloat16_bytes():
     engine, share = load_and_weigh("HuggingFaceTB/SmolLM2-360M-Instruct", replace(INT4, samples=False))
     assert engine.fallback_reason is None
