@@ -47,8 +47,9 @@ def hybrid(folder: Path, shape: Shape, tokenizer: Tokenizer) -> str:
 
 def mixture(folder: Path, shape: Shape, tokenizer: Tokenizer) -> str:
     """A narrower and shallower Qwen3-30B-A3B, which sends each token to 8 of 64 experts."""
+    decoder: dict[str, Any] = _decoder(shape, tokenizer) | {"head_dim": 128}
     config = hf.Qwen3MoeConfig(
-        **_decoder(shape, tokenizer) | {"head_dim": 128},
+        **decoder,
         moe_intermediate_size=shape.width * 3 // 8,
         num_experts=64,
         num_experts_per_tok=8,

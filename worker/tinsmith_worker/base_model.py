@@ -162,7 +162,7 @@ def _own_outline(stock: Any, settings: dict[str, Any]) -> Any:
 def _naming(engine: Engine, own: Any) -> dict[str, Any]:
     """The service's `Naming`. The engine's class and the checkpoint's differ only in where they keep the same parts."""
     ours, theirs = _decoder_and_unembedding(engine.model.stock), _decoder_and_unembedding(own)
-    naming = {
+    naming: dict[str, Any] = {
         "model_class": type(own).__name__,
         "in_own_class": dict(zip(ours, theirs, strict=True)) if ours != theirs else {},
         "in_text_class": dict(zip(ours, ("model", "lm_head"), strict=True)) if _is_multimodal(own) else {},

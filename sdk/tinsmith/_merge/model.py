@@ -85,7 +85,8 @@ def _outline(config: dict[str, Any], settings: Any) -> Any:
 
 
 def _write(merge: "_Merge", base: files.BaseFiles, folder: Path) -> None:
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for file in base.weights:
         tensors = dict(merge.tensors_of(file))
         try:

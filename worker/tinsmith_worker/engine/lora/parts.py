@@ -4,7 +4,7 @@ Names mislead: Nemotron-H calls its MLPs `mixer`, and Gemma 4's router keeps its
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -52,12 +52,12 @@ def _mixers(layer: nn.Module) -> Iterator[nn.Module]:
     for child in layer.children():
         inner = list(_mixers(child))
         is_wrapper = any(map(_linears, inner)) and not any(isinstance(own, LINEARS) for own in child.children())
-        yield from [child] if _sees_neighbours(type(child)) and not is_wrapper else inner
+        yield from [child] if _sees_neighbours(type(child).forward) and not is_wrapper else inner
 
 
 @cache
-def _sees_neighbours(kind: type[nn.Module]) -> bool:
-    return not SEQUENCE_ARGUMENTS.isdisjoint(inspect.signature(kind.forward).parameters)
+def _sees_neighbours(forward: Callable[..., Any]) -> bool:
+    return not SEQUENCE_ARGUMENTS.isdisjoint(inspect.signature(forward).parameters)
 
 
 def _routers(siblings: list[nn.Module]) -> list[nn.Module]:

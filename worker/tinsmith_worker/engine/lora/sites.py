@@ -41,7 +41,7 @@ def find_sites(model: Any) -> list[Site]:
         if is_expert_stack(module):
             sites += [replace(site, part_by_name=by_name) for site in expert_sites(name, module)]
         elif expert_count(module):
-            _report_skipped(type(module))
+            _report_skipped(type(module).__name__)
         # A router is a site only where a stored state may have an adapter on it.
         elif (part := parts.get(module)) is None or (part == "router" and not by_name):
             continue
@@ -50,7 +50,7 @@ def find_sites(model: Any) -> list[Site]:
             inputs, outputs = module.weight.shape if isinstance(module, Conv1D) else module.weight.shape[::-1]
             sites.append(Site(name, part, inputs, outputs, in_new_runs=in_new_runs, part_by_name=by_name))
         else:
-            _report_skipped(type(module))
+            _report_skipped(type(module).__name__)
     return sites
 
 
@@ -62,8 +62,8 @@ def _suits_peft(model: Any, name: str) -> bool:
 
 
 @cache
-def _report_skipped(kind: type[nn.Module]) -> None:
-    logger.warning("the model's layers of type %s cannot take adapters, so no run will train them", kind.__name__)
+def _report_skipped(kind: str) -> None:
+    logger.warning("the model's layers of type %s cannot take adapters, so no run will train them", kind)
 
 
 def _part_by_name(name: str, module: nn.Module, part: LayerKind | None) -> LayerKind | None:

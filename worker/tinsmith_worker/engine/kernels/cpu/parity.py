@@ -1,7 +1,7 @@
 """Runs each CPU kernel and its reference on random inputs, whose sizes leave a remainder in every loop."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -126,14 +126,15 @@ def recurrence(library: Library, random: Random) -> Iterator[tuple[Tensor, Tenso
 
     @torch.enable_grad()
     def results(layers: Recurrence) -> Iterator[Tensor]:
-        for function, inputs, rest in [
+        cases: list[tuple[Any, list[Tensor], list[Any]]] = [
             (layers.convolve, [x], [weight, bias, True]),
             (layers.convolve, [x], [weight[:, :3], None, False]),
             (layers.scan, [*scanned, beta], []),
-            (layers.scan, scanned, [None]),
-        ]:
+            (layers.scan, [*scanned], [None]),
+        ]
+        for function, inputs, rest in cases:
             leaves = [own.detach().requires_grad_() for own in inputs]
-            yield (y := cast(Any, function)(None, *leaves, *rest)).detach()
+            yield (y := function(None, *leaves, *rest)).detach()
             yield from torch.autograd.grad(y, leaves, torch.arange(y.numel()).sin().view_as(y))
 
     both = TokenRecurrence(library, segments, None, cpu), Scans()(segments, None, cpu)

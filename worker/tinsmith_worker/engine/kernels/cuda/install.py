@@ -141,7 +141,8 @@ class _ShapeRecorder:
         return x_TC
 
     def scan(self, layer: Any, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, _: Tensor, beta_TH: Any) -> Tensor:
-        self.shapes[ScanShape(v_THV.shape[1], *k_THK.shape[1:], v_THV.shape[2], beta_TH is not None)] = None
+        (key_heads, k_size), (heads, v_size) = k_THK.shape[1:], v_THV.shape[1:]
+        self.shapes[ScanShape(heads, key_heads, k_size, v_size, beta_TH is not None)] = None
         return v_THV
 
 
