@@ -3,6 +3,7 @@
 import grpc
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from sqlalchemy import update
 
@@ -70,6 +71,10 @@ def test_a_default_run_merges_rightly_in_peft_and_the_cookbook(name, cookbook, t
     assert gap(stock_logprobs(manual["model"].merge_and_unload()), ours) < 1e-4
     cookbook.build_hf_model(base_model=base, adapter_path="download", output_path="built")
     assert gap(stock_logprobs(load_own(name, "built")), ours) < 1e-4
+    if name in ("qwen3", "mistral", "qwen3_moe"):
+        cookbook.build_lora_adapter(base_model=base, adapter_path="download", output_path="served")
+        served = PeftModel.from_pretrained(load_own(name, base), "served")
+        assert gap(stock_logprobs(served), ours) < 1e-4
     if name in ("qwen3", "mistral"):
         assert (tmp_path / "download" / WEIGHTS).read_bytes() == (tmp_path / "adapter" / WEIGHTS).read_bytes()
 
@@ -88,6 +93,11 @@ def test_tinkers_layout_of_experts(name, cookbook, tmp_path):
         with_adapter(FAMILIES[name].model(), adapter)
 
     tensors = load_file(adapter / WEIGHTS)
+    down = next(key for key in tensors if key.endswith("w2.lora_B.weight"))
+    for changed, why in [(tensors[down][:1], "that all experts share"), (tensors[down] + 1, "past its rank of 2")]:
+        save_file(tensors | {down: changed}, adapter / WEIGHTS)
+        with pytest.raises(BadRequestError, match=why):
+            converter.imported(adapter)
     if up := next((key for key in tensors if key.endswith("w3.lora_A.weight")), None):
         save_file(tensors | {up: tensors[up] + 1}, adapter / WEIGHTS)
         with pytest.raises(BadRequestError, match="must share one A"):

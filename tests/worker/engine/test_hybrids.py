@@ -101,6 +101,9 @@ def test_states_are_cached_where_prompts_and_turns_end_and_where_prompts_part():
     assert cached(tokens(30))[0] == 29
     assert cached(tokens(30), reply, tokens(5))[0] == 30 + 7
     assert [cached(tokens(30)[:12], [question] * 4)[0] for question in range(3)] == [0, 12, 12]
+    # As when a template drops the `<think>` that ended the first prompt.
+    cached(long := tokens(100, 5))
+    assert cached(long[:-4], tokens(20, 6))[0] == 91
 
 
 def test_a_pass_that_fails_halfway_advances_no_state_twice():

@@ -130,7 +130,10 @@ class PeftAdapter:
         if not all(np.array_equal(a, other) for other in more):
             raise _refusal(self._keys[target.modules[-1], "A"], "an expert's gate and up projections must share one A")
         if target.tinker:
-            return a, stacks.joined(parts, naming)
+            rank, b = self._ranks[site], stacks.joined(parts, naming)
+            if b[..., rank:].any():
+                raise _refusal(self._keys[target.modules[0], "B"], f"it is not zero past its rank of {rank}")
+            return a[:, :rank], b[..., :rank]
         return stacks.unfolded(a, parts[0], site.experts, naming) if site.experts else (a, parts[0])
 
     def _finite(self, name: str, factor: float = 1.0) -> np.ndarray:
@@ -154,6 +157,10 @@ class PeftAdapter:
                     self._require_unchanged(name)
             elif target := self._targets.get(match[1]):
                 rank = self._config.rank_and_scale(target.name)[0]
+                if target.tinker:
+                    rank = max(rank, self._config.rank)
+                    if self._file.shape(name)[:1] == (1,) and target.site.experts > 1:
+                        raise _refusal(name, "this service does not offer one matrix that all experts share")
                 self._require_shape(name, self._shapes(target, rank)["AB".index(match[2])], f" at rank {rank}")
                 first, same = first_keys.setdefault(target.site.name, name), self._keys.get((match[1], match[2]))
                 if same or given.setdefault(target.site.name, target) != target:

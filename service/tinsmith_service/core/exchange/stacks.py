@@ -34,6 +34,12 @@ def tinker_modules(stack: str) -> list[str]:
     return [f"{module}.{part}" for part in TINKER_PARTS[parameter]]
 
 
+def padded(a_ERI: np.ndarray, b_EOR: np.ndarray, rank: int) -> Pair:
+    """The same adapter at a higher rank."""
+    none, more = (0, 0), (0, rank - a_ERI.shape[1])
+    return np.pad(a_ERI, [none, more, none]), np.pad(b_EOR, [none, none, more])
+
+
 def split(b_EOR: np.ndarray, parts: int, naming: Naming) -> list[np.ndarray]:
     return [b_EOR[:, part::parts] for part in range(parts)] if naming.interleaved else np.split(b_EOR, parts, 1)
 

@@ -75,6 +75,9 @@ def adapter_config(
 def adapter_weights(state: IO[bytes], naming: Naming, tinker: bool = False) -> Iterator[bytes]:
     stored = TensorFile(state)
     sites = _sites(stored)
+    if tinker:  # Its tools ignore `rank_pattern`.
+        least = json.loads(stored.metadata["tinsmith"])["lora"]["rank"]
+        sites = [site._replace(rank=max(site.rank, least)) if site.experts else site for site in sites]
     wrappers = expert_wrappers(site.name for site in sites if site.experts)
     shapes: dict[str, tuple[int, ...]] = {}
     for name, experts, rank, inputs, outputs in sites:
@@ -113,6 +116,7 @@ def _matrices(stored: TensorFile, site: _Stored, naming: Naming, tinker: bool) -
         return [a, b]
     if not tinker:
         return list(stacks.folded(a, b, naming))
+    a, b = stacks.padded(a, b, site.rank)
     return [each for part in stacks.split(b, len(stacks.tinker_modules(site.name)), naming) for each in (a, part)]
 
 

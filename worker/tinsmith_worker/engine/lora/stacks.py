@@ -70,4 +70,4 @@ def stored_stack(stock: Any, projection: str) -> Tensor:
 def chosen_experts(config: Any) -> int:
     """How many experts each token goes to."""
     stated = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
-    return next((count for count in stated if isinstance(count, int)), 1)
+    return next((count for count in stated if isinstance(count, int) and count > 0), 1)

@@ -16,6 +16,11 @@ Lane = tuple[str, str]
 """A tenant and a weight version."""
 Plan = list[tuple[Sample, Span]]
 
+REWRITTEN_TOKENS = 8
+"""The next turn may lack a prompt's last tokens: templates drop the `<think>` that opened a reply from the history."""
+SHORT_PROMPT = 64
+"""Up to this length, computing a prompt again is cheaper than holding a second state for it."""
+
 
 class _Shares:
     """How many samples each tenant and each lane has running."""
@@ -179,9 +184,12 @@ class Scheduler:
         sample.computed = len(tokens)
         wanted, slots = max(0, len(tokens) - sample.next_row), slot_table.slots[: len(tokens)]
         span = Span(tokens, start, wanted, sample.job.adapter, slots, sample.memo)
+        # The job's other samples go on from the prompt's end, and other prompts from where they part with this one.
+        keep_at = [slot_table.last_fork, share] if start < share else []
+        if share > SHORT_PROMPT:
+            keep_at.append(share - REWRITTEN_TOKENS)
         for side in self.side_caches:
-            # The job's other samples go on from the prompt's end, and other prompts from where they part with this one.
-            side.reserve(slot_table, span, (slot_table.last_fork, share) if start < share else ())
+            side.reserve(slot_table, span, keep_at)
         quotas[sample.lane] -= span.rows - 1
         plan.append((sample, span))
         return True
