@@ -106,8 +106,8 @@ def test_the_build_context_holds_what_the_wheel_needs():
     folders = {package.split("/")[0] for package in config["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
     admitted = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)
     assert set(admitted) == {*folders, config["project"]["readme"], "pyproject.toml", "constraints.txt"}
-    for image in ("api", "worker"):
-        assert re.findall(r"/src\[(.*)]", dockerfile(image)) == [image]
+    for image, extras in [("api", "api"), ("worker", "worker,cuda")]:
+        assert re.findall(r"/src\[(.*)]", dockerfile(image)) == [extras]
         assert image in config["project"]["optional-dependencies"]
 
 

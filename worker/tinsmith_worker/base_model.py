@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 OUTLAST_SECONDS = 0.25
 
+SITE_FIELDS = ("name", "part", "inputs", "outputs", "experts", "in_new_runs")
 VERSION = 2
 
 
@@ -131,7 +132,6 @@ def describe_anatomy(engine: Engine, config_text: str = "{}") -> dict[str, Any]:
     """`config_text` is the checkpoint's config.json, of which the engine may have loaded only the text model."""
     stock, tables = engine.model.stock, engine.describe_tables()
     embedding, unembedding = tables.values()
-    fields = ("name", "part", "inputs", "outputs", "experts", "in_new_runs")
     try:
         naming = _naming(engine, _own_outline(stock, json.loads(config_text)))
     except Exception as error:  # A tower can need a package that the text model does not, and that can still be served.
@@ -140,7 +140,7 @@ def describe_anatomy(engine: Engine, config_text: str = "{}") -> dict[str, Any]:
     return {
         "version": VERSION,
         "model_type": stock.config.model_type,
-        "sites": [{field: getattr(site, field) for field in fields} for site in engine.sites],
+        "sites": [{field: getattr(site, field) for field in SITE_FIELDS} for site in engine.sites],
         "tables": tables,
         "tied": bool(getattr(stock.config, "tie_word_embeddings", False)) and embedding == unembedding,
         # Our layers have replaced any Conv1D by now, so check whether the model's module imports that class.

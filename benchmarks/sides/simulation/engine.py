@@ -14,6 +14,7 @@ from tinsmith.protocol.adapter_files import Site
 from tinsmith_store.database.dialects import upsert
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Model
+from tinsmith_worker.base_model import SITE_FIELDS, VERSION
 from tinsmith_worker.engine import (
     AdamSettings,
     Adapter,
@@ -37,7 +38,7 @@ CONTEXT_LENGTH = 4096
 
 class TimedEngine:
     device = torch.device("cpu")
-    sites = (Site("layer", "attn", 32, 32),)
+    sites = (Site("attention", "attn", 32, 32), Site("mlp", "mlp", 32, 32), Site("head", "unembed", 32, 32))
     """Adapters are a few kilobytes, so that storage time depends on the number of calls and not on bytes."""
     kv_cache = SimpleNamespace(capacity=CONTEXT_LENGTH, available=CONTEXT_LENGTH, evictable=0)
 
@@ -101,6 +102,8 @@ def _sampled(job: SampleJob) -> SampleResult:
 
 
 def _publish(store: Store, name: str) -> None:
-    row = {"name": name, "vocab_size": TINY_VOCABULARY, "context_length": CONTEXT_LENGTH}
+    sites = [{field: getattr(site, field) for field in SITE_FIELDS} for site in TimedEngine.sites]
+    anatomy = {"version": VERSION, "model_type": name, "sites": sites, "tables": {}, "tied": False}
+    row = {"name": name, "vocab_size": TINY_VOCABULARY, "context_length": CONTEXT_LENGTH, "anatomy": anatomy}
     with store.db.write() as session:
         session.execute(upsert(store.db.engine.dialect, Model).values(row).on_conflict_do_nothing())

@@ -127,7 +127,7 @@ def test_weights_that_died_with_the_only_trainer_wait_for_another(service, model
 
 
 def test_asynchronous_rl_learns_and_survives_the_loss_of_a_sampler(service, new_run, tmp_path):
-    start = new_run().save_state("start").result().path  # With an unembedding adapter, which a tiny model needs.
+    start = new_run(train_unembed=True).save_state("start").result().path  # A tiny model learns little without it.
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}?"} for n in range(64)])
     victim = service.workers[2]
     (tmp_path / "mine.py").write_text(

@@ -30,9 +30,11 @@ from tinsmith_worker.engine.kernels.cpu.rows import rotate
 from tinsmith_worker.engine.layers.frozen import FrozenEmbedding
 from tinsmith_worker.engine.layers.rotation import rotation_by
 from tinsmith_worker.engine.lora.adapter import Layout
+from tinsmith_worker.engine.lora.expert_products import ExpertProducts
 from tinsmith_worker.engine.lora.linear import lora_linear
 from tinsmith_worker.engine.lora.routes import LoopedUpdates, merge_routes
 from tinsmith_worker.engine.model.operators import Operators
+from tinsmith_worker.engine.recurrent.chunked import Scans
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
 branches = st.lists(st.tuples(st.integers(0, 200), st.integers(1, 70)), min_size=1, max_size=4)
@@ -168,7 +170,8 @@ def test_without_a_compiler_the_references_take_over(compiler, monkeypatch, capl
     monkeypatch.setenv("CC", compiler)
     plain = results()
     assert fast[0].freeze.func is PanelWeight
-    assert plain[0] == Operators()
+    assert (type(plain[0].experts), type(plain[0].recurrence)) == (ExpertProducts, Scans)
+    assert plain[0] == Operators(experts=plain[0].experts, recurrence=plain[0].recurrence)
     assert "the CPU kernels are off" in caplog.text
     assert compiler in caplog.text
     assert relative_error(fast[1], plain[1]) < 1e-5
