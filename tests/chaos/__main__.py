@@ -46,8 +46,7 @@ def main(count, seed, family):
         single.postgres.stop()
         single.redis.stop()
         backing = stack.enter_context(replicated(single))
-        # With AVX-512, torch's SiLU rounds a row by its place in the pass unless the width is a multiple of 32.
-        save = FAMILIES[family].save if family else partial(save_tiny_model, "llama", intermediate_size=64)
+        save = FAMILIES[family].save if family else partial(save_tiny_model, "llama")
         model = save(folder / "model")
         settings = {"apis": 2, "workers": 2, "beat": True, "lease_seconds": 3, "run_idle_seconds": 10}
         cluster = stack.enter_context(Cluster(backing, model, LOGS.resolve(), "--snapshot-seconds=0.1", **settings))

@@ -32,7 +32,8 @@ def kept_bytes(engine):
     storages = {}
 
     def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        if torch._C._current_graph_task_id() < 0:  # What the backward pass itself saves, it frees at once.
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     lora_run = random_run(engine)
@@ -46,6 +47,7 @@ def test_lean_layers_keep_less_and_give_the_same_gradient(architecture, monkeypa
     lean_bytes, lean_gradient = kept_bytes(tiny_engine(architecture))
     monkeypatch.setattr(adapted, "recompute_cheaply", lambda module: None)
     monkeypatch.setattr(install, "fuse_rows", lambda library, module: None)
+    monkeypatch.setattr(install, "widen_narrow_tensors", lambda module: None)
     stock_bytes, stock_gradient = kept_bytes(tiny_engine(architecture))
     assert lean_bytes < 0.8 * stock_bytes
     assert relative_error(lean_gradient, stock_gradient) < 1e-5

@@ -22,6 +22,7 @@ from .decode import cached_attention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
+from .narrow import widen_narrow_tensors
 from .panels import PanelWeight
 from .recurrent import TokenRecurrence
 from .rows import fuse_rows
@@ -61,6 +62,7 @@ def _install_attention(library: Library, operators: Operators) -> None:
 
 def _install_rows(library: Library, operators: Operators) -> None:
     operators.fusers.append(partial(fuse_rows, library))
+    operators.fusers.append(widen_narrow_tensors)
 
 
 def _install_recurrence(library: Library, operators: Operators) -> None:
