@@ -2,6 +2,8 @@
 
 import gc
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -202,3 +204,15 @@ def test_the_host_holds_one_weight_at_a_time(name, settings, tmp_path):
     kept = sum(own.nbytes for own in model.parameters() if not own.is_meta)
     assert {own.device.type for own in [*model.parameters(), *model.buffers()]} == {settings.get("device", "cpu")}
     assert max(sizes) <= max(held) <= kept + 2 * max(sizes) < 0.6 * sum(sizes)
+
+
+@pytest.mark.slow
+def test_fp8_and_mxfp4_load_without_accelerate(tmp_path):
+    folders = [FAMILIES[name].save(tmp_path / name) for name in ("qwen3_fp8", "gpt_oss_mxfp4")]
+    code = f"""
+import sys
+sys.modules["accelerate"] = None
+from tinsmith_worker.engine import Engine
+print([Engine.load(folder).fallback_reason for folder in {folders!r}])
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[None, None]\n"
