@@ -46,7 +46,10 @@ def test_a_step_through_the_whole_stack_equals_peft_and_torch(service, model, ne
     ]
     expected_loss, _ = oracle.backward(examples, loss, (CONFIGS if explicit else DEFAULTS)[loss])
     assert sum(output.result().metrics["loss:sum"] for output in outputs) == pytest.approx(expected_loss, abs=1e-3)
-    assert relative_error(flat(stored(service, trainer, "pending", "gradient")), oracle.flat("grad")) < 1e-4
+    gradient = stored(service, trainer, "pending", "gradient")
+    assert relative_error(flat(gradient), oracle.flat("grad")) < 1e-4
+    # Adam magnifies the rounding of an element near zero: PEFT's step in float32 can be 1e-4 from its step in float64.
+    oracle.set_gradient(gradient)
 
     step = trainer.optim_step(tinsmith.AdamParams(1e-3, 0.8, 0.9, eps=1e-5, weight_decay=0.5, grad_clip_norm=2))
     norm = torch.nn.utils.clip_grad_norm_(oracle.parameters.values(), 2)

@@ -55,6 +55,10 @@ class Oracle:
         tensors = (self._ours(name, getattr(self.parameters[name], attribute)) for name in self.shapes)
         return torch.cat([tensor.flatten() for tensor in tensors])
 
+    def set_gradient(self, gradient):
+        for name, parameter in self.parameters.items():
+            self._ours(name, parameter.grad).copy_(gradient[name])
+
     def distribution(self, tokens, temperature=1.0):
         logits = self.model(input_ids=torch.tensor(np.array([tokens])), use_cache=False).logits[0]
         return (logits / temperature).log_softmax(-1)
