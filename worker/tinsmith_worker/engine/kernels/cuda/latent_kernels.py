@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from .lora_kernels import matrix_entries, read_line
+from .paged_kernels import key_range, sees
 from .softmax import absorb, begin, finish, padded
 
 MAX_GROUP = 16
@@ -52,14 +53,7 @@ def read_latents(
     own = (tl.load(line) + offsets) * (KV_HEADS * GROUP) + heads
     q_front, q_back = load_both(q, own, offsets < count, K_SIZE, FRONT, BACK)
 
-    first, end = position * 0, position + count
-    if WINDOW is not None:
-        first = tl.maximum(position - WINDOW + 1, 0)
-    if PARTS > 1:
-        share = (end - first + PARTS * SIDE - 1) // (PARTS * SIDE) * SIDE
-        first += own_part * share
-        end = tl.minimum(end, first + share)
-
+    first, end = key_range(position, count, own_part, WINDOW, SIDE, PARTS)
     top, total, mixed_front = begin(sinks, heads, ROWS, FRONT)
     mixed_back = tl.full([ROWS, BACK], 0, tl.float32)
     for start in range(first, end, SIDE):
@@ -68,10 +62,7 @@ def read_latents(
         k_front, k_back = load_both(keys, theirs, columns < end, K_SIZE, FRONT, BACK)
         scores = tl.dot(q_front, tl.trans(k_front), input_precision="ieee")
         scores = tl.dot(q_back, tl.trans(k_back), scores, input_precision="ieee") * scale
-        distances = (position + offsets)[:, None] - columns[None, :]
-        visible = distances >= 0
-        if WINDOW is not None:
-            visible = visible & (distances < WINDOW)
+        visible = sees(position + offsets, columns, WINDOW)
         _, _, mixed_back = absorb(top, total, mixed_back, scores, visible, k_back)
         top, total, mixed_front = absorb(top, total, mixed_front, scores, visible, k_front)
     result, log_total = finish(top, total, mixed_front)

@@ -21,6 +21,28 @@ def write_cache(
 
 
 @triton.jit
+def key_range(position, count, part, WINDOW: tl.constexpr, SIDE: tl.constexpr, PARTS: tl.constexpr):
+    """One part's share of the keys that `count` queries from `position` on can see."""
+    first, end = position * 0, position + count
+    if WINDOW is not None:
+        first = tl.maximum(position - WINDOW + 1, 0)
+    if PARTS > 1:
+        share = (end - first + PARTS * SIDE - 1) // (PARTS * SIDE) * SIDE
+        first += part * share
+        end = tl.minimum(end, first + share)
+    return first, end
+
+
+@triton.jit
+def sees(positions, columns, WINDOW: tl.constexpr):
+    distances = positions[:, None] - columns[None, :]
+    visible = distances >= 0
+    if WINDOW is not None:
+        visible = visible & (distances < WINDOW)
+    return visible
+
+
+@triton.jit
 def read_cache(
     q, keys, values, sinks, out, log_totals, blocks, slots, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
@@ -39,23 +61,13 @@ def read_cache(
     own = (tl.load(line) + offsets) * (KV_HEADS * GROUP) + heads
     queries = load_vectors(q, own, offsets < count, K_SIZE)
 
-    first, end = position * 0, position + count
-    if WINDOW is not None:
-        first = tl.maximum(position - WINDOW + 1, 0)
-    if PARTS > 1:
-        share = (end - first + PARTS * SIDE - 1) // (PARTS * SIDE) * SIDE
-        first += part * share
-        end = tl.minimum(end, first + share)
-
+    first, end = key_range(position, count, part, WINDOW, SIDE, PARTS)
     top, total, mixed = begin(sinks, heads, ROWS, V_SIZE)
     for start in range(first, end, SIDE):
         columns = start + tl.arange(0, SIDE)
         theirs = tl.load(own_slots + columns, columns < end, other=0) * KV_HEADS + kv_head
         scores = score(queries, load_vectors(keys, theirs, columns < end, K_SIZE), scale, SOFTCAP)
-        distances = (position + offsets)[:, None] - columns[None, :]
-        visible = distances >= 0
-        if WINDOW is not None:
-            visible = visible & (distances < WINDOW)
+        visible = sees(position + offsets, columns, WINDOW)
         vectors = load_vectors(values, theirs, columns < end, V_SIZE)
         top, total, mixed = absorb(top, total, mixed, scores, visible, vectors)
     result, log_total = finish(top, total, mixed)
