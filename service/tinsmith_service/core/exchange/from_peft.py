@@ -6,7 +6,6 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -178,12 +177,8 @@ class PeftAdapter:
         return given
 
     def _shapes(self, target: _Target, rank: int) -> Sequence[tuple[int, ...]]:
-        site = target.site
-        if target.tinker:
-            return replace(site, outputs=site.outputs // len(target.modules)).shapes(rank)
-        if site.experts:
-            return stacks.folded_shapes(site.experts, rank, site.inputs, site.outputs, self._anatomy.naming)
-        return site.shapes(rank)
+        site, naming = target.site, self._anatomy.naming
+        return stacks.module_shapes(site.name, site.experts, rank, site.inputs, site.outputs, naming, target.tinker)
 
     def _require_idle_tower(self, name: str, module: str) -> None:
         """A target such as q_proj also matches a vision tower's layers. Training on text leaves their B at zero."""

@@ -24,7 +24,14 @@ def unfolded(a: np.ndarray, b: np.ndarray, experts: int, naming: Naming) -> Pair
     return (b_EOR.mT, a_ERI.mT) if naming.swapped else (a_ERI, b_EOR)
 
 
-def folded_shapes(experts: int, rank: int, inputs: int, outputs: int, naming: Naming) -> list[tuple[int, ...]]:
+def module_shapes(
+    name: str, experts: int, rank: int, inputs: int, outputs: int, naming: Naming, tinker: bool
+) -> list[tuple[int, ...]]:
+    """The shapes of A and B in an adapter's file, for each module that holds the site's adapter."""
+    if not experts:
+        return [(rank, inputs), (outputs, rank)]
+    if tinker:
+        return [(experts, rank, inputs), (experts, outputs // len(tinker_modules(name)), rank)]
     inputs, outputs = (outputs, inputs) if naming.swapped else (inputs, outputs)
     return [(experts * rank, inputs), (outputs, experts * rank)]
 

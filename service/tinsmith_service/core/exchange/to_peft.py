@@ -80,14 +80,9 @@ def adapter_weights(state: IO[bytes], naming: Naming, tinker: bool = False) -> I
         sites = [site._replace(rank=max(site.rank, least)) if site.experts else site for site in sites]
     wrappers = expert_wrappers(site.name for site in sites if site.experts)
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, experts, rank, inputs, outputs in sites:
-        if not experts:
-            modules, pair = [name], list[tuple[int, ...]]([(rank, inputs), (outputs, rank)])
-        elif tinker:
-            modules = stacks.tinker_modules(name)
-            pair = [(experts, rank, inputs), (experts, outputs // len(modules), rank)]
-        else:
-            modules, pair = [wrappers[name]], stacks.folded_shapes(experts, rank, inputs, outputs, naming)
+    for site in sites:
+        modules = stacks.tinker_modules(site.name) if tinker and site.experts else [wrappers.get(site.name, site.name)]
+        pair = stacks.module_shapes(*site, naming, tinker)
         for module in map(naming.text if tinker else naming.own, modules):
             shapes[f"{PREFIX}{module}.lora_A.weight"], shapes[f"{PREFIX}{module}.lora_B.weight"] = pair
     if has_head := f"weights/{HEAD}" in stored.entries:
