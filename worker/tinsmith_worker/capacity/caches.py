@@ -1,6 +1,5 @@
 """What each layer keeps while it samples, read from the shapes of a model without weights."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from tinsmith.protocol.adapter_files import Site
 
 from ..engine.attention.latent import latent_width
 from ..engine.config import CacheShape
+from ..engine.layers.rebind import names_used
 
 FLOAT32_BYTES = 4
 
@@ -48,8 +48,7 @@ def scan_state(layer: Any) -> int:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return "ALL_ATTENTION_FUNCTIONS" in getattr(code, "co_names", ())
+    return "ALL_ATTENTION_FUNCTIONS" in names_used(module)
 
 
 def _kv_width(name: str, layer: Any, sites: Mapping[str, Site], config: Any) -> int:

@@ -17,7 +17,7 @@ def require_fit(name: str, config: EngineConfig, ranks: int) -> None:
     """Raise only if the model cannot run at all, since passes and adapters adjust to the memory that is left."""
     try:
         model = Footprint.of(outline := outline_model(name, config.revision), ranks)
-        model.cache(1)
+        model.cache(1)  # It can fail on unusual model code too, and `estimate` would call it outside this block.
     except EngineError:
         raise
     except Exception as error:  # An unusual config may still load, and the loader reports a bad one itself.

@@ -8,6 +8,11 @@ from typing import Any
 from torch import nn
 
 
+def names_used(module: nn.Module) -> tuple[str, ...]:
+    """The globals and attributes that the forward of the module's class refers to."""
+    return getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
+
+
 def rebound(module: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> MethodType:
     """A copy of the module's forward in which these global names are replaced. Other models are unaffected."""
     stock = inspect.unwrap(type(module).forward)

@@ -3,7 +3,6 @@
 The layers keep their own code for all that acts on one token at a time.
 """
 
-import inspect
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import EngineError
-from ..layers.rebind import rebound
+from ..layers.rebind import names_used, rebound
 
 KEYWORD = "tinsmith_recurrence"
 """The keyword of the model's forward call that carries the pass's `Recurrence`."""
@@ -47,8 +46,7 @@ class Mixers:
                 layer.forward, self.found = partial(self._run_layer, layer.forward), True
 
     def _take_over(self, mixer: nn.Module) -> bool:
-        called = getattr(getattr(inspect.unwrap(type(mixer).forward), "__code__", None), "co_names", ())
-        if not (names := STAND_INS.keys() & called):
+        if not (names := STAND_INS.keys() & names_used(mixer)):
             return False
         stock, ours = mixer.forward, rebound(mixer, {name: partial(self._call, mixer, name) for name in names})
         mixer.forward = lambda *args, **kwargs: (ours if self._recurrence else stock)(*args, **kwargs)
