@@ -81,8 +81,11 @@ class Runs:
     ) -> pb.CreateRunResponse:
         with self._db.write() as session:
             if (run := earlier_run(session, caller, request.request_id, fingerprint(request))) is None:
-                run = _continued(session, caller, request) if request.state_path else self._fresh(session, request)
-                self._models.require(session, run.base_model)
+                if request.state_path:
+                    run = _continued(session, caller, request)
+                    self._models.require(session, run.base_model)
+                else:
+                    run = self._fresh(session, request)
                 run.id, run.tenant_id, run.key_id = run_id or new_run_id(), caller.tenant_id, caller.key_id
                 run.request_id = run.writer_id = request.request_id
                 run.session_id = session_id

@@ -42,6 +42,12 @@ class _Shares:
         return self.of(rich)[level] > self.of(poor)[level] + 1
 
 
+def _likely_starts(slot_table: SlotTable, share: int) -> list[int]:
+    """The job's other samples go on from the prompt's end, and other prompts from where they part with this one."""
+    starts = [slot_table.last_fork, share]
+    return [*starts, share - REWRITTEN_TOKENS] if share > SHORT_PROMPT else starts
+
+
 class Scheduler:
     """Shares places in the batch and prefill tokens among tenants, and then among each tenant's lanes.
 
@@ -184,12 +190,8 @@ class Scheduler:
         sample.computed = len(tokens)
         wanted, slots = max(0, len(tokens) - sample.next_row), slot_table.slots[: len(tokens)]
         span = Span(tokens, start, wanted, sample.job.adapter, slots, sample.memo)
-        # The job's other samples go on from the prompt's end, and other prompts from where they part with this one.
-        keep_at = [slot_table.last_fork, share] if start < share else []
-        if share > SHORT_PROMPT:
-            keep_at.append(share - REWRITTEN_TOKENS)
         for side in self.side_caches:
-            side.reserve(slot_table, span, keep_at)
+            side.reserve(slot_table, span, _likely_starts(slot_table, share) if start < share else ())
         quotas[sample.lane] -= span.rows - 1
         plan.append((sample, span))
         return True
