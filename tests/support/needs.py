@@ -16,3 +16,7 @@ def apart(name):
     if not (folder := Path(sys.prefix, "apart", name)).is_dir():
         lacking(f"{name} is not installed: run make setup-clients")
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]

@@ -13,6 +13,7 @@ from tests.support.adapters import Converter, gap, load, load_classifier, stock_
 from tests.support.engines import random_run
 from tests.support.families import FAMILIES
 from tests.support.models import EOS, save_tiny_model
+from tests.support.needs import slow
 from tests.support.services import PROBE
 from tinsmith.errors import BadRequestError
 
@@ -56,14 +57,7 @@ def load_own(family, folder):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "qwen3_5",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("qwen3_5_moe", "qwen3_vl_moe", "kimi_k2_5", "nemotron_h_moe", "llama4", "gemma3")
-        ),
-    ],
+    "name", ["qwen3_5", *slow("qwen3_5_moe", "qwen3_vl_moe", "kimi_k2_5", "nemotron_h_moe", "llama4", "gemma3")]
 )
 def test_every_tensor_keeps_its_name_layout_and_file(name, tmp_path):
     family, base = FAMILIES[name], tmp_path / "base"
@@ -90,9 +84,7 @@ def test_every_tensor_keeps_its_name_layout_and_file(name, tmp_path):
     assert read(merged / "config.json") == json.loads((base / "config.json").read_text().replace("bfloat16", "float32"))
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt_oss_mxfp4", *(pytest.param(n, marks=pytest.mark.slow) for n in ("deepseek_v3_fp8", "ministral3_fp8"))]
-)
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", *slow("deepseek_v3_fp8", "ministral3_fp8")])
 def test_a_quantized_base_is_unpacked(name, tmp_path):
     family, base = FAMILIES[name], tmp_path / "base"
     family.save(base)

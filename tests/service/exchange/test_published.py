@@ -11,7 +11,7 @@ from tests.support.adapters import Converter, gap, load, save_peft_adapter, stoc
 from tests.support.engines import random_run
 from tests.support.families import FAMILIES
 from tests.support.manual import samples
-from tests.support.needs import lacking
+from tests.support.needs import lacking, slow
 from tests.support.services import Service, probe, train
 from tests.support.tinker_client import tinker_environment
 from tinsmith.errors import BadRequestError
@@ -21,10 +21,6 @@ from tinsmith_service.core.exchange.to_peft import NOT_FOR_PEFT, WEIGHTS
 from tinsmith_store.tables import Model
 from tinsmith_worker.engine import Adapter, LoraSpec, Run, TrainState
 from tinsmith_worker.engine.lora.adapter import Layout
-
-
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def saved_in_float32(name, folder):

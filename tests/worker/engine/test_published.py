@@ -18,6 +18,7 @@ from benchmarks.quantization import live_tensor_bytes
 from tests.support.engines import random_run, run, sft_job, tokens
 from tests.support.families import FAMILIES
 from tests.support.models import save_tiny_model
+from tests.support.needs import slow
 from tinsmith_worker.doctor import machine
 from tinsmith_worker.doctor.finding import Problem
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
@@ -25,10 +26,6 @@ from tinsmith_worker.engine.model.loading import load_model, outline_model
 
 CPU = EngineConfig(device="cpu", kv_cache_tokens=512)
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def edit_weights(folder, change):
