@@ -49,7 +49,9 @@ class CheckedModel:
     kernels: Kernels
 
 
-def adapt_and_check(stock: Any, wanted_kernels: Collection[str] = (), shards: Shards | None = None) -> CheckedModel:
+def adapt_and_check(
+    stock: Any, wanted_kernels: Collection[str] = (), shards: Shards | None = None, tokenizer: Any = None
+) -> CheckedModel:
     """Adapt a model that was loaded with eager attention, and choose its backend and its kernels.
 
     `wanted_kernels` names the CUDA kernels to try. With `shards`, all ranks must call this together.

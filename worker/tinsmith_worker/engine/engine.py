@@ -46,7 +46,7 @@ class Engine:
         `part` when the model is sharded, and `model` is then rank 0's shard.
         """
         config = config or EngineConfig()
-        checked = _checked(model, kernels, part and part[1])
+        checked = _checked(model, tokenizer, kernels, part and part[1])
         self._lead = part and LeadBackend(checked, part[0], config)
         if self._lead:
             checked = replace(checked, backend=self._lead)
@@ -96,7 +96,8 @@ class Engine:
         """
         device, shards = config.pick_device(), Shards(group.mesh)
         with _current(device):
-            rank = Rank(_checked(load_model(name, config, shards), kernels, shards), shards)
+            model, tokenizer = load_model(name, config, shards), load_tokenizer(name, config.revision)
+            rank = Rank(_checked(model, tokenizer, kernels, shards), shards)
 
         def run() -> NoReturn:
             with _current(device):
@@ -183,12 +184,12 @@ class Engine:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
-def _checked(model: Any, kernels: Collection[str] | None, shards: Shards | None) -> CheckedModel:
+def _checked(model: Any, tokenizer: Any, kernels: Collection[str] | None, shards: Shards | None) -> CheckedModel:
     if kernels is None:
         # A CUDA graph would have to capture the collectives between ranks, and no check covers that.
         kernels = {*KERNEL_NAMES} - ({"decode_graphs"} if shards else set()) if model.device.type == "cuda" else ()
     with _current(model.device):
-        return adapt_and_check(model, kernels, shards)
+        return adapt_and_check(model, kernels, shards, tokenizer)
 
 
 def _require_head(adapter: Adapter | None, what: str) -> None:
