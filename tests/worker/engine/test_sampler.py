@@ -1,5 +1,7 @@
 """Continuous batching, the prefix cache and stops, through the engine."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -120,6 +122,24 @@ def test_a_flood_does_not_shut_out_another_tenant_or_run(limit, newcomer):
     for _ in range(8):
         engine.step()
     assert small.future.done()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_samples_go_on_in_a_resized_cache(architecture):
+    engine = tiny_engine(architecture, max_sequences=4)
+    sampler, jobs = engine._sampler, [sample_job(tokens(20), 6, max_tokens=12, version=version) for version in "ab"]
+    expected = drawn(run(engine, jobs[0]))
+    assert (sampler.wanted_kv_tokens, sampler.longest_kv_tokens) == (0, 0)
+    engine.submit(jobs[1])
+    for slots in (32, 500, 40):
+        assert (sampler.wanted_kv_tokens, sampler.longest_kv_tokens) == (19 + 4 * 13, 32)
+        for _ in range(2):
+            engine.step()
+        old = sampler._kv
+        sampler.resize(replace(engine.budgets, kv_cache_tokens=slots))
+        assert (old.token_bytes, sampler._kv.capacity, engine.kv_cache.available) == (0, slots, slots)
+    engine.drain()
+    assert drawn(jobs[1].future.result(0)) == expected
 
 
 def test_cancelling_frees_the_work():

@@ -1,7 +1,7 @@
 """Attention that reads and writes the KV cache, for prefill and decode in one pass."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -58,6 +58,16 @@ class KvCache:
         """The sliding layers' keys and values, which have slots of their own."""
         self._states: dict[Hashable, Tensor] = {}
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.on_free: list[Callable[[], None]] = []
+        """For whatever holds the tensors' addresses, as a CUDA graph does."""
+
+    def free(self) -> None:
+        """Give the memory back at once, whoever still refers to the cache."""
+        while self.on_free:
+            self.on_free.pop()()
+        self._layers, self._states = {}, {}
+        if self.sliding:
+            self.sliding.free()
 
     def of(self, layer: nn.Module, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:

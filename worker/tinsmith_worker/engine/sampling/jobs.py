@@ -97,6 +97,11 @@ class SampleJob:
     """Called with each pass's new tokens, before `future` resolves. It must be quick and must not raise."""
 
     @property
+    def longest(self) -> int:
+        """The most tokens that one of its samples can have, with the prompt."""
+        return len(self.prompt) + self.options.max_tokens
+
+    @property
     def first_scored_row(self) -> int:
         return len(self.prompt) - 1 - self.options.scored_prompt_tokens
 

@@ -24,15 +24,35 @@ class Sampler:
         self, checked: CheckedModel, budgets: Budgets, eos: set[int], decode: Callable[[list[int]], str]
     ) -> None:
         self._backend, self._vocab_size = checked.backend, checked.model.vocab_size
-        self._budgets, self._eos, self._decode = ShrinkingBudgets(budgets), eos, decode
-        self._kv = KvCache(budgets.kv_cache_tokens, budgets.window_slots, budgets.state_slots)
+        self._eos, self._decode, self._kv = eos, decode, KvCache(0)
         self.scheduler = Scheduler(budgets, checked.backend.shares, checked.cache_shape.window)
         self._recurrent = budgets.state_slots > 0
         self._device = checked.model.device
         self._stalled: dict[Sample, int] = {}
         """The samples of passes that ran out of memory, each with its `next_row` at that time."""
+        self.resize(budgets)
+
+    def resize(self, budgets: Budgets) -> None:
+        """Free the KV cache, and then allocate one for these budgets, which must hold `longest_kv_tokens`.
+
+        Cached prefixes are lost. Running samples keep their tokens, and compute their keys and values again.
+        """
+        self._budgets = ShrinkingBudgets(budgets)
+        self.scheduler.resize(budgets)
+        self._kv.free()
+        self._kv = KvCache(budgets.kv_cache_tokens, budgets.window_slots, budgets.state_slots)
         with torch.inference_mode():  # A dummy pass allocates the KV cache now, before runs can take its memory.
             self._backend.extend([Span(np.arange(2), 0, 0, None, np.arange(2))], self._kv)
+
+    @property
+    def wanted_kv_tokens(self) -> int:
+        """The slots that the running samples, and the waiting ones that the batch has places for, need at the most."""
+        return self.scheduler.wanted_slots
+
+    @property
+    def longest_kv_tokens(self) -> int:
+        """The slots that the longest running or waiting sample needs at the most."""
+        return self.scheduler.longest_sample
 
     @property
     def busy(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
-from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -55,15 +55,33 @@ class Scheduler:
     """
 
     def __init__(self, budgets: Budgets, share_prefixes: bool, window: int = 0) -> None:
-        self.budgets, self._share, self._window = budgets, share_prefixes, window
-        self._new_caches = partial(self._empty_caches, budgets)  # Budgets may shrink later, and the caches do not.
-        self.cache, self.side_caches = self._new_caches()
+        self._share, self._window = share_prefixes, window
         self.running: list[Sample] = []
         self._waiting: dict[Lane, deque[Sample]] = {}
+        self.resize(budgets)
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self._waiting)
+
+    @property
+    def wanted_slots(self) -> int:
+        """What a full batch of the present samples needs once each has its greatest length."""
+        places, slots, prompts = self.budgets.max_sequences, 0, set()
+        for sample in self._samples():
+            job = sample.job
+            # A sample that has not started stands for its later siblings too.
+            count = min(places, 1 if sample.started or not job.options.max_tokens else job.count - sample.index)
+            shared = len(job.prompt) - 1 if self._share else 0
+            slots += count * (job.longest - shared) + (0 if job in prompts else shared)
+            prompts.add(job)
+            if not (places := places - count):
+                break
+        return slots
+
+    @property
+    def longest_sample(self) -> int:
+        return max((sample.job.longest for sample in self._samples()), default=0)
 
     def add(self, sample: Sample) -> None:
         self._waiting.setdefault(sample.lane, deque()).append(sample)
@@ -102,7 +120,15 @@ class Scheduler:
         """After a pass that did not finish, no cached slot can be trusted."""
         for sample in self.running[::-1]:
             self._preempt(sample)
-        self.cache, self.side_caches = self._new_caches()
+        self.cache, self.side_caches = self._empty_caches(self._sizes)
+
+    def resize(self, budgets: Budgets) -> None:
+        """Start over with empty caches of these sizes."""
+        self.budgets = self._sizes = budgets  # Budgets may shrink later, and the caches do not.
+        self.reset()
+
+    def _samples(self) -> Iterable[Sample]:
+        return (sample for sample in chain(self.running, *self._waiting.values()) if not sample.job.future.done())
 
     def _empty_caches(self, budgets: Budgets) -> tuple[PrefixCache, list[SideCache]]:
         sides: list[SideCache] = []

@@ -129,6 +129,7 @@ class DecodeGraphs:
     def _start_over(self, cache: KvCache, room: int) -> None:
         """Discard all graphs, since they hold the addresses of the old cache and buffer."""
         self.replays, self._cache = {}, weakref.ref(cache)
+        cache.on_free = [self.clear]
         if self._lora.device.type == "cuda":
             gc.collect()  # Collect now: freeing an old engine's graph during a capture would break the capture.
         self._recorder = Recorder(self._lora.device)
