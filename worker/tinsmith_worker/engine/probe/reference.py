@@ -1,0 +1,81 @@
+"""The logits that a model should give, and how far from them rounding alone can take it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import EngineError
+from .widened import widened
+
+logger = logging.getLogger(__name__)
+
+FLOAT32_LIMIT = 1e-3
+NOISE_MULTIPLE = 4
+"""How many times the stock forward's own error is allowed in bfloat16."""
+ASSUMED_NOISE = 0.03
+
+
+class Mismatch(EngineError):
+    pass
+
+
+class Reference:
+    """The unmodified model's float32 logits of some sequences, and the noise of the same forward in bfloat16.
+
+    A row's error is the spread of its differences as a share of the spread of its logits. That leaves out a shift of
+    the whole row, which changes no probability and can be most of the rounding error.
+    """
+
+    @torch.no_grad()
+    def __init__(self, stock: Any, tokens_SL: np.ndarray) -> None:
+        def forward() -> Tensor:
+            batch = torch.tensor(tokens_SL, device=stock.device)
+            logits_SLV: Tensor = stock.eval()(input_ids=batch, use_cache=False).logits
+            return logits_SLV.float()
+
+        self._routed = has_experts(stock)
+        self._logits_SLV = rounded_SLV = forward()
+        self.noise = 0.0
+        """The upper quartile of the stock forward's errors. It is zero for a float32 model."""
+        self.can_widen = False
+        if stock.dtype is not torch.float32:
+            try:
+                with widened():
+                    self._logits_SLV = forward()
+            except Exception as error:  # Model code may call a library that insists on one dtype.
+                logger.warning("the check at load has no float32 reference (%s: %s)", type(error).__name__, error)
+                self.noise = ASSUMED_NOISE
+            else:
+                self.noise, self.can_widen = float(np.quantile(self._errors(rounded_SLV), 0.75)), True
+
+    def compare(self, logits_SLV: Tensor, kinds: Mapping[str, np.ndarray], rounded: bool) -> None:
+        """Raise if any kind of row is too far off. Each kind is a mask `[S, L]`, since a fault may touch only one.
+
+        `rounded` says that the logits were computed in bfloat16.
+        """
+        # Rounding can send a token to another expert, which spoils its row and those that follow it. So a model with
+        # experts is judged by its better rows, which a fault spoils as well.
+        if rounded:
+            quantile, limit = 0.25 if self._routed else 0.9, NOISE_MULTIPLE * self.noise
+        else:
+            quantile, limit = 0.5 if self._routed else 1.0, max(FLOAT32_LIMIT, self.noise)
+        errors_SL = self._errors(logits_SLV)
+        for kind, rows_SL in kinds.items():
+            error = float(np.quantile(errors_SL[rows_SL], quantile)) if np.isfinite(errors_SL).all() else np.nan
+            logger.debug("%s logits are off by %.2g, and the limit is %.2g", kind, error, limit)
+            if not error <= limit:
+                raise Mismatch(
+                    f"{kind} logits differ from the stock forward by {error:.2g} of their spread, "
+                    f"and the limit is {limit:.2g}"
+                )
+
+    def _errors(self, logits_SLV: Tensor) -> np.ndarray:
+        return ((logits_SLV - self._logits_SLV).std(-1) / self._logits_SLV.std(-1)).cpu().numpy()
+
+
+def has_experts(stock: Any) -> bool:
+    return any("expert" in f"{name} {type(module).__name__}".lower() for name, module in stock.named_modules())
