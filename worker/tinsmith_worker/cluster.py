@@ -92,7 +92,8 @@ def run(
         link, stop = QueueLink(redis.redis_url, membership.address, offer.role), asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stop.set)
-        worker, team = Worker(store, link, membership, settings), Team(place, engine, samples)
+        worker = Worker(store, link, membership, settings)
+        team = Team(place, engine, samples, trains=role != WorkerRole.SAMPLE)
         readings.report = lambda: worker.report
         try:
             await worker.run(partial(load_and_publish, team), stop, lease.drain_seconds)

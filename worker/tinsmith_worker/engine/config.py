@@ -2,14 +2,16 @@
 
 import os
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from .device_memory import measure
+
 LEAST_SPARE_BYTES = 1 << 30
 TIGHT_SPARE_BYTES = 8 << 30
-MOST_KV_TOKENS = 1 << 20
+LEAST_KV_TOKENS, MOST_KV_TOKENS = 2, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class EngineConfig:
     pass_tokens: int | None = None
     """New tokens in one training or prefill pass. A longer datum gets a pass to itself."""
     kv_cache_tokens: int | None = None
+    """Without it, a GPU's cache grows and shrinks with the work."""
     max_sequences: int | None = None
     """Sequences that decode together."""
     activation_bytes: int | None = None
@@ -28,7 +31,9 @@ class EngineConfig:
     logit_rows: int | None = None
     """Rows of `[rows, vocab]` logits that exist at a time."""
     samples: bool = True
-    """If False, the engine keeps only a minimal KV cache, and the cache's size does not limit the context length."""
+    """If False, the engine keeps only a minimal KV cache."""
+    trains: bool = True
+    """If False, a GPU's KV cache starts with all the memory that sampling passes leave."""
     local_ranks: int = 1
     """How many ranks share this host's memory."""
     revision: str | None = None
@@ -83,19 +88,26 @@ class CacheShape:
         window_slots = self.window_slots(kv_tokens, pass_tokens, max_sequences)
         return kv_tokens * self.token_bytes + window_slots * self.window_token_bytes
 
+    def tokens_within(self, room: int, budgets: Budgets) -> int:
+        """The size of the largest cache whose keys and values fit in `room` bytes."""
+        sizes, others = range(1, MOST_KV_TOKENS + 1), (budgets.pass_tokens, budgets.max_sequences)
+        return max(LEAST_KV_TOKENS, bisect_right(sizes, room, key=lambda tokens: self.kv_bytes(tokens, *others)))
+
+    def resized(self, budgets: Budgets, kv_tokens: int) -> Budgets:
+        window_slots = self.window_slots(kv_tokens, budgets.pass_tokens, budgets.max_sequences)
+        return replace(budgets, kv_cache_tokens=kv_tokens, window_slots=window_slots)
+
 
 def choose_budgets(config: EngineConfig, weight_bytes: int, cache: CacheShape) -> Budgets:
-    """Call this once the model is on its device. Adapters and their optimizer states get what is left."""
-    device = config.pick_device()
-    gpu = device.type == "cuda"
-    # On a CPU, use total and not free memory: a restarted worker must split passes as its predecessor did.
-    spare = free_device_memory(device) if gpu else usable_memory(config, weight_bytes)
-    return budgets_within(spare, gpu, config, cache)
+    """A CPU's budgets. They follow total and not free memory: a restarted worker must split passes as before."""
+    return budgets_within(usable_memory(config, weight_bytes), False, config, cache)
 
 
 def budgets_within(spare: int, gpu: bool, config: EngineConfig, cache: CacheShape) -> Budgets:
     """`spare` is the memory that the weights leave."""
     room, (pass_tokens, logit_rows) = spare // (3 if gpu else 8), default_rows(gpu)
+    if gpu and not config.trains:  # No activations are kept, and adapters have no optimizer states.
+        room *= 2
     if gpu and spare < TIGHT_SPARE_BYTES:  # A large vocabulary's logits would take a quarter of it or more.
         logit_rows //= 4
     pass_tokens, sequences, states = config.pass_tokens or pass_tokens, config.max_sequences or (256 if gpu else 128), 0
@@ -104,19 +116,16 @@ def budgets_within(spare: int, gpu: bool, config: EngineConfig, cache: CacheShap
         sequences = config.max_sequences or min(sequences, fitting * 3 // 4)
         states = min(2 * sequences, max(fitting, sequences * 4 // 3)) + 1 if config.samples else 1
         room = max(room // 2, room - states * cache.state_bytes)
-    kv_tokens = config.kv_cache_tokens or bisect_right(
-        range(1, MOST_KV_TOKENS + 1), room, key=lambda tokens: cache.kv_bytes(tokens, pass_tokens, sequences)
-    )
-    kv_tokens = kv_tokens if config.samples else 2
-    return Budgets(
+    budgets = Budgets(
         pass_tokens=pass_tokens,
-        kv_cache_tokens=kv_tokens,
+        kv_cache_tokens=0,
         max_sequences=sequences,
-        window_slots=cache.window_slots(kv_tokens, pass_tokens, sequences),
         state_slots=states,
-        activation_bytes=config.activation_bytes or (spare // 3 if gpu else min(spare // 6, 2 << 30)),
+        activation_bytes=config.activation_bytes or (spare // 2 if gpu else min(spare // 6, 2 << 30)),
         logit_rows=config.logit_rows or logit_rows,
     )
+    kv_tokens = config.kv_cache_tokens or cache.tokens_within(room, budgets)
+    return cache.resized(budgets, kv_tokens if config.samples else LEAST_KV_TOKENS)
 
 
 def default_rows(gpu: bool) -> tuple[int, int]:
@@ -132,10 +141,9 @@ def free_device_memory(device: torch.device) -> int:
 
 def usable_memory(config: EngineConfig, weight_bytes: int) -> int:
     """The most that a rank's new tensors could take now."""
-    if (device := config.pick_device()).type != "cuda":
-        return max(total_memory(device) // config.local_ranks - weight_bytes, LEAST_SPARE_BYTES)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    if memory := measure(device := config.pick_device()):
+        return memory.idle()
+    return max(total_memory(device) // config.local_ranks - weight_bytes, LEAST_SPARE_BYTES)
 
 
 def total_memory(device: torch.device) -> int:

@@ -4,16 +4,20 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from .check import CheckedModel, adapt_and_check
 from .config import EngineConfig, choose_budgets
+from .device_memory import measure
 from .errors import EngineError
 from .kernels.registry import KERNEL_NAMES
 from .lora.adapter import Adapter, Layout, LoraSpec, initial_adapter
 from .lora.optimizer import AdamSettings, TrainState, adamw_step
+from .memory.allotment import Allotment, ModelSizes, allot
+from .memory.pass_shape import PassShape
+from .memory.pool import MemoryPool, Need
 from .model.checksums import describe_tables
 from .model.loading import load_model, load_tokenizer
 from .model.shards import Shards
@@ -27,6 +31,8 @@ from .sharded.rank import Rank
 from .training.jobs import TrainJob
 from .training.pass_size import default_pass_tokens
 from .training.trainer import Trainer
+
+T = TypeVar("T")
 
 
 class Engine:
@@ -54,17 +60,24 @@ class Engine:
         self.kernels = checked.kernels
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
-        gpu = self.model.device.type == "cuda"
-        config = replace(
-            config, pass_tokens=config.pass_tokens or default_pass_tokens(gpu, self.sites, self.model.config)
-        )
-        self.budgets = choose_budgets(config, self.model.weight_bytes, checked.cache_shape)
-        self.context_length = self.model.context_length
-        if config.samples:  # Any one sequence must fit the cache, or preemption could not make room for it.
-            self.context_length = min(self.context_length, self.budgets.kv_cache_tokens)
+        sizes = _sizes(checked)
+        if memory := measure(self.model.device):
+            allotment = allot(memory.total, memory.idle(), config, sizes)
+        else:
+            sized = replace(config, pass_tokens=config.pass_tokens or sizes.pass_tokens)
+            allotment = Allotment.fixed(choose_budgets(sized, sizes.weight_bytes, sizes.cache))
+        self.budgets = replace(allotment.training, kv_cache_tokens=allotment.sampling.kv_cache_tokens)
+        """Training's budgets, and the KV cache's first size."""
+        self.training_length = self.context_length = self.model.context_length
+        if config.samples:  # Any one sample must fit the cache, or preemption could not make room for it.
+            self.context_length = min(self.context_length, allotment.least_kv_tokens)
+        if config.kv_cache_tokens:
+            self.training_length = self.context_length
         eos = self.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())
-        self._trainer = Trainer(checked, self.budgets)
-        self._sampler = Sampler(checked, self.budgets, eos, self._decode)
+        torch.cuda.empty_cache()  # A KV cache that was cut from the check's freed blocks would pin the rest of them.
+        self._sampler = Sampler(checked, allotment.sampling, eos, self._decode)
+        self._pool = MemoryPool(memory, self.model.device, self._sampler, allotment, sizes.cache, config)
+        self._trainer = Trainer(checked, allotment.training, sizes.passes, self._pool)
         self._training_lead = 0.0
         self._sampling_paused = False
 
@@ -111,7 +124,13 @@ class Engine:
             return self._lead.describe_tables() if self._lead else describe_tables(self.model)
 
     def new_state(self, spec: LoraSpec, seed: int) -> TrainState:
-        return TrainState(initial_adapter(Layout(spec, self.sites), seed, self.model.device))
+        layout = Layout(spec, self.sites)
+        return self.place(lambda: TrainState(initial_adapter(layout, seed, self.model.device)), 4 * layout.size)
+
+    def place(self, make: Callable[[], T], size_bytes: int) -> T:
+        """Make room on the device for weights or a state that will stay there, and call `make` to put them there."""
+        with _current(self.model.device):
+            return self._pool.place(make, size_bytes)
 
     def conform(self, state: TrainState, spec: LoraSpec) -> TrainState:
         """Add or drop the scalar head to match `spec`, since a run may start from a checkpoint that differs in that."""
@@ -121,26 +140,29 @@ class Engine:
 
     def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
         """The next state, and the gradient's norm before clipping."""
+        copies = 1 if state.disposable and state.exp_avg is not None else 3  # The new weights, and new moments.
+        need = Need(copies * state.adapter.flat.nbytes, last_resort=True)
         with _current(self.model.device):
             try:
-                return adamw_step(state, settings, self.kernels.adam_update)
+                return self._pool.run(lambda _: adamw_step(state, settings, self.kernels.adam_update), need)
             except RuntimeError:
                 require_device(self.model.device)
                 raise
 
     def submit(self, job: TrainJob | SampleJob) -> None:
         if isinstance(job, TrainJob):
-            self._require_fit(max(len(datum.tokens) for datum in job.datums))
+            _require_fit(max(len(datum.tokens) for datum in job.datums), self.training_length)
             if job.reads_head:
                 _require_head(job.run.state.adapter, "this batch needs a run")
             self._trainer.submit(job)
         else:
-            self._require_fit(len(job.prompt) + job.options.max_tokens)
+            _require_fit(job.longest, self.context_length)
             if job.options.stop_strings and self.tokenizer is None:
                 raise EngineError("stop strings need a tokenizer, and this model has none")
             if job.options.score:
                 _require_head(job.adapter, "a score needs weights")
             self._sampler.submit(job)
+            self._pool.expect(job)
 
     @property
     def busy(self) -> bool:
@@ -164,7 +186,11 @@ class Engine:
         train = self._training_lead < 0 if contested else self._trainer.busy
         started = time.perf_counter()
         with _current(self.model.device):
-            (self._trainer if train else self._sampler).step()
+            if train:
+                self._trainer.step()
+            else:
+                self._pool.prepare_sampling()
+                self._sampler.step()
         elapsed = time.perf_counter() - started
         self._training_lead = self._training_lead + (elapsed if train else -elapsed) if contested else 0.0
 
@@ -176,10 +202,6 @@ class Engine:
         """Free the cached prefixes of weights that will not be sampled again soon."""
         self._sampler.scheduler.forget(version)
 
-    def _require_fit(self, length: int) -> None:
-        if length > self.context_length:
-            raise EngineError(f"{length} tokens exceed the context length of {self.context_length}")
-
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
@@ -190,6 +212,23 @@ def _checked(model: Any, tokenizer: Any, kernels: Collection[str] | None, shards
         kernels = {*KERNEL_NAMES} - ({"decode_graphs"} if shards else set()) if model.device.type == "cuda" else ()
     with _current(model.device):
         return adapt_and_check(model, kernels, shards, tokenizer)
+
+
+def _sizes(checked: CheckedModel) -> ModelSizes:
+    model = checked.model
+    return ModelSizes(
+        weight_bytes=model.weight_bytes,
+        context_length=model.context_length,
+        pass_tokens=default_pass_tokens(model.device.type == "cuda", model.whole_sites, model.config),
+        cache=checked.cache_shape,
+        passes=PassShape.of(model.sites, model.config, model.vocab_size, model.dtype.itemsize),
+        paged=checked.backend.shares,
+    )
+
+
+def _require_fit(length: int, limit: int) -> None:
+    if length > limit:
+        raise EngineError(f"{length} tokens exceed the context length of {limit}")
 
 
 def _require_head(adapter: Adapter | None, what: str) -> None:

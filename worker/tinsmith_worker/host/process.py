@@ -18,6 +18,9 @@ def importing_torch(device: str | None) -> Iterator[None]:
     # Limit how long OpenMP's threads spin after a pass, since the same cores must then deliver its results.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    # The KV cache and activations trade memory. Fixed segments would each stay pinned by any small tensor in them.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     import torch
 
     # transformers imports Triton wherever it is installed, and that takes tens of megabytes.

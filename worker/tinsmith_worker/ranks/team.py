@@ -35,8 +35,8 @@ IDLE = timedelta(days=36_500)
 class Team:
     """The ranks of one worker, which may be just one."""
 
-    def __init__(self, place: Place, settings: EngineSettings, samples: bool = True) -> None:
-        self.place, self.settings, self.samples = place, settings, samples
+    def __init__(self, place: Place, settings: EngineSettings, samples: bool = True, trains: bool = True) -> None:
+        self.place, self.settings, self.samples, self.trains = place, settings, samples, trains
         self._group: Group | None = None
         self._parted: threading.Event | None = None
 
@@ -85,7 +85,8 @@ class Team:
         config = EngineConfig(
             given.device, given.dtype, given.pass_tokens, given.kv_cache_tokens, activation_bytes=mib and mib << 20
         )
-        config = replace(config, quantize=given.quantize, samples=self.samples, local_ranks=self.place.local_ranks)
+        config = replace(config, quantize=given.quantize, local_ranks=self.place.local_ranks)
+        config = replace(config, samples=self.samples, trains=self.trains)
         if (first := config.pick_device()).type != "cuda":
             return config
         start, ranks, count = first.index or 0, self.place.local_ranks, torch.cuda.device_count()

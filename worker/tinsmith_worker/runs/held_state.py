@@ -71,7 +71,7 @@ class HeldState:
     async def _load(self) -> None:
         thread = self._thread
         if self._state is not None:
-            self._state = await thread.call(self._state.copy_to, thread.engine.model.device)
+            self._state = await thread.call(self._state.placed, thread.engine)
             return
         run = await self._lease.retry_on_outage(self._lease.current_run)
         async with self._guard():
@@ -82,7 +82,8 @@ class HeldState:
                 stored = await self._lease.retry_on_outage(
                     lambda: RunState.read(self._store, blob, thread.engine, run.state_weights_only)
                 )
-                self._state = RunState(thread.engine.conform(stored.train, spec), stored.failure)
+                stored = RunState(thread.engine.conform(stored.train, spec), stored.failure)
+                self._state = await thread.call(stored.placed, thread.engine)
 
     async def offload(self) -> None:
         await self.writes.flush()  # State that is waiting to be written also takes device memory.

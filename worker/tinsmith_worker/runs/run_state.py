@@ -44,6 +44,12 @@ class RunState:
         )
         return replace(self, train=new)
 
+    def placed(self, engine: Engine) -> "RunState":
+        """The state on the engine's device. Call this on the engine's thread, since the KV cache may have to shrink."""
+        if self.train.adapter.flat.device == engine.model.device:
+            return self
+        return engine.place(lambda: self.copy_to(engine.model.device), self.size_bytes)
+
     def stream(self) -> Iterator[bytes | memoryview]:
         return stream_state(self.train, {"failure": self.failure} if self.failure else {})
 
@@ -53,6 +59,7 @@ class RunState:
 
     @classmethod
     def read(cls, store: Store, blob: str, engine: Engine, weights_only: bool) -> "RunState":
+        """Read it into host memory."""
         with store.blobs.open(blob) as file:
-            train, notes = read_state(file, engine.sites, engine.model.device, weights_only)
+            train, notes = read_state(file, engine.sites, torch.device("cpu"), weights_only)
         return cls(train, notes.get("failure"))

@@ -96,6 +96,14 @@ class SamplerCache(Generic[T]):
                 entry.newest, entry.credit = False, 0
         self.trim()
 
+    def evict_idle(self) -> bool:
+        """Drop the version that has been idle longest. False if all are in use."""
+        if (version := next((each for each in self._entries if each not in self._pins), None)) is None:
+            return False
+        del self._entries[version]
+        self._on_drop(version)
+        return True
+
     def trim(self) -> None:
         kept: Counter[bool] = Counter()
         now = time.monotonic()

@@ -15,6 +15,7 @@ from tinsmith_store.runs.lease import sampler_blob
 from tinsmith_store.store import Store
 
 from ..engine import Adapter
+from ..engine.out_of_memory import is_out_of_memory
 from ..engine_thread import EngineThread
 from ..runs.run_state import RunState
 from ..runs.turns import Turns
@@ -90,8 +91,20 @@ class Samplers:
             stored.clear()
         else:
             state = await asyncio.to_thread(RunState.read, self._store, blob, self._thread.engine, True)
-            adapter = state.train.adapter
+            adapter = await self._place(version, state)
         self.cache.add(version, adapter)
         fields = {"sampler_id": version, "seconds": round(time.monotonic() - started, 4)}
         logger.debug("fetched a sampler's weights", extra={"fields": fields})
         return adapter
+
+    async def _place(self, version: str, state: RunState) -> Adapter:
+        """If memory runs out and a request waits, evict idle weights or wait for busy ones, and try again."""
+        while True:
+            others = len(self.cache)
+            try:
+                return (await self._thread.call(state.placed, self._thread.engine)).train.adapter
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.cache.is_pinned(version) and (others or len(self.cache))):
+                    raise
+            if not self.cache.evict_idle():
+                await asyncio.sleep(LOOK_SECONDS)

@@ -13,12 +13,16 @@ from ..check import CheckedModel
 from ..config import Budgets
 from ..errors import settle
 from ..losses.compute import Totals
+from ..memory.pass_shape import PassShape
+from ..memory.pool import MemoryPool, Need
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
 from .jobs import MicroBatch, Run, TrainJob, TrainResult
 from .scoring import MicroBatchResult
 from .training_pass import run_pass
 
 FRUGAL_LOGIT_ROWS = 8
+WORKING_LAYERS = 2
+"""A backward pass holds one layer's activations, and their gradients."""
 
 
 @dataclass
@@ -29,8 +33,8 @@ class _Progress:
 
 
 class Trainer:
-    def __init__(self, checked: CheckedModel, budgets: Budgets) -> None:
-        self._checked = checked
+    def __init__(self, checked: CheckedModel, budgets: Budgets, shape: PassShape, pool: MemoryPool) -> None:
+        self._checked, self._shape, self._pool = checked, shape, pool
         # Where memory is short, smaller passes are cheaper than recomputed ones.
         fitting = budgets.activation_bytes // checked.activation_token_bytes
         self._budgets = ShrinkingBudgets(replace(budgets, pass_tokens=min(budgets.pass_tokens, fitting)))
@@ -103,9 +107,9 @@ class Trainer:
     def _run(self, micro_batches: list[MicroBatch], frugal: bool = False) -> None:
         budgets, first = self._budgets.budgets, micro_batches[0]
         if frugal:
-            budgets = replace(budgets, activation_bytes=0, logit_rows=min(budgets.logit_rows, FRUGAL_LOGIT_ROWS))
+            budgets = replace(budgets, logit_rows=min(budgets.logit_rows, FRUGAL_LOGIT_ROWS))
         try:
-            results = self._timed_pass(budgets, micro_batches)
+            results = self._timed_pass(budgets, micro_batches, frugal)
         except Exception as error:
             require_device(self._checked.model.device)
             short = is_out_of_memory(error)
@@ -132,13 +136,30 @@ class Trainer:
         else:
             self._requeue_smaller(micro_batches)
 
-    def _timed_pass(self, budgets: Budgets, micro_batches: list[MicroBatch]) -> dict[MicroBatch, MicroBatchResult]:
+    def _timed_pass(
+        self, budgets: Budgets, micro_batches: list[MicroBatch], frugal: bool
+    ) -> dict[MicroBatch, MicroBatchResult]:
+        def attempt(activation_bytes: int) -> dict[MicroBatch, MicroBatchResult]:
+            # What the pool grants decides only how many layers are recomputed, which changes no result.
+            return run_pass(self._checked, replace(budgets, activation_bytes=activation_bytes), micro_batches)
+
         started = time.perf_counter()
         try:
-            return run_pass(self._checked, budgets, micro_batches)
+            return self._pool.run(attempt, self._need(budgets, micro_batches, frugal))
         finally:
             for job in {micro_batch.job for micro_batch in micro_batches}:
                 job.seconds += time.perf_counter() - started
+
+    def _need(self, budgets: Budgets, micro_batches: list[MicroBatch], frugal: bool) -> Need:
+        shape, tokens = self._shape, sum(micro_batch.tokens for micro_batch in micro_batches)
+        least = min(budgets.logit_rows, tokens) * shape.logit_row_bytes
+        if not micro_batches[0].job.backward:
+            return Need(least + tokens * shape.layer_token_bytes, last_resort=frugal)
+        kept = tokens * self._checked.activation_token_bytes
+        least += tokens * shape.input_token_bytes
+        least += WORKING_LAYERS * kept // self._checked.model.config.num_hidden_layers
+        least += sum(run.state.adapter.flat.nbytes for run in {micro_batch.job.run for micro_batch in micro_batches})
+        return Need(least, last_resort=True) if frugal else Need(least, activations=kept)
 
     def _requeue_smaller(self, micro_batches: list[MicroBatch]) -> None:
         self._budgets.shrink(pass_tokens=sum(micro_batch.tokens for micro_batch in micro_batches))

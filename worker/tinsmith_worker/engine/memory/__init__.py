@@ -1,0 +1,1 @@
+"""How sampling, training and adapters share a GPU's memory."""
