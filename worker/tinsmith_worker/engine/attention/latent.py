@@ -79,13 +79,14 @@ class LatentLayers:
 
         For MLA layers `attention` then gets one KV head, and the same tensor as keys and as values.
         """
+        before = {layer: layer.expand_kv for layer in self.halves}
         for layer in self.halves:
             layer.expand_kv = _unexpanded
         try:
             yield partial(self._attend, attention) if self.halves else attention
         finally:
-            for layer in self.halves:
-                del layer.expand_kv
+            for layer, expand in before.items():
+                layer.expand_kv = expand
 
     def _attend(
         self, attention: Attention, layer: Any, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, rules: LayerRules

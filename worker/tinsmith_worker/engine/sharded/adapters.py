@@ -34,4 +34,5 @@ def _pairs(whole: Adapter, part: Adapter, shards: Shards, with_uncut: bool) -> I
         else:
             spans = cut.spans(shards.rank, shards.ranks)
             yield a, own_a
-            yield from zip((b[..., span, :] for span in spans), own_b.chunk(len(spans), -2), strict=True)
+            own = own_b.split([span.stop - span.start for span in spans], -2)
+            yield from zip((b[..., span, :] for span in spans), own, strict=True)
