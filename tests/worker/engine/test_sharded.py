@@ -194,12 +194,12 @@ def test_a_pass_that_ran_out_of_memory_leaves_its_room_to_the_retry(load, model,
     def short_once(*arguments):
         if stale:
             return read(*arguments)
-        stale.extend(weakref.ref(thing.result) for thing in held.values() if isinstance(thing, tuple))
+        stale.extend(weakref.ref(thing) for thing in held.values() if torch.is_tensor(thing))
         stale.append(weakref.ref(engine.model.shards._last_shared[0]))
         raise torch.OutOfMemoryError("on rank 0, between two orders")
 
     with load(model) as engine:
-        held = engine._lead._rank._held
+        held = engine._lead._rank.held
         monkeypatch.setattr(Projection, "_read", short_once)
         monkeypatch.setattr(
             engine._lead, "_usable_memory", lambda: 0 if any(ref() is not None for ref in stale) else 1 << 40
@@ -237,4 +237,4 @@ def test_ranks_let_go_of_what_rank_0_has_dropped(load, model):
             results(engine)
             gc.collect()
         run(engine, sample_job([1, 2]))
-        assert len(engine._lead._rank._held) == 1, "only the KV cache"
+        assert len(engine._lead._rank.held) == 1, "only the KV cache"

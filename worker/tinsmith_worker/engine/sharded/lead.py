@@ -4,13 +4,14 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..attention.cached_attention import KvCache, Span
 from ..attention.tree import Forest
@@ -18,12 +19,16 @@ from ..check import CheckedModel
 from ..config import EngineConfig, usable_memory
 from ..lora.adapter import Adapter
 from ..lora.routes import Route
+from ..model.softmax import Chunk, Softmax
 from ..out_of_memory import DeviceLost
 from .orders import Group, Order
-from .rank import Rank
+from .rank import Rank, forget
+from .sequences import describe_changes
 
 GATHER_COPIES = 2
 """Copies of the logits during a gather: the shards as they arrive, and the assembled whole."""
+SOFTMAX_COPIES = 2
+"""Copies of a rank's logits during a softmax: the logprobs and the probabilities."""
 
 
 class _Token:
@@ -35,40 +40,60 @@ class LeadBackend:
         assert checked.model.shards is not None
         self._model, self._own, self._group = checked.model, checked.backend, group
         self._rank, self.shares = Rank(checked, checked.model.shards), checked.backend.shares
-        self._token_bytes = checked.activation_token_bytes
+        self._token_bytes, self._cache_shape = checked.activation_token_bytes, checked.cache_shape
         self._usable_memory = partial(usable_memory, config, checked.model.weight_bytes)
-        self._names: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._names = WeakIdKeyDictionary()
+        self._handles = WeakIdKeyDictionary()
+        """Of each KV cache that the ranks have allocated, and each tensor that `encode` has returned."""
         self._numbers, self._unused = itertools.count(), deque[int]()
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
-        def collect() -> None:
+        self._require_room(self._pass_bytes(len(forest.tokens)))
+        sequences, token = [forest.tokens[path] for paths in forest.paths for path in paths], _Token()
+        about: dict[str, Any] = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
+        about |= {"routes": self._routes(routes), "learn": torch.is_grad_enabled()}
+
+        def forward() -> Any:
+            return self._order("encode", sequences, name=self._name(token), **about)
+
+        def backward(dfeatures_TD: Tensor) -> None:
+            self._order("encode_backward", (), dfeatures_TD, name=self._name(token))
             for route in routes:
                 if route.gradient is not None:
                     self._require_room(route.gradient.flat.nbytes)
                     route.gradient.flat.add_(self._order("collect", gradient=self._name(route.gradient)))
 
-        self._require_room(self._pass_bytes(len(forest.tokens)))
-        sequences = [forest.tokens[path] for paths in forest.paths for path in paths]
-        about = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
-        return self._differentiable("encode", sequences, None, collect, routes=self._routes(routes), **about)
+        anchor = torch.empty(0, requires_grad=True)
+        features_TD: Tensor = _OnAllRanks.apply(anchor, forward, backward)  # type: ignore[no-untyped-call]
+        self._handles[features_TD] = token
+        return features_TD
+
+    def softmax(self, features_TD: Tensor, route: Route, chunk: Chunk) -> Softmax:
+        if not 0 <= chunk.tokens_N.min() <= chunk.tokens_N.max() < self._model.vocab_size:  # No rank would claim it.
+            raise IndexError(f"a target lies outside the vocabulary of {self._model.vocab_size} tokens")
+        about: dict[str, Any] = {"features": self._name(self._handles[features_TD]), "routes": self._routes([route])}
+        about |= {"temperature": float(chunk.temperature), "with_entropy": bool(chunk.with_entropy)}
+        own = self._rank.vocabulary
+        width = own.tokens.stop - own.tokens.start if own else self._model.vocab_size
+        self._require_room(SOFTMAX_COPIES * len(chunk.nodes_R) * width * torch.float32.itemsize)
+        token, arrays = _Token(), (chunk.nodes_R, chunk.rows_N, chunk.tokens_N)
+        name = self._name(token) if torch.is_grad_enabled() else None
+        logprobs_N, entropy_N = self._order("softmax", arrays, name=name, **about)
+        return _RemoteSoftmax(logprobs_N, entropy_N, token, partial(self._order, "softmax_backward", (), name=name))
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        named = [
-            (int(s.start), int(s.wanted), self._adapter(s.adapter), self._memo(s), np.array(s.states).tolist())
-            for s in spans
-        ]
+        adapters = [self._adapter(span.adapter) for span in spans]
         # The plain backend takes one sequence at a time, and may start it over.
         tokens = sum(span.rows for span in spans) if self.shares else max(len(span.tokens) for span in spans)
-        self._require_room(self._pass_bytes(tokens))
-        # The packed backend reads only a span's new tokens.
-        arrays = [array for span in spans for array in (span.tokens[span.start * self.shares :], span.slots)]
-        arrays += [span.in_window().slots for span in spans if cache.sliding]
-        return cast(Tensor, self._order("extend", arrays, cache=self._name(cache), sizes=cache.sizes, spans=named))
+        self._require_room(self._pass_bytes(tokens) + (0 if cache in self._handles else self._cache_bytes(cache)))
+        changes = describe_changes(spans, adapters, self._name)
+        return cast(Tensor, self._order("extend", changes, cache=self._cache(cache), sizes=cache.sizes))
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
+        """For sampling, so they have no gradient."""
         named = self._routes(routes)
         self._require_room(GATHER_COPIES * len(features_RD) * self._model.vocab_size * torch.float32.itemsize)
-        return self._differentiable("logits", (), features_RD, lambda: None, routes=named)
+        return cast(Tensor, self._order("logits", (), features_RD, routes=named))
 
     def hidden(self, features_RD: Tensor) -> Tensor:
         return self._own.hidden(features_RD)
@@ -82,6 +107,11 @@ class LeadBackend:
         inputs = layers * self._model.config.hidden_size * self._model.dtype.itemsize * torch.is_grad_enabled()
         return float(tokens * ((kept + 2) * self._token_bytes / layers + inputs))
 
+    def _cache_bytes(self, cache: KvCache) -> int:
+        shape, (slots, window_slots, states) = self._cache_shape, cache.sizes
+        allocated = slots * shape.token_bytes + window_slots * shape.window_token_bytes + states * shape.state_bytes
+        return allocated if self.shares else 0  # The plain backend leaves the cache empty.
+
     def _require_room(self, needed: float) -> None:
         """Raise out-of-memory before an order is sent, while the engine can recover.
 
@@ -92,27 +122,9 @@ class LeadBackend:
             if needed > self._usable_memory():
                 raise torch.OutOfMemoryError(f"a further {needed:.0f} bytes would run out of memory")
 
-    def _differentiable(
-        self, kind: str, arrays: Sequence[np.ndarray], x: Tensor | None, then: Callable[[], None], **about: Any
-    ) -> Tensor:
-        if not torch.is_grad_enabled():
-            return cast(Tensor, self._order(kind, arrays, x, graph=None, **about))
-        graph = _Token()
-
-        def forward() -> Any:
-            return self._order(kind, arrays, x, graph=self._name(graph), **about)
-
-        def backward(dy: Tensor) -> Any:
-            dx = self._order("backward", (), dy, graph=self._name(graph))
-            then()
-            return dx
-
-        source = torch.empty(0, requires_grad=True) if x is None else x
-        return cast(Tensor, _OnAllRanks.apply(source, forward, backward))  # type: ignore[no-untyped-call]
-
     def _order(self, kind: str, arrays: Sequence[np.ndarray] = (), tensor: Tensor | None = None, **about: Any) -> Any:
-        forget = [self._unused.popleft() for _ in range(len(self._unused))]
-        order = Order(kind, about, arrays, None if tensor is None else tensor.detach(), forget)
+        unused = [self._unused.popleft() for _ in range(len(self._unused))]
+        order = Order(kind, about, arrays, None if tensor is None else tensor.detach(), unused)
         try:
             self._group.send(order)
             return self._rank.perform(order)
@@ -134,24 +146,46 @@ class LeadBackend:
             self._order("adapter", (), adapter.flat, name=self._name(adapter), **layout)
         return self._name(adapter)
 
-    def _memo(self, span: Span) -> int | None:
-        return None if self.shares else self._name(span.memo.setdefault("token", _Token()))
+    def _cache(self, cache: KvCache) -> int:
+        """The cache's id. Once it is freed, the next order frees the ranks' tensors before it allocates anything."""
+        if cache not in self._handles:
+            self._handles[cache], itself = _Token(), weakref.ref(cache)
+            cache.on_free.append(lambda: self._handles.pop(itself()))
+        return self._name(self._handles[cache])
 
     def _name(self, thing: object) -> int:
-        if thing not in self._names:
+        if (name := self._names.get(thing)) is None:
             self._names[thing] = name = next(self._numbers)
-            weakref.finalize(thing, self._unused.append, name)
-        return self._names[thing]
+            weakref.finalize(thing, _forget, name, self._rank.held, self._unused)
+        return cast(int, name)
+
+
+def _forget(name: int, held: dict[int, Any], unused: deque[int]) -> None:
+    """Rank 0 frees its part at once, since the engine measures its free memory. The others do at the next order."""
+    forget(held, name)
+    unused.append(name)
+
+
+@dataclass
+class _RemoteSoftmax:
+    logprobs_N: Tensor
+    entropy_N: Tensor | None
+    handle: _Token
+    send_slopes: Callable[[Tensor], Tensor]
+
+    def backward(self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None) -> Tensor:
+        return self.send_slopes(torch.stack([slopes_N] if entropy_slopes_N is None else [slopes_N, entropy_slopes_N]))
 
 
 class _OnAllRanks(torch.autograd.Function):
     """Makes a computation on all ranks a single node in rank 0's autograd graph."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, forward: Callable[[], Tensor], backward: Callable[[Tensor], Any]) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, forward: Callable[[], Tensor], backward: Callable[[Tensor], None]) -> Tensor:
         ctx.go_back = backward
         return forward()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None]:
-        return ctx.go_back(dy), None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
+        ctx.go_back(dy)
+        return None, None, None

@@ -1,32 +1,34 @@
 """Executes rank 0's orders. Every rank, including rank 0, runs the same code, so their collectives match."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..attention.cached_attention import KvCache, Span
+from ..attention.cached_attention import KvCache
 from ..attention.tree import pack
 from ..check import CheckedModel
 from ..lora.adapter import Adapter, Layout, LoraSpec
 from ..lora.routes import Route
 from ..model.checksums import describe_tables
 from ..model.shards import Shards
+from ..model.softmax import Chunk, LocalSoftmax
 from .adapters import add_gradient, own_part
 from .orders import Order
+from .sequences import rebuild_spans
+from .vocabulary import own_vocabulary
 
 MOST_LAYOUTS = 64
 
 
-class _Graph(NamedTuple):
-    """A forward call, kept for a possible backward pass."""
-
-    result: Tensor
-    source: Tensor | None
+def forget(held: dict[int, Any], name: int) -> None:
+    if isinstance(thing := held.pop(name, None), KvCache):
+        thing.free()
+        torch.cuda.empty_cache()  # Or small tensors would settle in its blocks, and leave no room for the next cache.
 
 
 class Rank:
@@ -35,55 +37,65 @@ class Rank:
     def __init__(self, checked: CheckedModel, shards: Shards) -> None:
         self._model, self._backend, self._shards = checked.model, checked.backend, shards
         self._layouts: dict[tuple[LoraSpec, tuple[int, ...]], tuple[Layout, Layout]] = {}
-        self._held: dict[int, Any] = {}
+        self.held: dict[int, Any] = {}
+        self.vocabulary = own_vocabulary(checked, shards)
 
     def perform(self, order: Order) -> Any:
         for name in order.forget:
-            self._held.pop(name, None)
+            forget(self.held, name)
         return getattr(self, f"_{order.kind}")(order, **order.about)
 
     @torch.inference_mode(False)
     def _adapter(self, order: Order, name: int, spec: dict[str, Any], ranks: list[int]) -> None:
         assert order.tensor is not None
         whole, own = self._layouts_of(LoraSpec(**spec), tuple(ranks))
-        self._held[name] = own_part(Adapter(whole, order.tensor), own, self._shards)
+        self.held[name] = own_part(Adapter(whole, order.tensor), own, self._shards)
 
     def _encode(
-        self, order: Order, graph: int | None, counts: list[int], routes: list[Any], recompute: float
+        self, order: Order, name: int, learn: bool, counts: list[int], routes: list[Any], recompute: float
     ) -> Tensor:
         sequences = iter(order.arrays)
         forest = pack([list(islice(sequences, count)) for count in counts])
         self._model.recompute = recompute
-        with torch.set_grad_enabled(graph is not None):
-            return self._keep(graph, self._backend.encode(forest, self._routes(routes)), None)
+        with torch.set_grad_enabled(learn):
+            self.held[name] = features_TD = self._backend.encode(forest, self._routes(routes))
+        return features_TD.detach()
+
+    def _encode_backward(self, order: Order, name: int) -> None:
+        if (features_TD := self.held.pop(name)).requires_grad:  # False when only the unembedding is trained.
+            features_TD.backward(order.tensor)
+
+    def _softmax(
+        self, order: Order, name: int | None, features: int, routes: list[Any], temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """With a `name`, it is kept for a backward pass."""
+        (route,), (nodes_R, rows_N, tokens_N) = self._routes(routes), order.arrays
+        chunk = Chunk(nodes_R, rows_N, tokens_N, temperature, with_entropy)
+        with torch.set_grad_enabled(name is not None), self._shards.own_logits() if self.vocabulary else nullcontext():
+            softmax = LocalSoftmax(self._backend, self.held[features], route, chunk, self.vocabulary)
+        if name is not None:
+            self.held[name] = softmax
+        return softmax.logprobs_N, softmax.entropy_N
+
+    def _softmax_backward(self, order: Order, name: int) -> Tensor:
+        assert order.tensor is not None
+        softmax: LocalSoftmax = self.held.pop(name)
+        return softmax.backward(*order.tensor)
 
     @torch.inference_mode()
-    def _extend(self, order: Order, cache: int, sizes: list[int], spans: list[Any]) -> Tensor:
-        held, arrays, own = self._held, iter(order.arrays), []
-        for start, wanted, adapter, memo, states in spans:
-            sent, slots = islice(arrays, 2)
-            tokens = np.concatenate([np.zeros(start * self._backend.shares, sent.dtype), sent])
-            kept = {} if memo is None else held.setdefault(memo, {})
-            own.append(Span(tokens, start, wanted, held.get(adapter), slots, kept, states=states))
-        for span in own:
-            span.window_slots = next(arrays, None)
-        return self._backend.extend(own, held.setdefault(cache, KvCache(*sizes)))
+    def _extend(self, order: Order, cache: int, sizes: list[int]) -> Tensor:
+        if cache not in self.held:
+            self.held[cache] = KvCache(*sizes)
+        return self._backend.extend(rebuild_spans(order.arrays, self.held), self.held[cache])
 
-    def _logits(self, order: Order, graph: int | None, routes: list[Any]) -> Tensor:
+    @torch.no_grad()
+    def _logits(self, order: Order, routes: list[Any]) -> Tensor:
         assert order.tensor is not None
-        features_RD = order.tensor if graph is None else order.tensor.detach().requires_grad_()
-        with torch.set_grad_enabled(graph is not None):
-            return self._keep(graph, self._backend.logits(features_RD, self._routes(routes)), features_RD)
-
-    def _backward(self, order: Order, graph: int) -> Tensor | None:
-        result, source = self._held.pop(graph)
-        if result.requires_grad:  # False when only the unembedding is trained.
-            result.backward(order.tensor)
-        return None if source is None else source.grad
+        return self._backend.logits(order.tensor, self._routes(routes))
 
     def _collect(self, _: Order, gradient: int) -> Tensor:
         """Sum the ranks' shards of a gradient. Only rank 0's result is the whole gradient."""
-        part: Adapter = self._held.pop(gradient)
+        part: Adapter = self.held.pop(gradient)
         layout = self._layouts_of(part.layout.spec, part.layout.ranks)[0]
         whole = Adapter(layout, part.flat.new_zeros(layout.size))
         add_gradient(whole, part, self._shards)
@@ -97,16 +109,11 @@ class Rank:
     def _tables(self, _: Order) -> dict[str, Any]:
         return describe_tables(self._model)
 
-    def _keep(self, graph: int | None, result: Tensor, source: Tensor | None) -> Tensor:
-        if graph is not None:
-            self._held[graph] = _Graph(result, source)
-        return result.detach()
-
     def _routes(self, named: Sequence[Any]) -> list[Route]:
         for _, _, adapter, gradient in named:
-            if gradient is not None and gradient not in self._held:
-                self._held[gradient] = self._held[adapter].zeros_like()
-        return [Route(start, end, *map(self._held.get, names)) for start, end, *names in named]
+            if gradient is not None and gradient not in self.held:
+                self.held[gradient] = self.held[adapter].zeros_like()
+        return [Route(start, end, *map(self.held.get, names)) for start, end, *names in named]
 
     def _layouts_of(self, spec: LoraSpec, ranks: tuple[int, ...]) -> tuple[Layout, Layout]:
         """The layouts of the whole adapter and of this rank's shard."""

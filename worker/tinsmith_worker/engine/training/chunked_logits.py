@@ -10,21 +10,11 @@ from torch import Tensor
 
 from ..lora.routes import Route
 from ..model.backends import Backend
+from ..model.softmax import Chunk, Softmax, take_softmax
 from ..upload import upload
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 """Given targets that have just been read, returns the loss's gradient with respect to their logprobs and entropies."""
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    nodes_R: Tensor
-    """Rows of the features."""
-    entries: Tensor
-    """The targets that fall on these rows."""
-    rows: Tensor
-    """Each such target's row within the chunk."""
-    tokens: Tensor
 
 
 @dataclass(frozen=True)
@@ -57,52 +47,31 @@ class Projection:
 
     @torch.no_grad()
     def read(self, wanted_N: np.ndarray) -> None:
-        for chunk in self._chunks(wanted_N):
-            self._read(chunk, self._logits(self.features_TD[chunk.nodes_R]))
+        for chunk, _, entries in self._chunks(wanted_N):
+            self._read(chunk, entries)
 
     @torch.enable_grad()
     def learn(self, wanted_N: np.ndarray, slope: Slope, dfeatures_TD: Tensor) -> None:
         """Like `read`, but also backpropagate each chunk into the features and the unembedding's adapter."""
-        for chunk in self._chunks(wanted_N):
-            dfeatures_TD.index_add_(0, chunk.nodes_R, self._learn(chunk, slope))
+        for chunk, nodes_R, entries in self._chunks(wanted_N):
+            # No variable holds the softmax, so it is freed before the next chunk's is made.
+            dfeatures_TD.index_add_(0, nodes_R, self._read(chunk, entries).backward(*slope(entries)))
 
-    def _learn(self, chunk: _Chunk, slope: Slope) -> Tensor:
-        features_RD = self.features_TD[chunk.nodes_R].requires_grad_()
-        logits_RV = self._logits(features_RD)
-        probabilities_RV, p_log_p_RV = self._read(chunk, logits_RV.detach())
-        # A logprob's gradient with respect to the logits is its one-hot vector minus the probabilities.
-        weights, entropy_weights = slope(chunk.entries)
-        row_weights = weights.new_zeros(len(features_RD)).index_add_(0, chunk.rows, weights)
-        if entropy_weights is not None:  # The gradient of an entropy H is -p (log p + H).
-            by_row = torch.zeros_like(row_weights).index_add_(0, chunk.rows, entropy_weights)
-            row_weights -= by_row * p_log_p_RV.sum(-1)
-        dlogits_RV = probabilities_RV.mul_(-row_weights[:, None])
-        if entropy_weights is not None:
-            dlogits_RV.addcmul_(p_log_p_RV, -by_row[:, None])
-        del p_log_p_RV
-        dlogits_RV.view(-1).index_add_(0, chunk.rows * dlogits_RV.shape[1] + chunk.tokens, weights)
-        return torch.autograd.grad(logits_RV, features_RD, dlogits_RV)[0]
+    def _read(self, chunk: Chunk, entries: Tensor) -> Softmax:
+        softmax = take_softmax(self.backend, self.features_TD, self.route, chunk)
+        self.logprobs_N[entries] = softmax.logprobs_N
+        if softmax.entropy_N is not None:
+            self.entropy_N[entries] = softmax.entropy_N
+        return softmax
 
-    def _read(self, chunk: _Chunk, logits_RV: Tensor) -> tuple[Tensor, Tensor]:
-        """Record the chunk's outputs. Returns p, written over the logits, and p log p if `with_entropy` is set."""
-        logprobs_RV = logits_RV.log_softmax(-1)
-        self.logprobs_N[chunk.entries] = logprobs_RV[chunk.rows, chunk.tokens]
-        probabilities_RV = torch.exp(logprobs_RV, out=logits_RV)
-        if self.with_entropy:
-            self.entropy_N[chunk.entries] = -logprobs_RV.mul_(probabilities_RV).sum(-1)[chunk.rows]
-        return probabilities_RV, logprobs_RV
-
-    def _logits(self, features_RD: Tensor) -> Tensor:
-        route = Route(0, len(features_RD), self.route.adapter, self.route.gradient)
-        logits_RV = self.backend.logits(features_RD, [route])
-        return logits_RV if self.temperature == 1 else logits_RV / self.temperature
-
-    def _chunks(self, wanted_N: np.ndarray) -> Iterator[_Chunk]:
+    def _chunks(self, wanted_N: np.ndarray) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
+        """Each chunk, with its nodes and the indices of its targets on the device."""
         entries = np.flatnonzero(wanted_N)
         nodes, rows = np.unique(self.nodes_N[entries], return_inverse=True)
         # Make the chunks about equal, since a last chunk of a few rows would still read the whole weight.
         size = -(-len(nodes) // -(-len(nodes) // self.chunk_rows)) if len(nodes) else 1
         for start in range(0, len(nodes), size):
             own = (start <= rows) & (rows < start + size)
-            parts = nodes[start : start + size], entries[own], rows[own] - start, self.tokens_N[entries[own]]
-            yield _Chunk(*upload(parts, self.features_TD.device))
+            arrays = nodes[start : start + size], rows[own] - start, self.tokens_N[entries[own]]
+            nodes_R, own_entries = upload([arrays[0], entries[own]], self.features_TD.device)
+            yield Chunk(*arrays, self.temperature, self.with_entropy), nodes_R, own_entries

@@ -11,6 +11,7 @@ from ..errors import NonFiniteError
 from ..lora.routes import Route
 from ..losses.compute import Outputs, Sums, Totals, complete_inputs, compute_loss
 from ..model.backends import Backend
+from ..model.softmax import add_at
 from ..upload import send
 from .chunked_logits import Projection
 from .jobs import MicroBatch
@@ -53,7 +54,7 @@ class Scoring:
         self._projection = Projection(
             backend,
             route,
-            features_TD.detach(),
+            features_TD,
             nodes_N=np.concatenate(nodes),
             tokens_N=np.concatenate([own.ravel() for own in targets], dtype=np.int64),
             temperature=job.config.get("temperature", 1.0),
@@ -66,7 +67,7 @@ class Scoring:
         projection, wanted_N, head_D = self._projection, self._wanted_N, None
         if self._job.reads_head and self._route.adapter:
             head_D, nodes_N = self._route.adapter.head, send(projection.nodes_N, self._values_N.device)
-            hidden_TD = self._backend.hidden(projection.features_TD).float()
+            hidden_TD = self._backend.hidden(projection.features_TD.detach()).float()
             self._values_N = (hidden_TD @ head_D)[nodes_N]
         if dfeatures_TD is None:
             projection.read(wanted_N)
@@ -82,7 +83,7 @@ class Scoring:
         self._slopes_N = slopes.logprobs + slopes.values
         self._names, self._sums = list(sums), torch.stack([value.detach().double() for value in sums.values()])
         if head_D is not None and dfeatures_TD is not None and self._route.gradient:
-            slopes_T = hidden_TD.new_zeros(len(hidden_TD)).index_add_(0, nodes_N, slopes.values)
+            slopes_T = add_at(hidden_TD.new_zeros(len(hidden_TD)), nodes_N, slopes.values)
             self._route.gradient.head.addmv_(hidden_TD.T, slopes_T)
             self._backend.hidden(dfeatures_TD).add_(torch.outer(slopes_T, head_D))
 
