@@ -122,9 +122,12 @@ def test_a_large_model_needs_more_of_a_smaller_gpu(large):
     assert plan(large, "--gpu=32GB", "--role=sample", "--runs=1", "--json")["ranks"] == 8
 
 
-def test_heads_that_do_not_divide_keep_the_whole_cache(large):
-    one, three = (plan(large, "--gpu=1000GiB", f"--ranks={n}", "--json")["estimates"][0] for n in (1, 3))
-    assert three["kv_cache"] == one["kv_cache"] and three["weights"] < 0.34 * one["weights"]
+@pytest.mark.parametrize(("ranks", "heads"), [(3, 3), (12, 8), (16, 1)])
+def test_the_fullest_rank_caches_whole_kv_heads(large, ranks, heads):
+    """Of 8. On 12 ranks they can be neither dealt out nor shared evenly, so every rank has all."""
+    one, several = (Footprint.of(outline_model(large), n) for n in (1, ranks))
+    assert 8 * several.cache(2).token_bytes == heads * one.cache(2).token_bytes
+    assert several.parameters < (1 / ranks + 0.01) * one.parameters
 
 
 def test_ranks_of_a_cpu_are_hosts(model):
