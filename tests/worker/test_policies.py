@@ -4,7 +4,9 @@ import asyncio
 from unittest import mock
 
 import pytest
+import torch
 
+from tinsmith.protocol.ids import weight_version
 from tinsmith_worker.runs.residency import Residency
 from tinsmith_worker.runs.turns import Turns
 from tinsmith_worker.sampling.sampler_cache import SamplerCache
@@ -179,3 +181,36 @@ def test_weights_that_are_not_stored_are_looked_for_only_while_a_request_waits()
         assert (await asyncio.wait([search], timeout=30))[0] and not samplers._loading
 
     asyncio.run(scenario())
+
+
+def test_weights_that_do_not_fit_displace_idle_ones_and_wait_for_busy_ones():
+    async def main():
+        def placed(engine):
+            if len(samplers.cache) >= places:
+                raise torch.OutOfMemoryError("no room")
+            return mock.Mock()
+
+        async def call(function, *args):
+            return function(*args)
+
+        samplers, places, state = Samplers(mock.Mock(), mock.Mock(call=call), None, 8), 2, mock.Mock(placed=placed)
+        samplers.cache = cache = SamplerCache(8, (dropped := []).append)
+        idle, busy, new = (weight_version(run, 1) for run in ("idle", "busy", "new"))
+        cache.add(busy, "weights")
+        cache.add(idle, "weights")
+        with pytest.raises(torch.OutOfMemoryError):  # A prefetch displaces nothing.
+            await samplers._place(new, state)
+        with cache.pinned(new):
+            with cache.pinned(busy):
+                await samplers._place(new, state)
+                assert dropped == [idle]
+                places, waiting = 1, asyncio.create_task(samplers._place(new, state))
+                await asyncio.sleep(0)
+                assert dropped == [idle] and not waiting.done()
+            await waiting
+            assert dropped == [idle, busy]
+            places = 0
+            with pytest.raises(torch.OutOfMemoryError):
+                await samplers._place(new, state)
+
+    asyncio.run(main())

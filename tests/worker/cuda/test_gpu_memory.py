@@ -9,7 +9,7 @@ import torch
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
-from tinsmith_worker.engine import Engine, EngineConfig
+from tinsmith_worker.engine import Engine, EngineConfig, device_memory
 from tinsmith_worker.engine.device_memory import GpuMemory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
@@ -23,9 +23,10 @@ SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64, "m
 
 
 @pytest.fixture
-def scarce(caplog):
+def scarce(caplog, monkeypatch):
     """Makes engines in float32 that have `ROOM` beside what earlier tests still hold."""
     caplog.set_level(logging.INFO, "tinsmith_worker.engine.memory")
+    monkeypatch.setattr(device_memory, "GPU_RUNTIME", ROOM // 16)  # The context lies outside the limit.
     gc.collect()
     torch.cuda.empty_cache()
     before, total = torch.cuda.get_per_process_memory_fraction(0), torch.cuda.get_device_properties(0).total_memory
@@ -104,7 +105,7 @@ def test_training_recovers_from_running_out_of_memory(scarce):
 def test_training_takes_the_cache_when_its_memory_is_not_what_it_seems(scarce, monkeypatch):
     engine = scarce()
     expected, first = train(engine, 2, 256), engine.kv_cache.capacity
-    held, before, idle = all_but(20 * MIB), failures(), GpuMemory.idle
+    held, before, idle = all_but(48 * MIB), failures(), GpuMemory.idle
     monkeypatch.setattr(GpuMemory, "idle", lambda self: idle(self) + 400 * MIB)
     assert relative_error(train(engine, 2, 256), expected) < 1e-4
     assert held and failures() > before and engine.kv_cache.capacity < first
