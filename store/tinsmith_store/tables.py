@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0009"
+REVISION = "0010"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota: for each operation or rollout beyond its content, and for each metric point."""
@@ -180,6 +180,9 @@ class Model(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     vocab_size: Mapped[int]
     context_length: Mapped[int]
+    """The longest sample, with its prompt. A worker's KV cache can make it shorter than the model's own context."""
+    training_length: Mapped[int | None]
+    """The longest datum. None means the context length."""
     tokenizer_blob: Mapped[str | None]
     anatomy: Mapped[dict[str, Any] | None]
     """What PEFT import and export need to know of the model, such as which layers take an adapter."""

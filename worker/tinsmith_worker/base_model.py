@@ -92,6 +92,7 @@ def _facts(engine: Engine, config_text: str) -> dict[str, Any]:
     return {
         "vocab_size": engine.model.vocab_size,
         "context_length": engine.context_length,
+        "training_length": engine.training_length,
         "anatomy": describe_anatomy(engine, config_text),
         "end_tokens": json.dumps(_end_tokens(engine.tokenizer)),
     }

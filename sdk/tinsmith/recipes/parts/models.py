@@ -13,5 +13,6 @@ def about_model(config: Config, service: tinsmith.ServiceClient, room: int = 0) 
     context = context_length(service, base_model := start.get_base_model())
     if room >= context:
         raise tinsmith.BadRequestError(f"max_tokens is {room}, which leaves no room in a context of {context}")
-    limit = min(config.max_length or context, context - room)
+    # The context is that of samples. The service may train on longer rows, and refuses those that it cannot.
+    limit = min(config.max_length or context, context - room) if room else config.max_length or context
     return base_model, config.renderer(start.get_tokenizer()), limit

@@ -17,9 +17,14 @@ from ..deployment import Workers
 from ..tenancy.access import Caller
 
 _MODEL = Statement(
-    select(Model.name, Model.vocab_size, Model.context_length, Model.tokenizer_blob, Model.end_tokens).where(
-        Model.name == bindparam("model")
-    )
+    select(
+        Model.name,
+        Model.vocab_size,
+        Model.context_length,
+        Model.training_length,
+        Model.tokenizer_blob,
+        Model.end_tokens,
+    ).where(Model.name == bindparam("model"))
 )
 
 

@@ -80,15 +80,15 @@ def check_token_ids(field: str, ids: np.ndarray, model: Model) -> None:
         )
 
 
-def sequence_length(field: str, tensor: Tensor, model: Model) -> int:
-    """The length of a model's input, which must be valid token ids that fit its context."""
+def sequence_length(field: str, tensor: Tensor, model: Model, limit: int | None = None) -> int:
+    """The length of a model's input, which must be valid token ids that fit `limit`, or else its context."""
     if not tensor.data:
         raise BadRequestError(f"{field} is empty; it needs at least 1 token")
     ids = unpack_tensor(tensor, field)
     if ids.ndim != 1:
         raise BadRequestError(f"{field} has shape {list(ids.shape)}; it must have one dimension")
-    if len(ids) > model.context_length:
-        raise BadRequestError(f"{field} has {len(ids)} tokens; the context length is {model.context_length}")
+    if len(ids) > (limit := limit or model.context_length):
+        raise BadRequestError(f"{field} has {len(ids)} tokens; the context length is {limit}")
     check_token_ids(field, ids, model)
     return len(ids)
 

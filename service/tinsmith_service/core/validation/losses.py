@@ -78,7 +78,7 @@ def _complete_config(batch: pb.ForwardBackward) -> None:
 
 def _check_datum(datum: pb.Datum, loss_fn: str, needs: dict[str, str], model: Model) -> None:
     loss = LOSSES[loss_fn]
-    length = sequence_length("model_input", datum.model_input, model)
+    length = sequence_length("model_input", datum.model_input, model, model.training_length)
     if unknown := sorted(set(datum.loss_fn_inputs) - {*loss.required, *loss.optional}):
         takes = ", ".join(loss.required + loss.optional) or "none"
         raise BadRequestError(f"unknown input {show(unknown[0])} in loss_fn_inputs; {loss_fn} takes {takes}")

@@ -119,7 +119,9 @@ class EngineSettings:
         show_default="1, or as many as torchrun started",
     )
     pass_tokens: int | None = setting(COUNT, None, "New tokens in one pass.", show_default="by device")
-    kv_cache_tokens: int | None = setting(click.IntRange(2), None, "The KV cache's size.", show_default="by memory")
+    kv_cache_tokens: int | None = setting(
+        click.IntRange(2), None, "A fixed size for the KV cache.", show_default="by memory, and on a GPU by demand"
+    )
     activation_mib: int | None = setting(
         click.IntRange(1, 2**40),
         None,
