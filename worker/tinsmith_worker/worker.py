@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 SWEEP_SECONDS = 1
 STORAGE_THREADS = 16
 LEAVE_SECONDS = 3
+OFFLOAD_SHARE = 1 / 4
+"""Of the host's memory, by default."""
 
 Load = Callable[[EngineThread, Store, str], Awaitable[str | None]]
 """Gives the thread an engine for the named model, and tells the service of it. Returns its identity's id."""
@@ -119,7 +121,7 @@ class Worker:
         elif thread.engine.model.device.type == "cpu":
             host_bytes = 0  # On a CPU, host memory is the device's memory, so offloading would free nothing.
         else:
-            host_bytes = total_memory(torch.device("cpu")) // 4
+            host_bytes = int(total_memory(torch.device("cpu")) * OFFLOAD_SHARE)
         isolation, residency = Isolation(thread, self._membership), Residency(settings.resident_runs, host_bytes)
         host = Host(
             self._store,

@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..engine.config import EngineConfig, budgets_within
+from ..engine.config import EngineConfig, budgets_within, context_length
+from ..engine.device_memory import GPU_RUNTIME, spare_bytes
 from ..engine.errors import EngineError
 from ..engine.layers.quantized import BYTES_PER_VALUE
+from ..engine.memory.allotment import Allotment, ModelSizes, allot
+from ..engine.memory.pass_shape import PassShape
 from ..engine.training.pass_size import default_pass_tokens
 from .footprint import Footprint
 
 RANKS = (1, 2, 4, 8, 16, 32, 64)
 CPU_RUNTIME = 380 << 20
 """Python, torch and transformers."""
-GPU_RUNTIME = 2 << 30
-"""The CUDA context, workspaces and graphs, and the allocator's fragmentation."""
+GPU_HOST_RUNTIME = 4 << 30
+"""What a GPU's worker takes of its host: Python, CUDA's libraries, Triton's compiler and pinned buffers."""
+LOADING_COPIES = 3
+"""Of the weight that is being read: as it is stored, converted, and cut or quantized. Each is at most float32."""
 STATE_COPIES = 4
 """Adapter-sized tensors per run: the weights, their gradient and Adam's two moments."""
 PASS_COPIES = 1
 """A pass keeps each run's gradient apart until it has succeeded. Between passes, a step's new weights take as much."""
 SAMPLER_COPIES = 2
 """A new weight version arrives while the previous one is still in use."""
-LOGIT_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Work:
     role: str = "both"
     expert_rank: int | None = None
     quantize: str | None = None
+    fixed_cache: bool = True
+    """If False, a GPU's cache follows the work, and `kv_cache_tokens` is only what the samples would like."""
 
 
 @dataclass(frozen=True)
@@ -59,22 +65,32 @@ class Estimate:
     activations: int
     least_adapters: int
     """Adapter memory if no two runs share a pass."""
+    least_kv_cache: int
+    """The KV cache's memory once it has given back all that it can."""
     least_activations: int
     """Activation memory if every layer is recomputed in the backward pass."""
     loading: int
     """Peak memory while the model loads."""
+    host: int
+    """The host memory that a rank on a GPU needs, without that for offloaded runs. Zero on a CPU."""
+    fixed_cache: bool
+    context_length: int
+    """The longest sample."""
+    kv_tokens: int
+    """The most that the cache can hold, with no adapter on the device."""
+    kv_tokens_beside_adapters: int
 
     @property
     def total(self) -> int:
-        return max(self.loading, self._standing + self.adapters + self.activations)
+        return max(self.loading, self._standing + self.kv_cache + self.adapters + self.activations)
 
     @property
     def least(self) -> int:
-        return max(self.loading, self._standing + self.least_adapters + self.least_activations)
+        return max(self.loading, self._standing + self.least_kv_cache + self.least_adapters + self.least_activations)
 
     @property
     def _standing(self) -> int:
-        return self.runtime + self.weights + self.kv_cache + self.logits
+        return self.runtime + self.weights + self.logits
 
 
 def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
@@ -85,34 +101,85 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
     # A quantized weight is unpacked for each product. A CPU keeps the others in bfloat16, if that is exact.
     weights = read + model.unpacked * item * bool(quantized)
     weights -= 2 * max(0, model.packable - quantized) * (not hardware.gpu and item == 4)
-    pass_tokens = default_pass_tokens(hardware.gpu, model.sites, model.outline.config.get_text_config())
-    kept, passing = model.kept_per_token, model.passing_per_token
+    sizes, samples = _sizes(model, hardware, read), work.role != "train"
+    allotment = _allotment(sizes, hardware, work)
+    sampling, adapters = allotment.sampling, _adapter_bytes(model, hardware, work, together=work.runs)
+    states = sampling.state_slots * sizes.cache.state_bytes
+
+    def cache_bytes(tokens: int) -> int:
+        cached = sizes.cache.kv_bytes(tokens, sampling.pass_tokens, sampling.max_sequences) + states
+        return cached if work.kv_cache_tokens and samples else 0
+
+    def tokens_beside(held: int) -> int:
+        room = spare_bytes(hardware.memory_bytes, read) - allotment.sampling_bytes - states - held
+        return least_tokens if fixed else max(least_tokens, sizes.cache.tokens_within(room, sampling))
+
+    least_tokens = allotment.least_kv_tokens
+    fixed = least_tokens == allotment.most_kv_tokens
+    if trains:
+        kept, passing = model.kept_per_token, model.passing_per_token
+        activations = max(work.context, sizes.pass_tokens) * (kept + passing) * item
+        least_activations = work.context * (model.layers * model.hidden + kept // model.layers + passing) * item
+    else:
+        activations = least_activations = sampling.pass_tokens * sizes.passes.layer_token_bytes * (work.runs > 0)
+    logit_rows = (allotment.training if trains else sampling).logit_rows
     whole_weight = not hardware.gpu and (model.ranks > 1 or bool(quantized))
-    # The rows of logits and the recurrent states are no settings. The engine takes them from what the weights leave.
-    cache, config = model.cache(item), EngineConfig(pass_tokens=pass_tokens, kv_cache_tokens=work.kv_cache_tokens)
-    budgets = budgets_within(max(0, hardware.memory_bytes - runtime - read), hardware.gpu, config, cache)
-    cached = cache.kv_bytes(work.kv_cache_tokens, pass_tokens, budgets.max_sequences)
-    cached += budgets.state_slots * cache.state_bytes
     return Estimate(
         ranks=model.ranks,
         runtime=runtime,
         weights=weights,
-        adapters=_adapter_bytes(model, hardware, work, together=work.runs),
-        kv_cache=cached if work.kv_cache_tokens and work.role != "train" else 0,
-        logits=LOGIT_COPIES * budgets.logit_rows * model.vocabulary * 4 * (work.runs > 0),
-        activations=max(work.context, pass_tokens) * (kept + passing) * item * trains,
+        adapters=adapters,
+        kv_cache=cache_bytes(max(least_tokens, work.kv_cache_tokens)),
+        logits=logit_rows * sizes.passes.logit_row_bytes * (work.runs > 0),
+        activations=activations,
         least_adapters=_adapter_bytes(model, hardware, work, together=1),
-        least_activations=work.context * (model.layers * model.hidden + kept // model.layers + passing) * item * trains,
+        least_kv_cache=cache_bytes(least_tokens),
+        least_activations=least_activations,
         loading=runtime + read + model.largest * item * whole_weight,
+        host=_host_bytes(model, work) * hardware.gpu,
+        fixed_cache=fixed,
+        context_length=min(sizes.context_length, least_tokens) if samples else sizes.context_length,
+        kv_tokens=tokens_beside(0) * samples,
+        kv_tokens_beside_adapters=tokens_beside(adapters) * samples,
     )
 
 
+def _sizes(model: Footprint, hardware: Hardware, weight_bytes: int) -> ModelSizes:
+    config = model.outline.config.get_text_config()
+    return ModelSizes(
+        weight_bytes=weight_bytes,
+        context_length=context_length(config),
+        pass_tokens=default_pass_tokens(hardware.gpu, model.sites, config),
+        cache=model.cache(hardware.item_bytes),
+        passes=PassShape.of(model.sites, config, model.vocabulary, hardware.item_bytes),
+    )
+
+
+def _allotment(sizes: ModelSizes, hardware: Hardware, work: Work) -> Allotment:
+    """What the engine would choose. The cache is fixed if the engine's own choice could not hold the work's context."""
+    config, total = EngineConfig(samples=work.role != "train", trains=work.role != "sample"), hardware.memory_bytes
+    fixed = replace(config, kv_cache_tokens=work.kv_cache_tokens)
+    if not hardware.gpu:
+        spare = max(0, total - CPU_RUNTIME - sizes.weight_bytes)
+        return Allotment.fixed(budgets_within(spare, False, replace(fixed, pass_tokens=sizes.pass_tokens), sizes.cache))
+    own = allot(total, total, config, sizes)
+    enough = own.least_kv_tokens >= min(work.context, sizes.context_length)
+    return own if enough and not work.fixed_cache else allot(total, total, fixed, sizes)
+
+
+def _host_bytes(model: Footprint, work: Work) -> int:
+    """Each resident run can have a state on its way to or from storage, and each sampler its weights."""
+    copies = {"sample": SAMPLER_COPIES, "train": STATE_COPIES}.get(work.role, STATE_COPIES + SAMPLER_COPIES)
+    moving = work.runs and work.runs * copies * model.adapter(work.lora_rank, True, work.expert_rank)
+    return GPU_HOST_RUNTIME + 4 * max(LOADING_COPIES * model.largest, moving)
+
+
 def _adapter_bytes(model: Footprint, hardware: Hardware, work: Work, together: int) -> int:
-    """`together` runs share a pass."""
+    """`together` runs share a pass, or on a worker that only samples, change their weights at once."""
     if not work.runs:
         return 0
     if work.role == "sample":
-        wholes = parts = work.runs * SAMPLER_COPIES
+        wholes = parts = work.runs + together * (SAMPLER_COPIES - 1)
     else:
         versions = 1 if work.role == "train" else SAMPLER_COPIES
         wholes = work.runs * (STATE_COPIES + versions - 1) + together * PASS_COPIES

@@ -1,5 +1,6 @@
 """Computes and formats the output of `tinsmith plan`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -33,8 +34,9 @@ def make_plan(
         flags = [f"--ranks={fewest.ranks}", f"--dtype={dtype}", f"--resident-runs={work.runs}"]
         flags += [f"--quantize={work.quantize}"] if work.quantize else []
         flags += [f"--role={work.role}"] if work.role != "both" else []
-        flags += [f"--kv-cache-tokens={work.kv_cache_tokens}"] if work.role != "train" else []
-        flags += [f"--activation-mib={-(-spare >> 20)}"] if spare else []
+        flags += [f"--kv-cache-tokens={work.kv_cache_tokens}"] if fewest.fixed_cache and work.role != "train" else []
+        # A GPU's worker finds out for itself what each pass may keep.
+        flags += [f"--activation-mib={-(-spare >> 20)}"] if not hardware.gpu and work.role != "sample" else []
     return {
         "model": model,
         "parameters": sum(parameter.numel() for parameter in outline.parameters()),
@@ -67,4 +69,15 @@ def describe_plan(plan: dict[str, Any]) -> str:
         return "\n".join([*lines, "", f"It does not fit. Try {smaller}a larger device, or fewer runs or tokens."])
     hosts = ", each on a host like this one, under torchrun" if plan["device"] == "cpu" and plan["ranks"] > 1 else ""
     advice = f"Ranks needed: {plan['ranks']}{hosts}. Start a worker with {' '.join(plan['flags'])}"
-    return "\n".join([*lines, "", advice])
+    chosen = next(each for each in plan["estimates"] if each["ranks"] == plan["ranks"])
+    return "\n".join([*lines, "", *_remarks(chosen, work["role"]), advice])
+
+
+def _remarks(chosen: dict[str, Any], role: str) -> Iterator[str]:
+    if role != "train" and not chosen["fixed_cache"]:
+        yield (
+            f"The KV cache can hold {chosen['kv_tokens']} tokens, or {chosen['kv_tokens_beside_adapters']} once these "
+            f"runs' adapters have taken their part. One sample can have {chosen['context_length']}."
+        )
+    if chosen["host"]:
+        yield f"Host memory: {chosen['host'] / GIB:.1f} GiB for each rank, and --offload-mib."

@@ -4,6 +4,7 @@ import os
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from .device_memory import measure
 LEAST_SPARE_BYTES = 1 << 30
 TIGHT_SPARE_BYTES = 8 << 30
 LEAST_KV_TOKENS, MOST_KV_TOKENS = 2, 1 << 20
+UNSTATED_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,15 @@ def budgets_within(spare: int, gpu: bool, config: EngineConfig, cache: CacheShap
     )
     kv_tokens = config.kv_cache_tokens or cache.tokens_within(room, budgets)
     return cache.resized(budgets, kv_tokens if config.samples else LEAST_KV_TOKENS)
+
+
+def context_length(text_config: Any) -> int:
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length, the longest sequence in a pass would change the RoPE scaling of all the others.
+        return int(rope["original_max_position_embeddings"])
+    stated = (getattr(text_config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return int(next(filter(None, stated), UNSTATED_CONTEXT))
 
 
 def default_rows(gpu: bool) -> tuple[int, int]:

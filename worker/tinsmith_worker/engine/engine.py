@@ -60,8 +60,9 @@ class Engine:
         self.kernels = checked.kernels
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
-        sizes = _sizes(checked)
-        if memory := measure(self.model.device):
+        memory = measure(self.model.device)
+        sizes = _sizes(checked, gpu=memory is not None)
+        if memory:
             allotment = allot(memory.total, memory.idle(), config, sizes)
         else:
             sized = replace(config, pass_tokens=config.pass_tokens or sizes.pass_tokens)
@@ -214,12 +215,12 @@ def _checked(model: Any, tokenizer: Any, kernels: Collection[str] | None, shards
         return adapt_and_check(model, kernels, shards, tokenizer)
 
 
-def _sizes(checked: CheckedModel) -> ModelSizes:
+def _sizes(checked: CheckedModel, gpu: bool) -> ModelSizes:
     model = checked.model
     return ModelSizes(
         weight_bytes=model.weight_bytes,
         context_length=model.context_length,
-        pass_tokens=default_pass_tokens(model.device.type == "cuda", model.whole_sites, model.config),
+        pass_tokens=default_pass_tokens(gpu, model.whole_sites, model.config),
         cache=checked.cache_shape,
         passes=PassShape.of(model.sites, model.config, model.vocab_size, model.dtype.itemsize),
         paged=checked.backend.shares,
