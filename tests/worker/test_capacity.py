@@ -2,6 +2,8 @@
 
 import json
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ from tinsmith_worker.capacity import refusal
 from tinsmith_worker.capacity.estimate import Hardware, Work, estimate
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
+from tinsmith_worker.engine import engine as engine_module
 from tinsmith_worker.engine.check import adapt_and_check
 from tinsmith_worker.engine.config import CacheShape, choose_budgets
 from tinsmith_worker.engine.model.loading import load_model, outline_model
@@ -109,6 +112,42 @@ def test_current_mixtures_of_experts_fit_h100s(name, billions, flags, kv_token_b
     assert made["estimates"][0]["least"] <= 79 * GIB
     assert {*flags} <= {*made["flags"]}
     assert Footprint.of(outline_model(folder), made["ranks"]).cache(2).token_bytes == kv_token_bytes
+
+
+def test_a_sampling_worker_gives_its_cache_what_the_weights_leave(tmp_path):
+    sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "max_position_embeddings": 40960}
+    hf.Qwen3Config(**sizes, num_attention_heads=64, num_key_value_heads=8, head_dim=128).save_pretrained(tmp_path)
+    made = plan(tmp_path, "--gpu=h100", "--role=sample", "--json")
+    assert round(made["parameters"] / 1e9, 1) == 32.8  # Qwen3-32B.
+    found, token_bytes = made["estimates"][0], 64 * 2 * 8 * 128 * 2
+    left = (79 * GIB - found["weights"]) // token_bytes
+    assert 2.5 * left / 3 <= found["kv_tokens"] < left
+    assert found["kv_tokens_beside_adapters"] < found["kv_tokens"] and found["context_length"] == 40960
+    assert made["ranks"] == 1 and not any("kv-cache" in flag for flag in made["flags"])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("role", ["sample", "both"])
+def test_a_gpus_plan_is_what_the_engine_does(architecture, role, tmp_path, monkeypatch):
+    folder, total = save_tiny_model(architecture, tmp_path), 64 << 20
+    monkeypatch.setattr(engine_module, "measure", lambda _: SimpleNamespace(total=total, idle=lambda: total))
+    team = Team(Place(), EngineSettings(device="cpu"), trains=role == "both")
+    engine = Engine.load(folder, *team.prepare(folder))
+    work = Work(1, context=CONTEXT, kv_cache_tokens=CONTEXT, role=role, fixed_cache=False)
+    planned = estimate(Footprint.of(outline_model(folder), 1), Hardware(True, 4, total), work)
+    assert planned.context_length == engine.context_length and not planned.fixed_cache
+    assert engine.kv_cache.capacity == planned.kv_tokens or role == "both"
+    assert planned.kv_tokens / 4 < engine.kv_cache.capacity <= planned.kv_tokens
+
+
+def test_a_gpus_cache_is_fixed_on_request_or_for_a_long_context(tmp_path):
+    folder = published("Qwen3-30B-A3B", tmp_path)
+    assert "--kv-cache-tokens=5000" in plan(folder, "--gpu=h100", "--kv-cache-tokens=5000", "--json")["flags"]
+    model, hardware = Footprint.of(outline_model(folder), 1), Hardware(True, 2, 64 * GIB)
+    work = Work(1, kv_cache_tokens=30_000, fixed_cache=False)
+    short, long = (estimate(model, hardware, replace(work, context=context)) for context in (1000, 30_000))
+    assert not short.fixed_cache and short.context_length < 30_000
+    assert long.fixed_cache and long.context_length == 30_000
 
 
 def test_a_large_model_needs_more_of_a_smaller_gpu(large):

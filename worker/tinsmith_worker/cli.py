@@ -114,6 +114,7 @@ def plan(
     if (gpu := gpu.lower()) != "cpu" and not gpu_bytes(gpu):
         known = f"one of {', '.join(GPU_GIB)} or cpu, or a size such as 48GiB"
         raise click.BadParameter(f"{gpu!r} is not {known}.", param_hint="--gpu")
+    work["fixed_cache"] = kv_cache_tokens is not None
     if (kv_cache_tokens := kv_cache_tokens or 8 * work["context"]) < work["context"] and work["role"] != "train":
         problem = f"{kv_cache_tokens} cannot hold one sequence of {work['context']}; raise it, or lower --context."
         raise click.BadParameter(problem, param_hint="--kv-cache-tokens")
