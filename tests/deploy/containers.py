@@ -23,6 +23,10 @@ class Container:
     probes: list[str] = field(default_factory=list)
     """As URLs."""
     grace_seconds: int | None = None
+    resources: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Kubernetes' requests and limits."""
+    gpu_mib: int | None = None
+    """The least memory of the GPU that it asks for."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -114,6 +118,14 @@ def _environment(container, objects):
     return env | {variable["name"]: variable["value"] for variable in container.get("env", [])}
 
 
+def _gpu_mib(pod):
+    terms = pod.get("affinity", {}).get("nodeAffinity", {}).get("preferredDuringSchedulingIgnoredDuringExecution", [])
+    rules = (rule for term in terms for rule in term["preference"]["matchExpressions"])
+    return next(
+        (int(r["values"][0]) for r in rules if (r["key"], r["operator"]) == ("nvidia.com/gpu.memory", "Gt")), None
+    )
+
+
 def in_kubernetes(overlay):
     objects = kubernetes_objects(overlay)
     for pod in (template["spec"] for template in pods(objects)):
@@ -129,6 +141,8 @@ def in_kubernetes(overlay):
                 list(ports.values()),
                 [f"{get.get('scheme', 'HTTP').lower()}://pod:{ports[get['port']]}{get['path']}" for get in probes],
                 pod.get("terminationGracePeriodSeconds", 30),
+                container["resources"],
+                _gpu_mib(pod),
             )
 
 

@@ -1,5 +1,6 @@
 """The files in deploy/ agree with the program that they start. deploy/check holds them against their own tools."""
 
+import json
 import os
 import re
 import tomllib
@@ -13,11 +14,13 @@ import pytest
 import yaml
 
 from tests.deploy.containers import ROOT, compose_services, deployed, dockerfile, in_image, kubernetes_objects, pods
+from tests.support.commands import tinsmith_command
 from tinsmith.cli import main
 from tinsmith_service.api.http import create_app
 from tinsmith_service.local import relay
 from tinsmith_service.local.program import free_port
 from tinsmith_worker.host.probes import Readings, serve_probes
+from tinsmith_worker.worker import OFFLOAD_SHARE
 
 DEPLOYED = deployed()
 ALL = [in_image("api"), in_image("worker"), *DEPLOYED]
@@ -99,6 +102,37 @@ def test_a_worker_has_a_model_its_folders_and_time_to_drain(container, settings)
     assert len(settings["model"]) == 1
     assert {"/tmp", "/cache"} <= set(container.mounts)
     assert container.grace_seconds > settings["drain_seconds"]
+
+
+QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
+QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
+PUBLISHED = {"Qwen/Qwen3-8B": QWEN3_8B | {"model_type": "qwen3", "dtype": "bfloat16", "tie_word_embeddings": False}}
+
+
+def in_bytes(quantity):
+    return int(quantity.removesuffix("Gi")) << 30
+
+
+@for_each([each for each in DEPLOYED if each.args[0] == "worker" and each.name.startswith("kubernetes")])
+def test_a_workers_resources_fit_its_model_and_its_runs(container, settings, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[settings["model"][0]]))
+    flags = [
+        f"--gpu={container.gpu_mib / 1024}GiB",
+        f"--role={settings['role']}",
+        f"--runs={settings['resident_runs']}",
+    ]
+    plan = tinsmith_command(None, "plan", f"--model={tmp_path}", "--ranks=1", *flags, "--json")
+    [found], requests, limits = plan["estimates"], container.resources["requests"], container.resources["limits"]
+    assert found["least"] <= plan["memory_bytes"] and limits["nvidia.com/gpu"] == 1
+    assert found["context_length"] == QWEN3_8B["max_position_embeddings"]
+    memory = in_bytes(limits["memory"])
+    assert found["host"] + OFFLOAD_SHARE * memory <= memory == in_bytes(requests["memory"])
+    # The model is downloaded to an emptyDir, and whatever is on its way to S3 goes through a file there too.
+    assert found["weights"] + found["host"] <= in_bytes(requests["ephemeral-storage"])
+    if settings["role"] == "sample":
+        [metric] = kubernetes_objects("pool")["HorizontalPodAutoscaler", "tinsmith-sampler"]["spec"]["metrics"]
+        target = 1000 * int(metric["external"]["target"]["averageValue"].removesuffix("k"))
+        assert 0.75 < target / found["kv_tokens_beside_adapters"] <= 1
 
 
 def test_the_build_context_holds_what_the_wheel_needs():

@@ -26,6 +26,13 @@ spec:
       terminationGracePeriodSeconds: 90  # Longer than --drain-seconds.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      # The model and 16 runs of rank 32 need an 80 GB GPU. The label comes from NVIDIA's GPU feature discovery.
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions: [{key: nvidia.com/gpu.memory, operator: Gt, values: ["80000"]}]
       containers:
         - name: worker
           image: tinsmith-worker
@@ -55,9 +62,10 @@ spec:
             httpGet: {path: /readyz, port: health}
             timeoutSeconds: 10
           resources:
-            requests: {cpu: "4", memory: 48Gi, ephemeral-storage: 40Gi, nvidia.com/gpu: 1}
+            # `tinsmith plan --runs 16` gives the host memory. The disk holds the model, and states on their way to S3.
+            requests: {cpu: "4", memory: 52Gi, ephemeral-storage: 60Gi, nvidia.com/gpu: 1}
             # The worker sizes --offload-mib by the memory limit.
-            limits: {memory: 48Gi, nvidia.com/gpu: 1}
+            limits: {memory: 52Gi, nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

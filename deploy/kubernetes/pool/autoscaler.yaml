@@ -12,7 +12,7 @@ spec:
       external:
         metric: {name: "tinsmith:sample_tokens:avg2m"}
         # For each sampler. About its KV cache: with more, requests wait for room.
-        target: {type: AverageValue, averageValue: 100k}
+        target: {type: AverageValue, averageValue: 300k}
   behavior:
     # A new pod needs minutes to load, and an RL loop samples in bursts.
     scaleUp:

@@ -24,6 +24,12 @@ spec:
       terminationGracePeriodSeconds: 90
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions: [{key: nvidia.com/gpu.memory, operator: Gt, values: ["80000"]}]
       containers:
         - name: worker
           image: tinsmith-worker
@@ -54,8 +60,8 @@ spec:
             httpGet: {path: /readyz, port: health}
             timeoutSeconds: 10
           resources:
-            requests: {cpu: "4", memory: 48Gi, ephemeral-storage: 40Gi, nvidia.com/gpu: 1}
-            limits: {memory: 48Gi, nvidia.com/gpu: 1}
+            requests: {cpu: "4", memory: 52Gi, ephemeral-storage: 60Gi, nvidia.com/gpu: 1}
+            limits: {memory: 52Gi, nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
