@@ -125,7 +125,7 @@ class Probe:
 
         This is for the reference implementations only, since a kernel reads the weights as they are stored.
         """
-        if not self._reference.can_widen:
+        if not self._reference.is_widened:
             return
         self._rounded = False
         try:

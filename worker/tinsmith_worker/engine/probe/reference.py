@@ -17,6 +17,7 @@ FLOAT32_LIMIT = 1e-3
 NOISE_MULTIPLE = 4
 """How many times the stock forward's own error is allowed in bfloat16."""
 ASSUMED_NOISE = 0.03
+"""For a model that cannot be widened."""
 
 
 class Mismatch(EngineError):
@@ -39,30 +40,27 @@ class Reference:
 
         self._routed = has_experts(stock)
         self._logits_SLV = rounded_SLV = forward()
-        self.noise = 0.0
-        """The upper quartile of the stock forward's errors. It is zero for a float32 model."""
-        self.can_widen = False
+        self._noise_SL: np.ndarray | None = None
+        """The stock forward's own errors, if it has a float32 counterpart."""
         if stock.dtype is not torch.float32:
             try:
                 with widened():
                     self._logits_SLV = forward()
             except Exception as error:  # Model code may call a library that insists on one dtype.
                 logger.warning("the check at load has no float32 reference (%s: %s)", type(error).__name__, error)
-                self.noise = ASSUMED_NOISE
             else:
-                self.noise, self.can_widen = float(np.quantile(self._errors(rounded_SLV), 0.75)), True
+                self._noise_SL = self._errors(rounded_SLV)
+
+    @property
+    def is_widened(self) -> bool:
+        return self._noise_SL is not None
 
     def compare(self, logits_SLV: Tensor, kinds: Mapping[str, np.ndarray], rounded: bool) -> None:
         """Raise if any kind of row is too far off. Each kind is a mask `[S, L]`, since a fault may touch only one.
 
         `rounded` says that the logits were computed in bfloat16.
         """
-        # Rounding can send a token to another expert, which spoils its row and those that follow it. So a model with
-        # experts is judged by its better rows, which a fault spoils as well.
-        if rounded:
-            quantile, limit = 0.25 if self._routed else 0.9, NOISE_MULTIPLE * self.noise
-        else:
-            quantile, limit = 0.5 if self._routed else 1.0, max(FLOAT32_LIMIT, self.noise)
+        quantile, limit = self._standard(rounded)
         errors_SL = self._errors(logits_SLV)
         for kind, rows_SL in kinds.items():
             error = float(np.quantile(errors_SL[rows_SL], quantile)) if np.isfinite(errors_SL).all() else np.nan
@@ -72,6 +70,20 @@ class Reference:
                     f"{kind} logits differ from the stock forward by {error:.2g} of their spread, "
                     f"and the limit is {limit:.2g}"
                 )
+
+    def _standard(self, rounded: bool) -> tuple[float, float]:
+        """The quantile of the rows' errors that is judged, and its limit.
+
+        Rounding can send a token to another expert, which spoils its row and those that follow it. So a model with
+        experts is judged by its better rows, which a fault spoils as well.
+        """
+        if rounded:
+            noise = ASSUMED_NOISE if self._noise_SL is None else float(np.quantile(self._noise_SL, 0.75))
+            return 0.25 if self._routed else 0.9, NOISE_MULTIPLE * noise
+        if self._noise_SL is None:
+            return 0.5 if self._routed else 1.0, FLOAT32_LIMIT
+        # No tighter, since a library that the stock forward calls on a GPU may round float32 to TF32.
+        return 0.5 if self._routed else 0.9, float(np.median(self._noise_SL))
 
     def _errors(self, logits_SLV: Tensor) -> np.ndarray:
         return ((logits_SLV - self._logits_SLV).std(-1) / self._logits_SLV.std(-1)).cpu().numpy()
