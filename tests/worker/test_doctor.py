@@ -5,31 +5,86 @@ import shutil
 
 from click.testing import CliRunner
 
+import tinsmith
 from tests.support.clusters import fresh_environment
+from tests.support.models import save_tiny_model
+from tests.support.services import wait_for
 from tinsmith.cli import main
 from tinsmith_service.local.program import free_port
 from tinsmith_store.blobs.s3 import S3Blobs
+from tinsmith_worker.engine.kernels.cpu.install import KERNELS
+
+
+def invoke(*arguments, **environment):
+    return CliRunner().invoke(main, ["doctor", "--json", *map(str, arguments)], env=environment, catch_exceptions=False)
+
+
+def path_and_kernels(*arguments, **environment):
+    result = invoke("--device=cpu", *arguments, **environment)
+    assert result.exit_code == 0, result.stdout
+    findings = json.loads(result.stdout)
+    return [(each["state"], each["found"]) for each in findings if each["check"] in ("path", "kernels")]
+
+
+def wait_for_reports(service):
+    with tinsmith.ServiceClient(base_url=service.url, api_key=service.key) as client:
+        wait_for(lambda: all(each.engine for each in client.create_admin_client().list_workers().result()))
 
 
 def doctor(*arguments, **environment):
-    result = CliRunner().invoke(
-        main, ["doctor", "--json", *map(str, arguments)], env=environment, catch_exceptions=False
-    )
+    result = invoke(*arguments, **environment)
     findings = json.loads(result.stdout)
     failed = {each["check"]: f"{each['found']}: {each['fix']}" for each in findings if each["state"] == "failed"}
     assert result.exit_code == bool(failed)
     return failed, {each["check"] for each in findings if each["state"] == "ok"}
 
 
-ALL = {"device", "database", "queue", "storage", "model", "service"}
+ALL = {"device", "database", "queue", "storage", "model", "service", "path", "kernels"}
+CPU_KERNELS = [kernel.name for kernel in KERNELS]
 
 
 def test_a_working_service_passes_in_both_modes(service, cluster, model):
+    wait_for_reports(service)
+    wait_for_reports(cluster)
     local = ["--device=cpu", "--model", model]
     assert doctor(*local, "--home", service.home, TINSMITH_URL=service.url, TINSMITH_API_KEY=service.key) == ({}, ALL)
     blobs = cluster.store.blobs
     assert doctor(*local, **cluster.environment, TINSMITH_URL=cluster.url, TINSMITH_API_KEY=cluster.key) == ({}, ALL)
     assert not any(key.startswith("probe") for key in blobs.stored_keys())
+
+
+def test_it_shows_the_kernels_of_a_running_service_to_an_operator(service, model):
+    wait_for_reports(service)
+    environment = {"TINSMITH_HOME": str(service.home), "TINSMITH_URL": service.url}
+    path, kernels = path_and_kernels(**environment, TINSMITH_API_KEY=service.key)
+    assert path[0] == "ok" and path[1].startswith(model) and path[1].endswith("(cpu, float32) is on the fast path")
+    assert kernels == ("ok", ", ".join(CPU_KERNELS))
+    with tinsmith.ServiceClient(base_url=service.url, api_key=service.key) as client:
+        key = client.create_admin_client().create_api_key(role="member").result().key
+    [(state, found)] = path_and_kernels(**environment, TINSMITH_API_KEY=key)
+    assert state == "skipped" and "cannot list the workers" in found
+
+
+def test_it_loads_a_model_and_says_why_its_path_is_plain_and_its_kernels_are_off(tmp_path):
+    jamba = save_tiny_model("jamba", tmp_path / "jamba")
+    path, kernels = path_and_kernels("--home", tmp_path, "--model", jamba, "--load", "--dtype=bfloat16")
+    assert path[0] == "off" and "(cpu, bfloat16) is on the slow, plain path: " in path[1]
+    assert kernels == ("off", f"{', '.join(CPU_KERNELS)}: the CPU's kernels are for float32 only")
+
+
+def test_it_says_that_the_kernels_lack_a_compiler(model, tmp_path):
+    path, (state, found) = path_and_kernels("--home", tmp_path, "--model", model, "--load", CC="no-such-compiler")
+    assert (path[0], state) == ("ok", "off")
+    assert "they need GCC" in found and "no-such-compiler" in found
+
+
+def test_a_model_that_can_be_read_and_not_loaded_fails(tmp_path):
+    folder = save_tiny_model("llama", tmp_path / "llama")
+    config = json.loads((file := tmp_path / "llama/config.json").read_text())
+    file.write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    failed, _ = doctor("--device=cpu", "--home", tmp_path, "--model", folder, "--load")
+    assert list(failed) == ["path"] and "are not in its files" in failed["path"]
+    assert invoke("--load").exit_code == 2
 
 
 def test_storage_that_loses_what_it_is_given(cluster, monkeypatch):

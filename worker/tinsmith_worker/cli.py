@@ -57,20 +57,25 @@ def worker(
 
 
 @json_option
+@click.option("--load", is_flag=True, help="Load each --model on the device, and show its path and its kernels.")
 @server_command
 def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) -> None:
     """Check this machine, and say how to fix it.
 
     It checks the device, database, queue, storage and models that a service would use with the same settings, and the
     service that TINSMITH_URL names. With any of a cluster's URLs set, it checks those instead of the home.
+
+    It also shows whether the service's models are on the fast path, which kernels are on, and why any is off.
     """
     from .doctor import examine
 
     context, findings = click.get_current_context(), []
-    for finding in examine(models.names, home.home, settings):
+    if (load := context.params["load"]) and not models.names:
+        raise click.UsageError("--load needs a --model")
+    for finding in examine(models.names, home.home, settings, load):
         findings.append(finding)
         if not context.params["as_json"]:
-            colour = {"ok": "green", "failed": "red"}.get(finding.state)
+            colour = {"ok": "green", "off": "yellow", "failed": "red"}.get(finding.state)
             click.echo(f"{click.style(f'{finding.state:8}', colour)}{finding.check:10}{printable(finding.found)}")
             if finding.fix:
                 click.echo(f"{'':18}-> {finding.fix}")

@@ -1,9 +1,12 @@
-"""Measures a worker's memory use and load, and publishes them to the database."""
+"""Measures a worker's memory use and load, notes its kernels, and publishes them to the database."""
 
+import asyncio
 import math
 import time
+from dataclasses import asdict
 from pathlib import Path
 from resource import getpagesize
+from typing import Any
 
 import torch
 
@@ -12,6 +15,7 @@ from tinsmith_store.workers import reports
 from tinsmith_store.workers.reports import Report
 
 from .engine.config import total_memory
+from .engine_status import describe_engine
 from .engine_thread import EngineThread
 from .runs.residency import Residency
 from .sampling.open_samples import OpenSamples
@@ -36,12 +40,13 @@ class Reporter:
     async def publish_if_due(self, db: Database, worker_id: str) -> None:
         if (now := time.monotonic()) - self._read_at < PAUSE_SECONDS:
             return
-        self.latest = report = self._read(now)
+        engine = await asyncio.to_thread(describe_engine, self._thread.engine)  # It may run a compiler once.
+        self.latest = report = self._read(now, asdict(engine))
         if (worker_id, report) != self._published or now - self._published_at >= reports.LONGEST_PAUSE_SECONDS:
             await db.call(reports.publish, db, worker_id, report)
             self._published, self._published_at = (worker_id, report), now
 
-    def _read(self, now: float) -> Report:
+    def _read(self, now: float, engine: dict[str, Any]) -> Report:
         cache, (busy_seconds, pass_seconds) = self._thread.engine.kv_cache, self._thread.busy_seconds()
         busy_ratio = (busy_seconds - self._busy_seconds) / (now - self._read_at)
         self._read_at, self._busy_seconds = now, busy_seconds
@@ -58,6 +63,7 @@ class Reporter:
             busy_ratio=round(min(max(busy_ratio, 0), 1), 2),
             pass_seconds=round(pass_seconds, 1),
             samples=self._samples.by_tenant(),
+            engine=engine,
         )
 
     def _memory(self) -> int:

@@ -230,9 +230,14 @@ def worker(message: admin_pb2.Worker) -> types.Worker:
         types.WorkerLoad(**readings) if message.HasField("load") else None,
         message.start_time.ToDatetime(UTC),
     )
-    return types.Worker(
-        message.id, message.base_model, message.state, message.runs, started_at, load, message.role, message.ranks
-    )
+    engine = _worker_engine(message.engine) if message.HasField("engine") else None
+    about = message.id, message.base_model, message.state, message.runs
+    return types.Worker(*about, started_at, load, message.role, message.ranks, engine)
+
+
+def _worker_engine(message: admin_pb2.WorkerEngine) -> types.WorkerEngine:
+    off = dict(sorted(message.kernels_off.items()))
+    return types.WorkerEngine(message.dtype, message.fallback_reason or None, list(message.kernels_on), off)
 
 
 def _time_if_set(time: Timestamp) -> datetime | None:

@@ -1,7 +1,7 @@
 """The values that calls take and return. Their names are Tinker's wherever Tinker has the concept."""
 
 from ..protocol.losses import LossFnType
-from .admin import ApiKey, AuditEvent, KeyUsage, NewApiKey, Quotas, Role, Tenant, Worker, WorkerLoad
+from .admin import ApiKey, AuditEvent, KeyUsage, NewApiKey, Quotas, Role, Tenant, Worker, WorkerEngine, WorkerLoad
 from .catalog import (
     ChatFormat,
     Checkpoint,
@@ -71,5 +71,6 @@ __all__ = [
     "TrainingRunsResponse",
     "WeightsInfoResponse",
     "Worker",
+    "WorkerEngine",
     "WorkerLoad",
 ]

@@ -97,6 +97,18 @@ class WorkerLoad:
 
 
 @dataclass(frozen=True)
+class WorkerEngine:
+    """How a worker computes its model, as the checks at load decided."""
+
+    dtype: str
+    fallback_reason: str | None
+    """Why the model runs on the plain path, or None on the fast path."""
+    kernels_on: list[str]
+    kernels_off: dict[str, str]
+    """The device's other kernels, each with the reason that it is off."""
+
+
+@dataclass(frozen=True)
 class Worker:
     worker_id: str
     base_model: str
@@ -110,3 +122,5 @@ class Worker:
     """`train`, `sample` or `both`."""
     ranks: int = 1
     """How many processes share the worker's model. `load` describes the first of them."""
+    engine: WorkerEngine | None = None
+    """None until it has loaded its model."""

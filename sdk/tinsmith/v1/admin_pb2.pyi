@@ -318,6 +318,7 @@ class Worker(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New each time that a worker joins."""
     base_model: _builtins.str
@@ -338,6 +339,10 @@ class Worker(_message.Message):
     def load(self) -> Global___WorkerLoad:
         """Absent until it has loaded its model."""
 
+    @_builtins.property
+    def engine(self) -> Global___WorkerEngine:
+        """Absent until it has loaded its model."""
+
     def __init__(
         self,
         *,
@@ -349,14 +354,73 @@ class Worker(_message.Message):
         load: Global___WorkerLoad | None = ...,
         role: _builtins.str = ...,
         ranks: _builtins.int = ...,
+        engine: Global___WorkerEngine | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "load", b"load", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "id", b"id", "load", b"load", "ranks", b"ranks", "role", b"role", "runs", b"runs", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "engine", b"engine", "id", b"id", "load", b"load", "ranks", b"ranks", "role", b"role", "runs", b"runs", "start_time", b"start_time", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class WorkerEngine(_message.Message):
+    """How a worker computes its model, as the checks at load decided."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class KernelsOffEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DTYPE_FIELD_NUMBER: _builtins.int
+    FALLBACK_REASON_FIELD_NUMBER: _builtins.int
+    KERNELS_ON_FIELD_NUMBER: _builtins.int
+    KERNELS_OFF_FIELD_NUMBER: _builtins.int
+    dtype: _builtins.str
+    """Of the base model: float32 or bfloat16."""
+    fallback_reason: _builtins.str
+    """Why the model runs on the plain path. It is empty on the fast path."""
+    @_builtins.property
+    def kernels_on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The kernels that are in use."""
+
+    @_builtins.property
+    def kernels_off(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The device's other kernels, each with the reason that it is off."""
+
+    def __init__(
+        self,
+        *,
+        dtype: _builtins.str = ...,
+        fallback_reason: _builtins.str = ...,
+        kernels_on: _abc.Iterable[_builtins.str] | None = ...,
+        kernels_off: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "fallback_reason", b"fallback_reason", "kernels_off", b"kernels_off", "kernels_on", b"kernels_on"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerEngine: _TypeAlias = WorkerEngine  # noqa: Y015
 
 @_typing.final
 class WorkerLoad(_message.Message):

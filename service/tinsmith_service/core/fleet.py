@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from google.protobuf.json_format import ParseDict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -59,6 +60,7 @@ def describe_workers(session: Session) -> list[pb.Worker]:
             runs=runs.get(member.id, 0),
             start_time=timestamp(member.started_at),
             load=_load(*latest[member.id]) if member.id in latest else None,
+            engine=_engine(latest[member.id][0]) if member.id in latest else None,
         )
         for member in roster.members(session)
     ]
@@ -78,4 +80,10 @@ def ailment(pass_seconds: float, age_seconds: float) -> str | None:
 
 def _load(report: Report, age_seconds: float) -> pb.WorkerLoad:
     readings = asdict(report)
+    del readings["engine"]
     return pb.WorkerLoad(open_samples=sum(readings.pop("samples").values()), age_seconds=age_seconds, **readings)
+
+
+def _engine(report: Report) -> pb.WorkerEngine | None:
+    """During an upgrade, a worker of another release may report no such fields, or more."""
+    return ParseDict(report.engine, pb.WorkerEngine(), ignore_unknown_fields=True) if report.engine else None

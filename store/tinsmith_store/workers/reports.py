@@ -36,6 +36,8 @@ class Report:
     pass_seconds: float = _gauge("How long the pass that is running has taken so far.")
     samples: dict[str, int] = field(default_factory=dict)
     """Open sample requests, by tenant id."""
+    engine: dict[str, Any] = field(default_factory=dict)
+    """The path and the kernels in use, as the fields of the `WorkerEngine` message."""
 
 
 def publish(db: Database, worker_id: str, report: Report) -> None:

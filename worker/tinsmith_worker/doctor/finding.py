@@ -7,7 +7,8 @@ from typing import Literal
 @dataclass(frozen=True)
 class Finding:
     check: str
-    state: Literal["ok", "skipped", "failed"]
+    state: Literal["ok", "off", "skipped", "failed"]
+    """What is `off` costs only speed."""
     found: str
     fix: str | None = None
 

@@ -186,6 +186,8 @@ def _optional(group: Any, name: str) -> Any:
 @dataclass(frozen=True)
 class DoctorSettings:
     device: str | None = _optional(EngineSettings, "device")
+    dtype: str | None = _optional(EngineSettings, "dtype")
+    quantize: str | None = _optional(EngineSettings, "quantize")
     database_url: str | None = _optional(StoreSettings, "database_url")
     redis_url: str | None = _optional(RedisSettings, "redis_url")
     s3_url: str | None = _optional(StoreSettings, "s3_url")
