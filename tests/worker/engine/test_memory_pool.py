@@ -353,5 +353,5 @@ def test_every_rank_follows_a_resize(tmp_path, monkeypatch):
     with gloo_ranks(2) as load, load(str(tmp_path), **SETTINGS, kv_cache_tokens=None) as engine:
         before = engine.kv_cache.capacity
         assert sample(engine, 32) == expected
-        held = [each.capacity for each in engine._lead._rank._held.values() if isinstance(each, KvCache)]
+        held = [each.capacity for each in engine._lead._rank.held.values() if isinstance(each, KvCache)]
         assert held == [engine.kv_cache.capacity] and held[0] > before
