@@ -13,7 +13,7 @@ from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
 from tinsmith_worker.engine import AdamSettings, Engine, EngineConfig, EngineError, NonFiniteError
 from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
-from tinsmith_worker.engine.kernels.cuda import adamw, graphs, install, lora, parity, tree_attention
+from tinsmith_worker.engine.kernels.cuda import adamw, graphs, install, lora, parity, resident_slots, tree_attention
 from tinsmith_worker.engine.kernels.registry import KERNEL_NAMES
 from tinsmith_worker.engine.lora.optimizer import plain_update
 
@@ -84,8 +84,8 @@ def test_sampling_agrees_with_the_references_beside_a_neighbour_full_of_nan(fast
 
 
 @torch.inference_mode()
-def test_one_graph_serves_changing_adapters_and_rows_until_its_buffer_is_outgrown(fast, plain, monkeypatch):
-    monkeypatch.setattr(graphs, "FIRST_ROOM", 0)
+def test_one_graph_serves_changing_adapters_and_rows_and_any_length(fast, plain, monkeypatch):
+    monkeypatch.setattr(resident_slots, "LEAST_ROOM", 0)
     a, b, bad = (random_run(fast, rank, size=size).state.adapter for rank, size in [(4, 0.1), (9, 0.1), (1, np.nan)])
     caches, recorded = (KvCache(300), KvCache(300)), []
 
@@ -104,7 +104,7 @@ def test_one_graph_serves_changing_adapters_and_rows_until_its_buffer_is_outgrow
     assert recorded[0] is recorded[1]
     step(40, [None] * 3, start=2)
     step(41, [b, a, None])
-    assert recorded[-1] is not recorded[0]
+    assert recorded[-1] is recorded[0]
 
 
 @pytest.mark.usefixtures("quick_load")

@@ -35,8 +35,13 @@ def test_replays_of_joint_layers_never_read_the_sums_of_the_step_before(device):
     routes = [Route(row, row + 2, make.adapter(LoraSpec(1 + row // 2), sites, 0.03)) for row in range(0, 32, 2)]
     lora, x, inputs = GroupedLora(sites, device), make.normal(32, 4096), make.normal(2, 32, 4096)
     joint, router = JointLinear(layers, lora), layers[0].router
+
+    def forward():
+        return torch.cat([joint.forward(i, x) for i in range(3)], dim=1)
+
     with router.use(lora(routes)):
-        replay = Recorder(device).record(lambda: torch.cat([joint.forward(i, x) for i in range(3)], dim=1))
+        forward()  # This uploads the routes' table, which a capture may not do.
+        replay = Recorder(device).record(forward)
         outputs = []
         for step in range(400):
             x.copy_(inputs[step % 2])

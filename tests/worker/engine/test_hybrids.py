@@ -202,10 +202,9 @@ def test_every_span_finds_its_own_window_and_state_and_no_slot_leaks(
                 in_states.update({slot: prefixes[length] for length, slot in targets})
                 read |= {slot for _, slot in span.states}
         for sample, span in plan:
-            sample.next_row += span.wanted
-            if sample.next_row == len(sample.tokens):
-                sample.scores.add(0, None)
-                sample.append(int(sample.random.integers(2)), set(), None)
+            for _ in range(span.wanted):
+                sample.expect(0)
+                sample.record(int(sample.random.integers(2)), 0.0, None, set(), None)
             if sample.finished:
                 scheduler.remove(sample)
 

@@ -234,7 +234,11 @@ def test_a_stop_string_after_byte_tokens_fires_at_once(text):
 
     job = sample_job(list("\n😀".encode()), max_tokens=20, stop_strings=("\n",))
     sample = Sample(job, Results.awaited_by(job))
-    stopped = [sample.append(byte, set(), decode) or sample.stopped for byte in text.encode()]
+    stopped = []
+    for byte in text.encode():
+        sample.expect(0)
+        sample.record(byte, 0.0, None, set(), decode)
+        stopped.append(sample.stopped)
     assert stopped == [False] * (len(stopped) - 1) + [True]
 
 

@@ -1,4 +1,4 @@
-"""Copies a pass's index arrays to the device without blocking the host."""
+"""Copies a pass's index arrays to the device, and its results back, without blocking the host."""
 
 from collections.abc import Sequence
 
@@ -26,6 +26,24 @@ def send(array: np.ndarray, device: torch.device) -> Tensor:
     """One array, in its own dtype."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Download:
+    """Starts copying tensors to the host. Reading them waits for those copies, and for no later work."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies, self._done = tensors, None
+        if tensors[0].is_cuda:
+            self._copies = [
+                torch.empty(own.shape, dtype=own.dtype, device="cpu", pin_memory=True).copy_(own, non_blocking=True)
+                for own in tensors
+            ]
+            self._done = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def read(self) -> list[np.ndarray]:
+        if self._done is not None:
+            self._done.synchronize()
+        return [copy.numpy() for copy in self._copies]
 
 
 def room_for(arrays: Sequence[np.ndarray]) -> int:

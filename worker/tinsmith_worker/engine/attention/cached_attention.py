@@ -20,7 +20,7 @@ EMPTY_STATE, DISCARDED_STATE, RESERVED_STATES = 0, 1, 2
 """The slot of recurrent states that stays zero, the one that is never read, and the number of such slots."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Span:
     """What one sequence adds to a sampling pass: `tokens[start:]`."""
 
@@ -58,6 +58,8 @@ class KvCache:
         """The sliding layers' keys and values, which have slots of their own."""
         self._states: dict[Hashable, Tensor] = {}
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.drawn_R: Tensor | None = None
+        """The last pass's tokens, until the host has read them. A span's token `~i` stands for the one in row i."""
         self.on_free: list[Callable[[], None]] = []
         """For whatever holds the tensors' addresses, as a CUDA graph does."""
 

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention.cached_attention import ByWindow, KvCache, Span
+from ..attention.cached_attention import DISCARDED_STATE, ByWindow, KvCache, Span
 from ..attention.hook import Attention
 from ..attention.latent import LatentLayers
 from ..attention.tree import Forest
 from ..lora.routes import Route, Updates, merge_routes
-from ..recurrent.chunked import Scans
+from ..recurrent.chunked import Batch, Scans
 from ..recurrent.hook import KEYWORD, Recurrence
 from ..recurrent.segments import forest_segments, span_segments
 from ..upload import upload
 from .adapted import AdaptedModel
+
+STOPPED = -1
+"""In `KvCache.drawn_R`, in place of a token that ends its sample."""
 
 
 class Backend(Protocol):
@@ -69,15 +72,26 @@ class PackedBackend:
         return self.run(forest.tokens, forest.positions, routes, self.tree_attention(forest, device), recurrence)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        decoding = all(span.rows == 1 for span in spans)
-        hidden_TD = self.replay(spans, cache) if self.replay and decoding else None
-        if hidden_TD is None:
+        rows = np.array([span.rows for span in spans])
+        wanted, single = np.array([span.wanted for span in spans]), rows == 1
+        order = np.arange(len(spans))
+        if single.all():
+            hidden_TD = self._decode(spans, cache)
+        elif self.replay and (parts := _prefills_then_decodes(spans, single)):
+            order = np.argsort(single, kind="stable")
+            hidden_TD = torch.cat([self.extend_eagerly(parts[0], cache), self._decode(parts[1], cache)])
+        else:
             hidden_TD = self.extend_eagerly(spans, cache)
-        if all(span.wanted == span.rows for span in spans):
+        ends = np.empty_like(rows)
+        ends[order] = np.cumsum(rows[order])
+        taken = np.repeat(ends - np.cumsum(wanted), wanted) + np.arange(wanted.sum())
+        if np.array_equal(taken, np.arange(len(hidden_TD))):
             return hidden_TD
-        ends = np.cumsum([span.rows for span in spans])
-        wanted = np.concatenate([np.arange(end - s.wanted, end) for s, end in zip(spans, ends, strict=True)])
-        return hidden_TD.index_select(0, upload([wanted], hidden_TD.device)[0])
+        return hidden_TD.index_select(0, upload([taken], hidden_TD.device)[0])
+
+    def _decode(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
+        hidden_TD = self.replay(spans, cache) if self.replay else None
+        return self.extend_eagerly(spans, cache) if hidden_TD is None else hidden_TD
 
     def extend_eagerly(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         """Features of all rows of the spans, computed without a CUDA graph."""
@@ -87,14 +101,18 @@ class PackedBackend:
             attention = ByWindow(
                 attention, self.cached_attention(cache.sliding, [s.in_window() for s in spans], device)
             )
+        tokens = np.concatenate([span.tokens[span.start :] for span in spans])
+        positions = np.concatenate([np.arange(span.start, len(span.tokens)) for span in spans])
+        tokens_T, positions_T = upload([tokens, positions], device)
+        recurrence: Recurrence | None
+        if cache.drawn_R is None or tokens.min() >= 0:
+            recurrence = self.recurrence(span_segments(spans), cache, device) if self.recurrent else None
+        else:
+            recurrence = batched = self.scans(span_segments(spans), cache, device) if self.recurrent else None
+            take_drawn(cache.drawn_R, tokens_T, batched.batches if batched else ())
+        routes = merge_routes([(span.rows, span.adapter) for span in spans])
         with self.latents.compressed(attention) as attention:
-            return self.run(
-                np.concatenate([span.tokens[span.start :] for span in spans]),
-                np.concatenate([np.arange(span.start, len(span.tokens)) for span in spans]),
-                merge_routes([(span.rows, span.adapter) for span in spans]),
-                attention,
-                self.recurrence(span_segments(spans), cache, device) if self.recurrent else None,
-            )
+            return self.forward(tokens_T, positions_T, routes, attention, recurrence)
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
         with self._model.router.use(routes):
@@ -132,3 +150,21 @@ class PackedBackend:
             output = self._decoder(input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, **hooks)
         hidden: Tensor = output.last_hidden_state
         return hidden.squeeze(0)
+
+
+def take_drawn(drawn_R: Tensor, tokens_T: Tensor, batches: Sequence[Batch]) -> None:
+    """Put drawn tokens in place of their stand-ins, and keep the row of a stopped sample from advancing its state."""
+    tokens_T.copy_(torch.where(tokens_T < 0, drawn_R[(~tokens_T).clamp_(min=0)], tokens_T))
+    for batch in batches:
+        batch.targets_B.masked_fill_(tokens_T[batch.rows_BL[:, 0]] == STOPPED, DISCARDED_STATE)
+    tokens_T.clamp_(min=0)
+
+
+def _prefills_then_decodes(spans: Sequence[Span], single: np.ndarray) -> tuple[list[Span], list[Span]] | None:
+    """The longer spans and those of one row, if there are both and they can run in this order.
+
+    They cannot if a prefill reads the slot that a single row fills. Windows and states are shared only with that slot.
+    """
+    prefills, decodes = ([spans[index] for index in np.flatnonzero(own).tolist()] for own in (~single, single))
+    filled, read = [span.slots.item(-1) for span in decodes], np.concatenate([span.slots for span in prefills])
+    return (prefills, decodes) if decodes and not np.isin(filled, read).any() else None

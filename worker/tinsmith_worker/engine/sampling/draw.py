@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,16 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..upload import send
+from ..upload import Download, send
 from .jobs import TopK
 from .sequence import Sample
 from .truncation import process
 
-
-class Pick(NamedTuple):
-    token: int
-    logprob: float
-    top: TopK | None
+NOISE_BLOCK = 2048
+"""About this many numbers are fetched from a sample's stream at a time: enough to pay for the call, and so few that a
+step in which all samples fetch is still short."""
 
 
 class _Group(NamedTuple):
@@ -29,39 +27,44 @@ class _Group(NamedTuple):
     rows: list[int]
     tokens_R: Tensor
     logprobs_R: Tensor
-    top: tuple[Tensor, Tensor] | None
+    top: Sequence[Tensor]
+    """The likeliest tokens and their logprobs, or nothing."""
 
 
-def pick_tokens(logprobs_RV: Tensor, owners: Sequence[Sample]) -> list[Pick | None]:
-    """Pick each row's token, or None for a row that is not finite. If this raises, all RNG states are restored."""
-    states = {sample: sample.random.bit_generator.state for sample in set(owners)}
-    try:
+class Picks:
+    """Picks each row's token on the device. That changes no sample's draws, so it is safe to repeat."""
+
+    def __init__(self, logprobs_RV: Tensor, owners: Sequence[Sample]) -> None:
         groups = list(_launch(logprobs_RV, owners))
-        # The first device sync. log_softmax has spread any NaN or infinity over its whole row.
-        broken = logprobs_RV[:, 0].isnan().tolist()
-    except Exception:
-        for sample, state in states.items():
-            sample.random.bit_generator.state = state
-        raise
-    picks: list[Pick | None] = [None] * len(owners)
-    for rows, tokens_R, logprobs_R, top in groups:
-        tops = list(map(TopK, top[1].cpu().numpy(), top[0].cpu().numpy())) if top else [None] * len(rows)
-        for row, token, logprob, own in zip(rows, tokens_R.tolist(), logprobs_R.tolist(), tops, strict=True):
-            picks[row] = None if broken[row] else Pick(token, logprob, own)
-    return picks
+        self.tokens_R, logprobs_R = groups[0].tokens_R, groups[0].logprobs_R
+        if len(groups) > 1:
+            order_R = send(np.argsort([row for group in groups for row in group.rows]), logprobs_RV.device)
+            self.tokens_R = torch.cat([group.tokens_R for group in groups])[order_R]
+            logprobs_R = torch.cat([group.logprobs_R for group in groups])[order_R]
+        self._rows_with_tops = [group.rows for group in groups if group.top]
+        # log_softmax has spread any NaN or infinity over its whole row.
+        broken_R = logprobs_RV[:, 0].isnan()
+        self._download = Download([self.tokens_R, logprobs_R, broken_R, *(own for g in groups for own in g.top)])
+
+    def read(self) -> tuple[list[int], list[float], list[TopK | None], list[int]]:
+        """Each row's token, logprob and likeliest tokens, and then the rows that are not finite."""
+        tokens, logprobs, broken, *likeliest = self._download.read()
+        tops: list[TopK | None] = [None] * len(tokens)
+        for rows, *top in zip(self._rows_with_tops, likeliest[::2], likeliest[1::2], strict=True):
+            for row, own in zip(rows, map(TopK, *top), strict=True):
+                tops[row] = own
+        return tokens.tolist(), logprobs.tolist(), tops, np.flatnonzero(broken).tolist()
 
 
 def _launch(logprobs_RV: Tensor, owners: Sequence[Sample]) -> Iterator[_Group]:
     scoring: dict[Sample, list[int]] = defaultdict(list)
     drawing: dict[tuple[float, int, float, bool, int], list[int]] = defaultdict(list)
-    seen: Counter[Sample] = Counter()
     for row, sample in enumerate(owners):
-        o = sample.job.options
-        if sample.next_row + seen[sample] < len(sample.job.prompt) - 1:
+        o, prompt_rows = sample.job.options, sample.first_drawing_row - sample.next_row
+        if prompt_rows > 0 and len(scoring[sample]) < prompt_rows:
             scoring[sample].append(row)
         else:
             drawing[o.temperature, o.top_k, o.top_p, o.processed_logprobs, o.top_sample_logprobs].append(row)
-        seen[sample] += 1
     for sample, rows in scoring.items():
         tokens = sample.job.prompt[sample.next_row + 1 :][: len(rows)].astype(np.int64)
         own_RV, top = logprobs_RV[rows[0] : rows[-1] + 1], sample.job.options.top_prompt_logprobs
@@ -71,24 +74,33 @@ def _launch(logprobs_RV: Tensor, owners: Sequence[Sample]) -> Iterator[_Group]:
         options = owners[rows[0]].job.options
         raw_RV = logprobs_RV if len(rows) == len(owners) else logprobs_RV[send(np.array(rows), logprobs_RV.device)]
         processed_RV = process(raw_RV, options)
-        tokens_R = draw(processed_RV, [owners[row].random for row in rows])
+        tokens_R = draw(processed_RV, next_noise([owners[row] for row in rows], raw_RV.shape[1]))[:, 0]
         yield _group(
             rows, processed_RV if options.processed_logprobs else raw_RV, tokens_R, options.top_sample_logprobs
         )
 
 
 def _group(rows: list[int], logprobs_RV: Tensor, tokens_R: Tensor, top: int) -> _Group:
-    return _Group(
-        rows, tokens_R, logprobs_RV.gather(1, tokens_R[:, None])[:, 0], logprobs_RV.topk(top) if top else None
-    )
+    likeliest = logprobs_RV.topk(top)[::-1] if top else ()
+    return _Group(rows, tokens_R, logprobs_RV.gather(1, tokens_R[:, None])[:, 0], likeliest)
 
 
-def draw(logprobs_RV: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """Draw one token for each row, each from its own random stream."""
-    return draw_several(logprobs_RV, streams, 1)[:, 0]
+def next_noise(samples: Sequence[Sample], vocab: int) -> np.ndarray:
+    """The noise for one token of each sample. A sample keeps it until it expects that token."""
+    block = max(1, NOISE_BLOCK // (2 * _side(vocab)))
+    for sample in samples:
+        if not sample.noise:
+            rows = max(1, min(block, sample.end_row - sample.next_row))
+            sample.noise = list(noise(sample.random, rows, 1, vocab)[::-1, None])
+    return np.concatenate([sample.noise[-1] for sample in samples])
 
 
-def draw_several(logprobs_RV: Tensor, streams: Sequence[np.random.Generator], count: int) -> Tensor:
+def noise(stream: np.random.Generator, rows: int, count: int, vocab: int) -> np.ndarray:
+    """What `draw` needs for `[rows, count]` tokens."""
+    return stream.standard_exponential((rows, 2, count, _side(vocab))).astype(np.float32)
+
+
+def draw(logprobs_RV: Tensor, noise_R2KS: np.ndarray) -> Tensor:
     """Draw `[rows, count]` independent tokens.
 
     The vocabulary is reshaped into a square. An exponential race (the Gumbel-max trick) picks a line, and another picks
@@ -96,13 +108,16 @@ def draw_several(logprobs_RV: Tensor, streams: Sequence[np.random.Generator], co
     in a search of the cumulative sum it can shift the boundary of every token.
     """
     rows, vocab = logprobs_RV.shape
-    side = math.isqrt(vocab - 1) + 1
+    side = _side(vocab)
     square = F.pad(logprobs_RV, (0, side * side - vocab), value=-torch.inf).exp_().view(rows, side, side)
-    times = np.stack([stream.standard_exponential((2, count, side)) for stream in streams], dtype=np.float32)
-    times_R2KS = send(times.clip(min=1e-30), square.device)
+    times_R2KS = send(noise_R2KS, square.device).clamp(min=1e-30)
     line_RK = (square.sum(-1)[:, None] / times_R2KS[:, 0]).argmax(-1)
     place_RK = (square[torch.arange(rows, device=square.device)[:, None], line_RK] / times_R2KS[:, 1]).argmax(-1)
-    return (line_RK * side + place_RK).clamp_(max=vocab - 1)  # A row of NaN may pick anything.
+    return place_RK.add_(line_RK, alpha=side).clamp_(max=vocab - 1)  # A row of NaN may pick anything.
+
+
+def _side(vocab: int) -> int:
+    return math.isqrt(vocab - 1) + 1
 
 
 def read_prompt_rows(logprobs_RV: Tensor, sample: Sample) -> None:
@@ -118,6 +133,7 @@ def read_prompt_rows(logprobs_RV: Tensor, sample: Sample) -> None:
         # cannot collide with a sample's, which has one number.
         seeds = (np.random.SeedSequence(job.options.seed, spawn_key=(0, row)) for row in range(rows.start, rows.stop))
         tempered_RV = process(logprobs_RV, replace(job.options, top_k=0, top_p=1.0))
-        tokens_RK = draw_several(tempered_RV, list(map(np.random.default_rng, seeds)), job.options.prompt_alternatives)
+        sizes = job.options.prompt_alternatives, logprobs_RV.shape[1]
+        tokens_RK = draw(tempered_RV, np.concatenate([noise(np.random.default_rng(s), 1, *sizes) for s in seeds]))
         results.alternatives.tokens[rows] = tokens_RK.cpu().numpy()
         results.alternatives.logprobs[rows] = logprobs_RV.gather(1, tokens_RK).cpu().numpy()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..attention.tree import common_prefix
+from .growing import Growing
 from .side_pool import SidePool
 
 
@@ -30,8 +31,12 @@ class SlotTable:
 
     namespace: Hashable
     node: Node
-    slots: np.ndarray
+    held: Growing
     shared: int = 0
+
+    @property
+    def slots(self) -> np.ndarray:
+        return self.held.values
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -83,14 +88,15 @@ class PrefixCache:
         if namespace not in self._roots:
             root = self._roots[namespace] = Node(np.arange(0), np.arange(0), None)
             self._namespaces[root] = namespace
-        slot_table = SlotTable(namespace, self._roots[namespace], np.arange(0))
+        slot_table = SlotTable(namespace, self._roots[namespace], Growing(np.arange(0)))
         self._enter(slot_table.node)
         return slot_table
 
     def reuse(self, slot_table: SlotTable, tokens: np.ndarray) -> None:
         """Grow the slot table along `tokens` for as long as they are cached."""
         if len(slot_table.slots) == slot_table.shared:
-            slot_table.slots = np.concatenate([slot_table.slots, *self._descend(slot_table, tokens)])
+            for slots in self._descend(slot_table, tokens):
+                slot_table.held.extend(slots)
 
     def extend(self, slot_table: SlotTable, tokens: np.ndarray, share: int) -> bool:
         """Give every token a slot, or return False if there is no room.
@@ -106,10 +112,15 @@ class PrefixCache:
         if len(tokens) - held > self.available:
             return False
         publish = held == slot_table.shared
-        slot_table.slots = np.concatenate([slot_table.slots, self._allocate(len(tokens) - held)])
+        slot_table.held.extend(self._allocate(len(tokens) - held))
         if publish:
             self._attach(slot_table, tokens[:share])
         return True
+
+    def extend_each(self, slot_tables: Sequence[SlotTable]) -> list[np.ndarray]:
+        """Give each slot table one private slot, and return the slots of each. That many must be available."""
+        new = self._allocate(len(slot_tables)).tolist()
+        return [slot_table.held.append(slot) for slot_table, slot in zip(slot_tables, new, strict=True)]
 
     def close(self, slot_table: SlotTable, filled: np.ndarray) -> None:
         """End a slot table. The private slots that hold the tokens `filled` stay cached; the others are freed."""

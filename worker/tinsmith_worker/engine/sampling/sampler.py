@@ -1,7 +1,7 @@
 """Runs the passes that the scheduler plans, and turns their logits into tokens and results."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from ..attention.cached_attention import KvCache, Span
 from ..check import CheckedModel
 from ..config import Budgets
 from ..errors import NonFiniteError, settle
-from ..lora.routes import merge_routes
+from ..model.backends import PackedBackend
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
-from .draw import pick_tokens
 from .jobs import SampleJob, TokenEvent
+from .readout import Readout
 from .scheduler import Plan, Scheduler
 from .sequence import Results, Sample
 
@@ -30,6 +30,12 @@ class Sampler:
         self._device = checked.model.device
         self._stalled: dict[Sample, int] = {}
         """The samples of passes that ran out of memory, each with its `next_row` at that time."""
+        self.looks_ahead = self._device.type == "cuda" and isinstance(self._backend, PackedBackend)
+        """Whether a step launches its pass before it reads the one before, so that the device never waits for the host.
+
+        The new pass takes its tokens on the device, so it has a wasted row for each sample that has just stopped.
+        """
+        self._unread: deque[Readout] = deque()
         self.resize(budgets)
 
     def resize(self, budgets: Budgets) -> None:
@@ -37,6 +43,7 @@ class Sampler:
 
         Cached prefixes are lost. Running samples keep their tokens, and compute their keys and values again.
         """
+        self._read()
         self._budgets = ShrinkingBudgets(budgets)
         self.scheduler.resize(budgets)
         self._kv.free()
@@ -73,7 +80,10 @@ class Sampler:
             whole = not plan or self._run(plan)
         except Exception as error:
             whole = False
+            self._read()
             self._fail(plan, error)
+        if not (plan and whole and self.busy):
+            self._read()
         # Budgets grow again only once the stalled samples advance, or one that never fits would retry for ever.
         stalled = self._stalled.items()
         self._stalled = {s: row for s, row in stalled if s.next_row == row and not (s.finished or s.job.future.done())}
@@ -115,6 +125,7 @@ class Sampler:
             if is_out_of_memory(error) or self._recurrent:
                 raise
             require_device(self._device)
+            self._read()
             if len(plan) == 1:
                 settle(plan[0][0].job.future, error)
                 return False
@@ -125,59 +136,54 @@ class Sampler:
         # slots that it left unfilled.
         spoiled = set()
         for sample, span in plan:
-            if sample.lane not in spoiled and not self._run([(sample, span)]):
+            if not sample.finished and sample.lane not in spoiled and not self._run([(sample, span)]):
                 spoiled.add(sample.lane)
         return not spoiled
 
     def _advance(self, plan: Plan, features_RD: Tensor) -> None:
         owners = [sample for sample, span in plan for _ in range(span.wanted)]
-        broken: set[Sample] = set()
+        # Even if a chunk fails, the earlier ones are read.
+        self._unread.append(readout := Readout(self._backend, self._vocab_size))
         rows = self._budgets.budgets.logit_rows
+        for start in range(0, len(owners), rows):
+            readout.launch(features_RD[start : start + rows], owners[start : start + rows])
+        # A wasted row must not advance a recurrent state, and the device can tell a stop token but no stop string.
+        if self.looks_ahead and owners and not (self._recurrent and any(s.job.options.stop_strings for s in owners)):
+            self._kv.drawn_R = readout.drawn_or_stopped(self._eos) if self._recurrent else readout.drawn()
+            while len(self._unread) > 1:
+                self._read_oldest()
+        else:
+            self._read()
+
+    def _read(self) -> None:
+        self._kv.drawn_R = None
+        while self._unread:
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        readout = self._unread.popleft()
+        samples = [sample for sample in dict.fromkeys(readout.owners) if sample.slot_table is not None]
         try:
-            for start in range(0, len(owners), rows):
-                broken |= self._consume(features_RD[start : start + rows], owners[start : start + rows])
-        finally:  # Even if a chunk fails, samples that earlier chunks finished must not be scheduled again.
-            _report(plan)
-            for sample, _ in plan:
-                if sample in broken:
-                    self.scheduler.remove(sample, keep_cached=False)
-                    settle(sample.job.future, NonFiniteError("the sampler's weights give logits that are not finite"))
-                elif sample.finished:
-                    self.scheduler.remove(sample)
-                    sample.deliver()
-
-    def _consume(self, features_RD: Tensor, owners: Sequence[Sample]) -> set[Sample]:
-        """Returns the samples whose logits are not finite. If this raises, no sample has changed."""
-        routes = merge_routes([(1, sample.job.adapter) for sample in owners])
-        logprobs_RV = self._backend.logits(features_RD, routes).log_softmax(-1)[:, : self._vocab_size]
-        scores = self._scores(features_RD, owners)
-        picks = pick_tokens(logprobs_RV, owners)
-        broken = {sample for sample, pick in zip(owners, picks, strict=True) if pick is None}
-        broken |= {sample for sample, score in scores.items() if not math.isfinite(score)}
-        for sample, pick in zip(owners, picks, strict=True):
-            if pick is None or sample in broken:
-                continue
-            if sample in scores and sample.next_row == len(sample.job.prompt) - 1:
-                sample.results.score = scores[sample]
-            if sample.next_row < len(sample.job.prompt) - 1:
-                if sample.next_row >= sample.job.first_scored_row:
-                    sample.results.prompt.add(pick.logprob, pick.top)
-            elif sample.job.options.max_tokens:
-                sample.scores.add(pick.logprob, pick.top)
-                sample.append(pick.token, self._eos, self._decode)
-            sample.next_row += 1
-        return broken
-
-    def _scores(self, features_RD: Tensor, owners: Sequence[Sample]) -> dict[Sample, float]:
-        """The scalar head's value at the last row of each sample whose job still needs a score."""
-        rows = {s: row for row, s in enumerate(owners) if s.job.options.score and s.results.score is None}
-        hidden_RD = self._backend.hidden(features_RD)
-        return {s: float(hidden_RD[row].float() @ s.job.adapter.head) for s, row in rows.items() if s.job.adapter}
+            errors: dict[Sample, Exception] = {
+                sample: NonFiniteError("the sampler's weights give logits that are not finite")
+                for sample in readout.read(self._eos, self._decode)
+            }
+        except Exception as error:
+            require_device(self._device)
+            errors = dict.fromkeys(samples, error)
+        _report(samples)
+        for sample in samples:
+            if sample in errors:
+                self.scheduler.remove(sample, keep_cached=False)
+                settle(sample.job.future, errors[sample])
+            elif sample.finished:
+                self.scheduler.remove(sample)
+                sample.deliver()
 
 
-def _report(plan: Plan) -> None:
+def _report(samples: Iterable[Sample]) -> None:
     news: dict[SampleJob, list[TokenEvent]] = {}
-    for sample, _ in plan:
+    for sample in samples:
         if sample.job.on_tokens and (part := sample.unreported()):
             news.setdefault(sample.job, []).append(part)
     for job, parts in news.items():

@@ -52,6 +52,7 @@ class Scheduler:
     """Shares places in the batch and prefill tokens among tenants, and then among each tenant's lanes.
 
     A preempted sample loses nothing: it keeps its tokens, and its KV slots stay cached until others need them.
+    A sample with unread rows is never preempted. It sits out a pass instead, by the end of which they have been read.
     """
 
     def __init__(self, budgets: Budgets, share_prefixes: bool, window: int = 0) -> None:
@@ -95,11 +96,13 @@ class Scheduler:
             self.remove(sample)
         for lane in list(self._waiting):
             self._drop_ended(lane)
-        self._make_room_for_the_underserved()
         plan: Plan = []
-        quotas = self._prefill_quotas()
-        if self._continue_running(plan, quotas):
-            self._admit_waiting(plan, quotas)
+        if self._make_room_for_the_underserved():
+            unfinished = [sample for sample in self.running if sample.next_row < sample.end_row]
+            others = self._continue_decoding(unfinished, plan)
+            quotas = self._prefill_quotas(others)
+            if self._continue_running(others, plan, quotas):
+                self._admit_waiting(plan, quotas)
         return plan
 
     def remove(self, sample: Sample, keep_cached: bool = True) -> None:
@@ -138,27 +141,58 @@ class Scheduler:
             sides.append(States(budgets.state_slots, budgets.kv_cache_tokens))
         return PrefixCache(budgets.kv_cache_tokens, [side.pool for side in sides]), sides
 
-    def _prefill_quotas(self) -> Counter[Lane]:
-        lanes = {sample.lane for sample in self.running if sample.computed < len(sample.tokens) - 1}
+    def _continue_decoding(self, samples: list[Sample], plan: Plan) -> list[Sample]:
+        """Plan at once all samples that only add the token that they last drew, and return the others.
+
+        This is a shortcut for `_reserve`, for passes in which nobody has to be preempted.
+        """
+        decoding, slot_tables, others = [], [], []
+        for sample in samples:
+            if sample.first_drawing_row < sample.next_row == sample.computed and sample.slot_table is not None:
+                decoding.append(sample)
+                slot_tables.append(sample.slot_table)
+            else:
+                others.append(sample)
+        rows = len(samples) + min(self.budgets.pass_tokens, sum(len(s.tokens) - s.computed for s in others))
+        if rows > self.cache.available or not all(s.make_room_for_each(slot_tables, rows) for s in self.side_caches):
+            return samples
+        spans = []
+        for sample, slots in zip(decoding, self.cache.extend_each(slot_tables), strict=True):
+            spans.append(Span(sample.tokens, sample.computed, 1, sample.job.adapter, slots, sample.memo))
+            sample.computed += 1
+        for side in self.side_caches:
+            side.reserve_each(slot_tables, spans)
+        plan += zip(decoding, spans, strict=True)
+        return others
+
+    def _prefill_quotas(self, running: list[Sample]) -> Counter[Lane]:
+        lanes = {sample.lane for sample in running if sample.computed < len(sample.tokens) - 1}
         if len(self.running) < self.budgets.max_sequences:
             lanes.update(self._waiting)
         tenants = Counter(tenant for tenant, _ in lanes)
         budget = self.budgets.pass_tokens
         return Counter({lane: max(1, budget // (len(tenants) * tenants[lane[0]])) for lane in lanes})
 
-    def _continue_running(self, plan: Plan, quotas: Counter[Lane]) -> bool:
-        """Plan the running samples, preempting some if the cache is full. Returns True if none was preempted."""
-        shares, count = _Shares(self.running), len(self.running)
+    def _continue_running(self, samples: list[Sample], plan: Plan, quotas: Counter[Lane]) -> bool:
+        """Plan these running samples, preempting some if the cache is full. Returns True if all were planned."""
+        if not samples:
+            return True
+        shares, complete = _Shares(self.running), True
         # Only samples that are not in the plan may be preempted: others may count on planned slots.
-        unplanned = deque(sorted(self.running, key=lambda sample: shares.of(sample.lane)))
+        unplanned = deque(sorted(samples, key=lambda sample: shares.of(sample.lane)))
         while unplanned:
             if self._reserve(unplanned[0], plan, quotas):
                 unplanned.popleft()
-            else:
-                self._preempt(unplanned.pop())
-        return len(self.running) == count
+                continue
+            if unplanned[-1].unread:
+                return False
+            self._preempt(unplanned.pop())
+            complete = False
+        return complete
 
     def _admit_waiting(self, plan: Plan, quotas: Counter[Lane]) -> None:
+        if not self._waiting:
+            return
         shares, limit = _Shares(self.running), self.budgets.max_sequences
         too_large: dict[Lane, Sample] = {}
         while len(self.running) < limit:
@@ -234,13 +268,14 @@ class Scheduler:
         self.remove(sample)
         self._waiting.setdefault(sample.lane, deque()).appendleft(sample)
 
-    def _make_room_for_the_underserved(self) -> None:
+    def _make_room_for_the_underserved(self) -> bool:
         """If the batch or the cache is full, preempt samples of lanes with more than their share.
 
-        Nothing is preempted unless that makes enough room for the least-served waiting lane.
+        Nothing is preempted unless that makes enough room for the least-served waiting lane. Returns False if no
+        pass may start, because the samples that must leave have unread rows.
         """
         if not self._waiting:
-            return
+            return True
         shares = _Shares(self.running)
         lane = min(self._waiting, key=shares.of)
         staying, leaving = self.running[::-1], []
@@ -251,8 +286,9 @@ class Scheduler:
             or lacking + 2 * len(staying) > 0
             or any(side.lacking(length, 2 * len(staying)) > count for side, count in freed.items())
         ):
-            if not (rivals := [sample for sample in staying if shares.owes(sample.lane, lane)]):
-                return
+            owing = {other for other in shares.lanes if shares.owes(other, lane)}
+            if not (rivals := [sample for sample in staying if sample.lane in owing]):
+                return True
             leaving.append(rival := max(rivals, key=lambda sample: shares.of(sample.lane)))
             staying.remove(rival)
             shares.add(rival.lane, -1)
@@ -260,8 +296,11 @@ class Scheduler:
             lacking -= rival.slot_table.exclusive
             for side in freed:
                 freed[side] += side.exclusive(rival.slot_table)
+        if any(sample.unread for sample in leaving):
+            return False
         for sample in leaving:
             self._preempt(sample)
+        return True
 
     def _drop_ended(self, lane: Lane) -> None:
         """Remove cancelled or failed jobs from the front of a lane's queue."""

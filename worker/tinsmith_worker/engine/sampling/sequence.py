@@ -1,6 +1,6 @@
 """Samples in progress. No tensor code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import settle
+from .growing import Growing
 from .jobs import Completion, SampleJob, SampleResult, TokenEvent, TopK
 from .prefix_cache import SlotTable
 
@@ -52,15 +53,24 @@ class Results:
 
 
 class Sample:
-    """Sample `index` of a job. Sample 0 also scores the prompt. Each sample is created when the previous one starts."""
+    """Sample `index` of a job. Sample 0 also scores the prompt. Each sample is created when the previous one starts.
+
+    Each row that needs logits is first expected, when its pass is launched, and then recorded, when that is read.
+    """
 
     def __init__(self, job: SampleJob, results: Results, index: int = 0) -> None:
         self.job, self.results, self.index = job, results, index
         self.lane = job.tenant, job.version
-        self.tokens = job.prompt
+        self.tokens, self._growing = job.prompt, Growing(job.prompt)
         self.scores = Scores(job.options.max_tokens, job.options.top_sample_logprobs)
-        self.next_row = job.first_row if index == 0 else len(job.prompt) - 1
+        self.first_drawing_row = len(job.prompt) - 1
+        self.end_row = self.first_drawing_row + max(job.options.max_tokens, job.options.score)
+        self.next_row = job.first_row if index == 0 else self.first_drawing_row
         """The first position whose logits are still needed. Earlier ones may come from the cache."""
+        self.read_row = self.next_row
+        """The first position whose results are not recorded."""
+        self.noise: list[np.ndarray] = []
+        """Numbers from `random` for the next rows that draw, the earliest last."""
         self.started = self.stopped = False
         self.reported = 0
         """How many of the sample's tokens have been passed to the job's `on_tokens`."""
@@ -77,9 +87,12 @@ class Sample:
         return np.random.default_rng(np.random.SeedSequence(self.job.options.seed, spawn_key=(self.index,)))
 
     @property
+    def unread(self) -> bool:
+        return self.read_row < self.next_row
+
+    @property
     def finished(self) -> bool:
-        scored = self.next_row >= len(self.job.prompt) - (not self.job.options.score)
-        return scored and (self.stopped or len(self.scores.logprobs) == self.job.options.max_tokens)
+        return self.stopped or self.read_row >= self.end_row
 
     def start(self, cached_tokens: int) -> "Sample | None":
         """Mark the sample as started, and return the job's next sample, if there is one."""
@@ -89,12 +102,31 @@ class Sample:
         more = self.index + 1 < self.job.count and self.job.options.max_tokens > 0
         return Sample(self.job, self.results, self.index + 1) if more else None
 
-    def append(self, token: int, eos: set[int], decode: Callable[[list[int]], str]) -> None:
-        options = self.job.options
-        self.tokens = np.concatenate([self.tokens, [token]])
-        self.stopped = (
-            token in options.stop_tokens or (options.stop_at_eos and token in eos) or self._has_stop_string(decode)
-        )
+    def expect(self, index: int) -> None:
+        """The next row is row `index` of a pass. Until that is read, `~index` stands in for the token that it draws."""
+        if self.next_row >= self.first_drawing_row and self.job.options.max_tokens:
+            self.tokens = self._growing.append(~index)
+            del self.noise[-1:]
+        self.next_row += 1
+
+    def record(
+        self, token: int, logprob: float, top: TopK | None, eos: Collection[int], decode: Callable[[list[int]], str]
+    ) -> None:
+        row, options = self.read_row, self.job.options
+        self.read_row += 1
+        if row < self.first_drawing_row:
+            if row >= self.job.first_scored_row:
+                self.results.prompt.add(logprob, top)
+        elif options.max_tokens:
+            self.scores.add(logprob, top)
+            self.tokens[row + 1] = token
+            if (
+                token in options.stop_tokens
+                or (options.stop_at_eos and token in eos)
+                or (options.stop_strings and self._has_stop_string(self.tokens[: row + 2], decode))
+            ):
+                # This disowns the next row, if it has been launched.
+                self.stopped, self.tokens, self.computed = True, self.tokens[: row + 2], row + 1
 
     def unreported(self) -> TokenEvent | None:
         """The token that the last pass drew, if it drew one."""
@@ -103,7 +135,7 @@ class Sample:
             return None
         self.reported += 1
         top, stopped = scores.top(offset), self.stopped if self.finished else None
-        return TokenEvent(self.index, offset, int(self.tokens[-1]), scores.logprobs[offset], top, stopped)
+        return TokenEvent(self.index, offset, int(self.tokens[self.read_row]), scores.logprobs[offset], top, stopped)
 
     def deliver(self) -> None:
         """Record a finished sample. The job's last sample resolves its future."""
@@ -128,16 +160,14 @@ class Sample:
             )
             settle(job.future, result)
 
-    def _has_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
+    def _has_stop_string(self, tokens: np.ndarray, decode: Callable[[list[int]], str]) -> bool:
         stops, prompt_length = self.job.options.stop_strings, len(self.job.prompt)
-        if not stops:
-            return False
         # A token is at least one byte, so a stop string that the last token completes lies in this tail. The tail
         # begins one token early, because some tokenizers drop a leading space.
-        start = max(prompt_length, len(self.tokens) - max(len(stop.encode()) for stop in stops)) - 1
+        start = max(prompt_length, len(tokens) - max(len(stop.encode()) for stop in stops)) - 1
         # If the tail begins inside a UTF-8 character, the byte tokens after it can decode wrongly, so back up.
         for first in range(start, max(start - 4, -1), -1):
-            if not (text := decode(self.tokens[first:].tolist())).startswith("\N{REPLACEMENT CHARACTER}"):
+            if not (text := decode(tokens[first:].tolist())).startswith("\N{REPLACEMENT CHARACTER}"):
                 break
-        text = text.removeprefix(decode(self.tokens[first:prompt_length].tolist()))
+        text = text.removeprefix(decode(tokens[first:prompt_length].tolist()))
         return any(stop in text for stop in stops)

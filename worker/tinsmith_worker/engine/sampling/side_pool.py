@@ -52,9 +52,10 @@ class SidePool:
         self.available -= int(np.count_nonzero(self._pins[slots] == 0))
         self._pins[slots] += 1
 
-    def unpin(self, slots: np.ndarray) -> None:
+    def unpin(self, slots: np.ndarray, times: np.ndarray | int = 1) -> None:
+        """The slots must differ."""
         self._clock += 1
-        self._pins[slots] -= 1
+        self._pins[slots] -= times
         idle = slots[self._pins[slots] == 0]
         self._last_used[idle] = self._clock
         self.available += len(idle)

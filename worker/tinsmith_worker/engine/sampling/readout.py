@@ -1,0 +1,74 @@
+"""From a pass's features to its samples' tokens, in two halves, between which the device works."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..lora.routes import merge_routes
+from ..model.backends import STOPPED, Backend
+from ..upload import upload
+from .draw import Picks
+from .sequence import Sample
+
+
+class _Chunk(NamedTuple):
+    owners: Sequence[Sample]
+    picks: Picks
+    scores: dict[Sample, float]
+
+
+class Readout:
+    def __init__(self, backend: Backend, vocab_size: int) -> None:
+        self._backend, self._vocab_size = backend, vocab_size
+        self._chunks: list[_Chunk] = []
+        self.owners: list[Sample] = []
+        """The sample of each row that has been launched."""
+
+    def launch(self, features_RD: Tensor, owners: Sequence[Sample]) -> None:
+        """Start picking the tokens of some more rows. If this raises, no sample has changed."""
+        routes = merge_routes([(1, sample.job.adapter) for sample in owners])
+        logprobs_RV = self._backend.logits(features_RD, routes).log_softmax(-1)[:, : self._vocab_size]
+        self._chunks.append(_Chunk(owners, Picks(logprobs_RV, owners), self._scores(features_RD, owners)))
+        for index, sample in enumerate(owners, len(self.owners)):
+            sample.expect(index)
+        self.owners += owners
+
+    def drawn(self) -> Tensor:
+        """Each row's token, on the device."""
+        parts = [chunk.picks.tokens_R for chunk in self._chunks]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def drawn_or_stopped(self, eos: Collection[int]) -> Tensor:
+        """As `drawn`, with `STOPPED` for each stop token."""
+        kinds: dict[tuple[frozenset[int], bool], int] = {}
+        options = [sample.job.options for sample in self.owners]
+        kind_R = np.array([kinds.setdefault((o.stop_tokens, o.stop_at_eos), len(kinds)) for o in options])
+        stops = [[*tokens, *(eos if at_eos else ())] for tokens, at_eos in kinds]
+        width, tokens_R = max(map(len, stops)), self.drawn()
+        table = np.array([own + [STOPPED] * (width - len(own)) for own in stops], dtype=np.int64)
+        stops_SK, kinds_R = upload([table, kind_R], tokens_R.device)
+        return tokens_R.masked_fill((stops_SK[kinds_R] == tokens_R[:, None]).any(1), STOPPED)
+
+    def read(self, eos: Collection[int], decode: Callable[[list[int]], str]) -> set[Sample]:
+        """Wait for the rows, and record them in the samples that still run. Returns those that are not finite."""
+        broken: set[Sample] = set()
+        for owners, picks, scores in self._chunks:
+            tokens, logprobs, tops, not_finite = picks.read()
+            broken |= {owners[row] for row in not_finite}
+            broken |= {sample for sample, score in scores.items() if not math.isfinite(score)}
+            for sample, token, logprob, top in zip(owners, tokens, logprobs, tops, strict=True):
+                if sample.slot_table is not None and sample not in broken:
+                    if sample in scores and sample.read_row == sample.first_drawing_row:
+                        sample.results.score = scores[sample]
+                    sample.record(token, logprob, top, eos, decode)
+        return broken
+
+    def _scores(self, features_RD: Tensor, owners: Sequence[Sample]) -> dict[Sample, float]:
+        """The scalar head's value at the last row of each sample whose job still needs a score."""
+        rows = {s: row for row, s in enumerate(owners) if s.job.options.score and s.results.score is None}
+        hidden_RD = self._backend.hidden(features_RD)
+        return {s: float(hidden_RD[row].float() @ s.job.adapter.head) for s, row in rows.items() if s.job.adapter}
