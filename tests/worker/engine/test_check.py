@@ -51,6 +51,7 @@ def test_a_deep_model_with_undamped_weights_stays_on_the_fast_path(caplog):
 
 @pytest.mark.parametrize("kind", ["int4", *slow("int8")])
 def test_a_quantized_model_stays_on_the_fast_path(kind, tmp_path, caplog):
+    pytest.importorskip("bitsandbytes")
     config = EngineConfig(device="cpu", dtype="bfloat16", kv_cache_tokens=512, quantize=kind)
     assert_fully_checked(Engine.load(FAMILIES["gpt_oss"].save(tmp_path), config).fallback_reason, caplog)
 
@@ -121,12 +122,12 @@ def test_a_model_that_insists_on_bfloat16_is_checked_against_its_own_logits(monk
     assert "logits differ" in fallback_reason_with(FAULTS["mask"], insisting(), monkeypatch)
 
 
-class LargestFloat32(TorchDispatchMode):
+class LargestWidening(TorchDispatchMode):
     size = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if torch.is_tensor(result) and result.dtype is torch.float32:
+        if op.name().startswith(("aten::to.", "aten::_to_copy")) and args[0].dtype is torch.bfloat16:
             self.size = max(self.size, result.numel())
         return result
 
@@ -135,11 +136,11 @@ class LargestFloat32(TorchDispatchMode):
 def test_a_widened_model_gives_the_logits_of_a_float32_copy_without_making_one(name, monkeypatch):
     monkeypatch.setattr(widening, "PIECE", 1024)
     narrow, tokens = FAMILIES[name].model().bfloat16(), torch.tensor([[5, 7]])
-    wide, largest = copy.deepcopy(narrow).float(), LargestFloat32()
+    wide, largest = copy.deepcopy(narrow).float(), LargestWidening()
     with largest, widened():
         logits = narrow(input_ids=tokens, use_cache=False).logits
     torch.testing.assert_close(logits, wide(input_ids=tokens, use_cache=False).logits, rtol=0, atol=1e-5)
-    assert largest.size < narrow.get_input_embeddings().weight.numel()
+    assert 0 < largest.size <= widening.PIECE
     assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}
 
 

@@ -66,7 +66,7 @@ def _checked_backend(model: AdaptedModel, probe: Probe, recurrent: bool) -> tupl
         probe.check_packing(model, packed)
         probe.check_isolation(model, packed)
         cache_shape = probe.check_decoding(packed)
-        probe.check_widened(model, packed)
+        probe.check_widened(packed)
         return packed, None, cache_shape
     except Exception as error:  # Model code that does not expect our hook can fail in any way.
         reason = f"{type(error).__name__}: {error}"

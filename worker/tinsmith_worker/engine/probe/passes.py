@@ -15,7 +15,7 @@ from ..attention.tree import pack
 from ..attention.tree_attention import TreeAttention
 from ..config import CacheShape
 from ..errors import EngineError
-from ..lora.adapter import Layout, LoraSpec, initial_adapter
+from ..lora.adapter import Adapter, Layout, LoraSpec, initial_adapter
 from ..lora.routes import Route
 from ..lora.sites import table_rows
 from ..model.adapted import AdaptedModel
@@ -69,11 +69,14 @@ class Probe:
         widest = max(filter(None, asked), default=0)
         self._window = widest if widest < model.context_length else 0
 
-    @torch.no_grad()
     def check_packing(self, model: AdaptedModel, backend: Backend) -> None:
-        forest = pack([self.sequences[first : first + 2] for first in range(0, len(self.sequences), 2)])
         # B is zero, so these adapters exercise the routing and leave the logits alone.
         adapter = initial_adapter(Layout(LoraSpec(rank=1), model.sites, [1] * len(model.sites)), 0, model.device)
+        self._check_packing(backend, adapter)
+
+    @torch.no_grad()
+    def _check_packing(self, backend: Backend, adapter: Adapter | None) -> None:
+        forest = pack([self.sequences[first : first + 2] for first in range(0, len(self.sequences), 2)])
         features = backend.encode(forest, [Route(*bounds, adapter) for bounds in forest.bounds])
         nodes_SL = np.stack([path for group in forest.paths for path in group])
         # Only in a tree's second branch do the mask and the positions differ from those of one plain sequence.
@@ -120,7 +123,7 @@ class Probe:
         window_token_bytes = cache.sliding.token_bytes if cache.sliding else 0
         return CacheShape(cache.token_bytes, self._window, window_token_bytes, cache.state_bytes)
 
-    def check_widened(self, model: AdaptedModel, backend: Backend) -> None:
+    def check_widened(self, backend: Backend) -> None:
         """Check a bfloat16 model again in float32, where a fault cannot hide in the noise.
 
         This is for the reference implementations only, since a kernel reads the weights as they are stored.
@@ -130,7 +133,7 @@ class Probe:
         self._rounded = False
         try:
             with widened():
-                self.check_packing(model, backend)
+                self._check_packing(backend, None)
                 self.check_decoding(backend)
         except Mismatch:
             raise

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from ..layers.quantized import unpacked
 
@@ -33,7 +32,7 @@ class _Convolutions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.conv1d:
-            args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
+            return func(*_widen(args), **{name: _widen(value) for name, value in (kwargs or {}).items()})
         return func(*args, **kwargs or {})
 
 
@@ -49,21 +48,25 @@ class _Operations(TorchDispatchMode):
         if (product := PRODUCTS.get(op.name())) and not kwargs:
             return product(*args)
         written = int(op._schema.is_mutable)  # A write to a copy would be lost.
-        return op(*args[:written], *tree_map_only(Tensor, _widen, args[written:]), **kwargs)
+        return op(*args[:written], *_widen(args[written:]), **kwargs)
 
 
-def _widen(x: Tensor) -> Tensor:
-    return x.float() if x.dtype is torch.bfloat16 else x
+def _widen(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.float() if x.dtype is torch.bfloat16 else x
+    return [*map(_widen, x)] if isinstance(x, list | tuple) else x
 
 
 def _product(x_RI: Tensor, weight_IO: Tensor) -> Tensor:
-    pieces = unpacked(weight_IO).split(max(1, PIECE // max(1, len(weight_IO))), dim=1)
+    if weight_IO.numel() <= PIECE:
+        return torch.mm(_widen(x_RI), _widen(weight_IO))
+    pieces = unpacked(weight_IO).split(max(1, PIECE // len(weight_IO)), dim=1)
     return torch.cat([_widen(x_RI) @ _widen(piece) for piece in pieces], dim=1)
 
 
 def _batched_product(x_ERI: Tensor, weight_EIO: Tensor) -> Tensor:
     if weight_EIO.numel() <= PIECE:
-        return _widen(x_ERI) @ _widen(weight_EIO)
+        return torch.bmm(_widen(x_ERI), _widen(weight_EIO))
     return torch.stack([_product(x_RI, weight_EIO[expert]) for expert, x_RI in enumerate(x_ERI)])
 
 
