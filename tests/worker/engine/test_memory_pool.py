@@ -9,6 +9,7 @@ import torch
 
 from tests.support.engines import count_passes, random_run, run, sample_job, sft_job, tokens
 from tests.support.models import CONFIGS, CONTEXT, tiny_model
+from tests.support.needs import slow
 from tests.support.ranks import gloo_ranks
 from tinsmith_worker.engine import AdamSettings, Engine, EngineConfig, EngineError, device_memory
 from tinsmith_worker.engine import engine as engine_module
@@ -130,7 +131,7 @@ def train(target, *args, **sizes):
     return job.run.state.gradient
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["llama", *slow("gemma2", "qwen3_5")])
 def test_the_cache_grows_under_running_samples_which_draw_the_same_tokens(simulated, architecture):
     gpu, jobs = simulated(architecture, max_sequences=64), samples(48)
     for job in jobs[:2]:
@@ -161,7 +162,7 @@ def test_training_takes_the_cache_that_no_sample_uses_instead_of_recomputing(sim
     assert torch.equal(gradient, train(roomy(), 1, 250))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["llama", *slow("qwen3_moe", "qwen3_5")])
 def test_what_is_free_changes_neither_the_cut_nor_a_bit_of_the_gradient(simulated, architecture):
     outcomes, recomputed = [], []
     for held in (0, int(0.85 * ROOM)):
@@ -173,7 +174,7 @@ def test_what_is_free_changes_neither_the_cut_nor_a_bit_of_the_gradient(simulate
     assert len(outcomes[0][1]) > 1 and recomputed[0] == 0 < recomputed[1]
 
 
-@pytest.mark.parametrize("first", ["sampling", "training"])
+@pytest.mark.parametrize("first", ["sampling", *slow("training")])
 def test_a_loop_that_alternates_settles(simulated, first):
     gpu, counts, state = simulated(), [], ROOM // 16
     if first == "training":
