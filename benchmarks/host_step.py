@@ -31,7 +31,7 @@ from tinsmith_worker.engine.sampling.sequence import Results, Sample
 CPU = torch.device("cpu")
 CACHES = ("dense", "sliding", "recurrent")
 SITES = [Site("layer", "attn", 16, 16)]
-VOCAB, LARGE_VOCAB = 64, 150_000
+VOCAB, LARGE_VOCAB = 16, 150_000
 WINDOW, PASS_TOKENS = 1024, 8192
 
 

@@ -1,5 +1,6 @@
 """Decoding as a GPU does it: slots that stay on the device, graphs beside prefills, and a host that looks ahead."""
 
+import functools
 from unittest.mock import patch
 
 import numpy as np
@@ -23,9 +24,10 @@ LAYERS = {  # The interpreter is slow.
 }
 
 
-def new_engine(family, device, kernels=KERNELS, **settings):
+@functools.cache
+def engine_for(family, device, kernels=KERNELS):
     model = FAMILIES[family].model(**LAYERS[family]).to(device)
-    config = EngineConfig(str(device), "float32", **{"kv_cache_tokens": 2048} | settings)
+    config = EngineConfig(str(device), "float32", kv_cache_tokens=2048)
     with patch.multiple(parity, check_lora=lambda *_: 0.0, check_paged_attention=lambda *_: 0.0):
         engine = Engine(model, None, config, kernels)
     assert ("decode_graphs" in engine.kernels.active) == bool(kernels)
@@ -37,7 +39,7 @@ def new_engine(family, device, kernels=KERNELS, **settings):
 def staggered(engine, count, length, lora_run):
     """A request arrives at every other step. In the end, a sample that has stopped gets a second turn."""
     options = {"max_tokens": length, "stop_tokens": frozenset(range(0, 259, length))}
-    jobs = [sample_job(tokens(7 + i % 5, i), 2, lora_run, seed=i, **options) for i in range(count)]
+    jobs = [sample_job(tokens(11 - i % 2 * 4, i), 2, lora_run, seed=i, **options) for i in range(count)]
     for job in jobs:
         engine.submit(job)
         engine.step()
@@ -54,13 +56,15 @@ def test_staggered_requests_get_the_plain_results_from_graphs_that_are_captured_
     # Sequences outgrow their regions, and those the buffer, every few steps.
     monkeypatch.setattr(resident_slots, "LEAST_ROOM", 0)
     monkeypatch.setattr(resident_slots, "SPARE_SLOTS", 1)
-    fast, plain = new_engine(family, device), new_engine(family, torch.device("cpu"), ())
+    monkeypatch.setattr(graphs, "MAX_PREFILL_READS", 50)  # Enough for the shorter prompts.
+    fast, plain = engine_for(family, device), engine_for(family, torch.device("cpu"), ())
     backend, eager, captures = fast._sampler._backend, [], []
     record, extend = graphs.Recorder.record, backend.extend_eagerly
     monkeypatch.setattr(graphs.Recorder, "record", lambda *args: captures.append(1) or record(*args))
     monkeypatch.setattr(backend, "extend_eagerly", lambda spans, kv: eager.extend(spans) or extend(spans, kv))
     outcomes = [staggered(own, *((12, 24) if GPU else (2, 5)), random_run(own)) for own in (fast, plain)]
-    assert all(span.rows > 1 for span in eager)
+    prefilled = {span.rows for span in eager}
+    assert 11 in prefilled and 1 not in prefilled and (7 in prefilled) == (family == "qwen3_next")
     assert len(captures) == len(backend.replay.replays) > 1
     for ours, theirs in zip(*outcomes, strict=True):
         assert ours.cached_tokens == theirs.cached_tokens
@@ -72,7 +76,7 @@ def test_staggered_requests_get_the_plain_results_from_graphs_that_are_captured_
 @pytest.mark.parametrize("first", [1, 3], ids=["a prefill reads a single row", "a single row reads a prefill"])
 def test_a_span_reads_what_another_fills_in_the_same_pass(device, first):
     features = []
-    for engine in (new_engine("qwen3_next", device), new_engine("qwen3_next", torch.device("cpu"), ())):
+    for engine in (engine_for("qwen3_next", device), engine_for("qwen3_next", torch.device("cpu"), ())):
         spans = [
             Span(tokens(end), start, 1, None, np.arange(end), states=[(start, source), (end, target)])
             for start, end, source, target in [(0, first, EMPTY_STATE, 2), (first, 4, 2, 3)]
@@ -85,11 +89,11 @@ def test_a_span_reads_what_another_fills_in_the_same_pass(device, first):
 @pytest.mark.skipif(not GPU, reason="only a GPU can be waited for")
 @pytest.mark.parametrize("family", LAYERS)
 def test_a_step_returns_while_its_pass_runs(device, family):
-    engine = new_engine(family, device)
+    engine = engine_for(family, device)
     options = [{"top_p": 0.9}, {"temperature": 0}, {"top_k": 5, "top_sample_logprobs": 2}]
     lora_run = random_run(engine)
     for seed, own in enumerate(options):
-        engine.submit(sample_job(tokens(9, seed), 2, lora_run, max_tokens=40, **own))
+        engine.submit(sample_job(tokens(9, seed), 2, lora_run, "other", max_tokens=40, **own))
     for _ in range(20):
         engine.step()
     torch.cuda._sleep(1 << 30)

@@ -12,14 +12,15 @@ def upload(arrays: Sequence[np.ndarray], device: torch.device, into: Tensor | No
 
     With `into`, the results are views of that buffer, at offsets that depend only on the arrays' sizes.
     """
+    sent = _staged(arrays, device).to(device, non_blocking=True) if into is None else overwrite(into, arrays)
     starts = _starts(arrays)
-    # torch does not reuse a pinned block until the copies from it are done.
-    host = torch.empty(starts[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    staged = host.numpy()
-    for start, array in zip(starts, arrays, strict=False):
-        staged[start : start + array.size] = array.ravel()
-    sent = host.to(device, non_blocking=True) if into is None else into[: len(host)].copy_(host, non_blocking=True)
     return [sent[start : start + array.size].view(array.shape) for start, array in zip(starts, arrays, strict=False)]
+
+
+def overwrite(buffer: Tensor, arrays: Sequence[np.ndarray]) -> Tensor:
+    """`upload` into a buffer, for a caller that has the views already or needs none."""
+    host = _staged(arrays, buffer.device)
+    return buffer[: len(host)].copy_(host, non_blocking=True)
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:
@@ -48,6 +49,16 @@ class Download:
 
 def room_for(arrays: Sequence[np.ndarray]) -> int:
     return _starts(arrays)[-1]
+
+
+def _staged(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    starts = _starts(arrays)
+    # torch does not reuse a pinned block until the copies from it are done.
+    host = torch.empty(starts[-1], dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    staged = host.numpy()
+    for start, array in zip(starts, arrays, strict=False):
+        staged[start : start + array.size] = array.ravel()
+    return host
 
 
 def _starts(arrays: Sequence[np.ndarray]) -> list[int]:

@@ -72,26 +72,17 @@ class PackedBackend:
         return self.run(forest.tokens, forest.positions, routes, self.tree_attention(forest, device), recurrence)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        rows = np.array([span.rows for span in spans])
-        wanted, single = np.array([span.wanted for span in spans]), rows == 1
-        order = np.arange(len(spans))
-        if single.all():
-            hidden_TD = self._decode(spans, cache)
-        elif self.replay and (parts := _prefills_then_decodes(spans, single)):
-            order = np.argsort(single, kind="stable")
-            hidden_TD = torch.cat([self.extend_eagerly(parts[0], cache), self._decode(parts[1], cache)])
-        else:
-            hidden_TD = self.extend_eagerly(spans, cache)
-        ends = np.empty_like(rows)
-        ends[order] = np.cumsum(rows[order])
-        taken = np.repeat(ends - np.cumsum(wanted), wanted) + np.arange(wanted.sum())
-        if np.array_equal(taken, np.arange(len(hidden_TD))):
-            return hidden_TD
-        return hidden_TD.index_select(0, upload([taken], hidden_TD.device)[0])
-
-    def _decode(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        hidden_TD = self.replay(spans, cache) if self.replay else None
-        return self.extend_eagerly(spans, cache) if hidden_TD is None else hidden_TD
+        rows = [len(span.tokens) - span.start for span in spans]
+        # A short prefill joins the graph of the decoding rows, and a longer one runs eagerly before it.
+        hidden_TD = self.replay(spans, cache) if self.replay and 1 in rows else None
+        if hidden_TD is None and self.replay and (parts := _prefills_then_decodes(spans)):
+            prefilled_TD, decoded_TD = self.extend_eagerly(parts[0], cache), self.replay(parts[1], cache)
+            decoded_TD = self.extend_eagerly(parts[1], cache) if decoded_TD is None else decoded_TD
+            order = np.argsort(np.equal(rows, 1), kind="stable")
+            return _wanted_rows(torch.cat([prefilled_TD, decoded_TD]), spans, order)
+        hidden_TD = self.extend_eagerly(spans, cache) if hidden_TD is None else hidden_TD
+        whole = rows == [span.wanted for span in spans]
+        return hidden_TD if whole else _wanted_rows(hidden_TD, spans, np.arange(len(spans)))
 
     def extend_eagerly(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         """Features of all rows of the spans, computed without a CUDA graph."""
@@ -160,11 +151,22 @@ def take_drawn(drawn_R: Tensor, tokens_T: Tensor, batches: Sequence[Batch]) -> N
     tokens_T.clamp_(min=0)
 
 
-def _prefills_then_decodes(spans: Sequence[Span], single: np.ndarray) -> tuple[list[Span], list[Span]] | None:
+def _prefills_then_decodes(spans: Sequence[Span]) -> tuple[list[Span], list[Span]] | None:
     """The longer spans and those of one row, if there are both and they can run in this order.
 
     They cannot if a prefill reads the slot that a single row fills. Windows and states are shared only with that slot.
     """
-    prefills, decodes = ([spans[index] for index in np.flatnonzero(own).tolist()] for own in (~single, single))
+    prefills, decodes = [span for span in spans if span.rows > 1], [span for span in spans if span.rows == 1]
+    if not (prefills and decodes):
+        return None
     filled, read = [span.slots.item(-1) for span in decodes], np.concatenate([span.slots for span in prefills])
-    return (prefills, decodes) if decodes and not np.isin(filled, read).any() else None
+    return None if np.isin(filled, read).any() else (prefills, decodes)
+
+
+def _wanted_rows(hidden_TD: Tensor, spans: Sequence[Span], order: np.ndarray) -> Tensor:
+    """`hidden_TD` has the rows of the spans in this order."""
+    rows, wanted = np.array([(span.rows, span.wanted) for span in spans]).T
+    ends = np.empty_like(rows)
+    ends[order] = np.cumsum(rows[order])
+    taken = np.repeat(ends - np.cumsum(wanted), wanted) + np.arange(wanted.sum())
+    return hidden_TD.index_select(0, upload([taken], hidden_TD.device)[0])

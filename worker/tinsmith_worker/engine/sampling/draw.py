@@ -87,12 +87,15 @@ def _group(rows: list[int], logprobs_RV: Tensor, tokens_R: Tensor, top: int) -> 
 
 def next_noise(samples: Sequence[Sample], vocab: int) -> np.ndarray:
     """The noise for one token of each sample. A sample keeps it until it expects that token."""
-    block = max(1, NOISE_BLOCK // (2 * _side(vocab)))
+    side = _side(vocab)
     for sample in samples:
         if not sample.noise:
-            rows = max(1, min(block, sample.end_row - sample.next_row))
-            sample.noise = list(noise(sample.random, rows, 1, vocab)[::-1, None])
-    return np.concatenate([sample.noise[-1] for sample in samples])
+            rows = max(1, min(NOISE_BLOCK // (2 * side), sample.end_row - sample.next_row))
+            block = noise(sample.random, rows, 1, vocab)
+            # Each row becomes bytes, which are much quicker to join than arrays.
+            sample.noise = block.ravel().view(f"V{block[0].nbytes}").tolist()[::-1]
+    joined = bytearray().join([sample.noise[-1] for sample in samples])
+    return np.frombuffer(joined, np.float32).reshape(-1, 2, 1, side)
 
 
 def noise(stream: np.random.Generator, rows: int, count: int, vocab: int) -> np.ndarray:

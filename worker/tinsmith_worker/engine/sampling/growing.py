@@ -6,28 +6,35 @@ import numpy as np
 class Growing:
     """`values` is a view of a larger buffer. Growth never changes an earlier view, or the array that it began as."""
 
+    __slots__ = ("_buffer", "_end", "_room", "_start", "values")
+
     def __init__(self, values: np.ndarray) -> None:
         self.values = self._buffer = values
+        self._start, self._end, self._room = 0, len(values), len(values)
 
     def append(self, value: int) -> np.ndarray:
-        if (length := len(self.values)) == len(self._buffer):
-            self._move(length + 1)
-        self._buffer[length] = value
-        self.values = self._buffer[: length + 1]
+        if self._end == self._room:
+            self._move(1)
+        self._buffer[self._end] = value
+        self._end += 1
+        self.values = self._buffer[self._start : self._end]
         return self.values
 
     def extend(self, more: np.ndarray) -> np.ndarray:
-        if (length := len(self.values) + len(more)) > len(self._buffer):
-            self._move(length)
-        self._buffer[len(self.values) : length] = more
-        self.values = self._buffer[:length]
+        if self._end + len(more) > self._room:
+            self._move(len(more))
+        self._buffer[self._end : self._end + len(more)] = more
+        self._end += len(more)
+        self.values = self._buffer[self._start : self._end]
         return self.values
 
     def pop_first(self) -> int:
-        first: int = self.values.item(0)
-        self.values, self._buffer = self.values[1:], self._buffer[1:]
+        first: int = self._buffer.item(self._start)
+        self._start += 1
+        self.values = self._buffer[self._start : self._end]
         return first
 
-    def _move(self, length: int) -> None:
-        self._buffer = np.empty(2 * length, dtype=np.int64)
-        self._buffer[: len(self.values)] = self.values
+    def _move(self, more: int) -> None:
+        self._start, self._end, self._room = 0, len(self.values), 2 * (len(self.values) + more)
+        self._buffer = np.empty(self._room, dtype=np.int64)
+        self._buffer[: self._end] = self.values

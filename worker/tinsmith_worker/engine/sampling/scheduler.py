@@ -26,8 +26,9 @@ class _Shares:
     """How many samples each tenant and each lane has running."""
 
     def __init__(self, running: Iterable[Sample]) -> None:
-        lanes = [sample.lane for sample in running]
-        self.tenants, self.lanes = Counter(tenant for tenant, _ in lanes), Counter(lanes)
+        self.lanes, self.tenants = Counter([sample.lane for sample in running]), Counter[str]()
+        for (tenant, _), count in self.lanes.items():
+            self.tenants[tenant] += count
 
     def add(self, lane: Lane, count: int) -> None:
         self.tenants[lane[0]] += count
@@ -59,6 +60,8 @@ class Scheduler:
         self._share, self._window = share_prefixes, window
         self.running: list[Sample] = []
         self._waiting: dict[Lane, deque[Sample]] = {}
+        self._job_ended = False
+        """Any thread may set this. Asking each job's future at every step would take a lock for each."""
         self.resize(budgets)
 
     @property
@@ -86,14 +89,17 @@ class Scheduler:
 
     def add(self, sample: Sample) -> None:
         self._waiting.setdefault(sample.lane, deque()).append(sample)
+        sample.job.future.add_done_callback(lambda _: setattr(self, "_job_ended", True))
 
     def schedule(self) -> Plan:
         """Reserve slots for one pass. The caller must run it, or call `reset`.
 
         A span may read slots that an earlier span of its lane fills.
         """
-        for sample in [s for s in self.running if s.job.future.done()]:
-            self.remove(sample)
+        if self._job_ended:
+            self._job_ended = False
+            for sample in [s for s in self.running if s.job.future.done()]:
+                self.remove(sample)
         for lane in list(self._waiting):
             self._drop_ended(lane)
         plan: Plan = []
@@ -191,7 +197,7 @@ class Scheduler:
         return complete
 
     def _admit_waiting(self, plan: Plan, quotas: Counter[Lane]) -> None:
-        if not self._waiting:
+        if not self._waiting or len(self.running) >= self.budgets.max_sequences:
             return
         shares, limit = _Shares(self.running), self.budgets.max_sequences
         too_large: dict[Lane, Sample] = {}
@@ -286,9 +292,10 @@ class Scheduler:
             or lacking + 2 * len(staying) > 0
             or any(side.lacking(length, 2 * len(staying)) > count for side, count in freed.items())
         ):
-            owing = {other for other in shares.lanes if shares.owes(other, lane)}
-            if not (rivals := [sample for sample in staying if sample.lane in owing]):
+            owing = {other for other, count in shares.lanes.items() if count and shares.owes(other, lane)}
+            if not owing:
                 return True
+            rivals = [sample for sample in staying if sample.lane in owing]
             leaving.append(rival := max(rivals, key=lambda sample: shares.of(sample.lane)))
             staying.remove(rival)
             shares.add(rival.lane, -1)

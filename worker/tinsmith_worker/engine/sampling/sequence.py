@@ -69,7 +69,7 @@ class Sample:
         """The first position whose logits are still needed. Earlier ones may come from the cache."""
         self.read_row = self.next_row
         """The first position whose results are not recorded."""
-        self.noise: list[np.ndarray] = []
+        self.noise: list[bytes] = []
         """Numbers from `random` for the next rows that draw, the earliest last."""
         self.started = self.stopped = False
         self.reported = 0

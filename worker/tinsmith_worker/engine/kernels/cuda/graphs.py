@@ -21,13 +21,15 @@ from ...lora.routes import LoopedUpdates, Updates, merge_routes
 from ...model.backends import PackedBackend, take_drawn
 from ...out_of_memory import is_out_of_memory
 from ...recurrent.chunked import Batch, BatchedRecurrence
-from ...upload import room_for, upload
+from ...upload import overwrite, room_for, upload
 from .lora import FixedUpdates, GroupedLora, Tables, rank_width, tile_rows
 from .paged_attention import PagedAttention
-from .resident_slots import ResidentSlots
+from .resident_slots import ResidentSlots, Rows
 
 Step = Callable[[], Tensor]
 MAX_ROWS = 512
+MAX_PREFILL_READS = 1 << 19
+"""In a graph, each row of a prefill reads its keys by itself. Beyond this many keys, an eager pass is faster."""
 HOST_READS = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__"}
     | {"nonzero", "argwhere", "bincount", "unique", "unique_consecutive", "masked_select"}
@@ -83,6 +85,8 @@ class Recorder:
 
 class _Graph(NamedTuple):
     buffer: Tensor
+    prepare: Callable[[Tensor | None], None]
+    """Completes the tables in the buffer, given the drawn tokens. It is not captured, since its addresses change."""
     replay: Step
 
 
@@ -100,20 +104,22 @@ class DecodeGraphs:
 
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], cache: KvCache) -> Tensor | None:
-        """The features of spans of one row each, or None if the step must run without a graph."""
-        if (rows := bucket(len(spans))) > MAX_ROWS or (states := self._state_tables(spans, rows)) is None:
+        """The features of all rows of the spans, or None if they must run without a graph."""
+        rows = Rows(spans)
+        size, reads = bucket(rows.count), (rows.counts - 1) @ rows.ends
+        if size > MAX_ROWS or reads > MAX_PREFILL_READS or (states := self._state_tables(rows, size)) is None:
             return None
         if self._cache is None or self._cache() is not cache:
             self._start_over(cache)
-        routes = merge_routes([(1, span.adapter) for span in spans])
-        inputs = np.zeros((2, rows), dtype=np.int64)
-        inputs[:, : len(spans)] = [span.tokens.item(-1) for span in spans], [span.start for span in spans]
-        arrays = [states, inputs, self._lora.tiles(routes, rows, lines=rows)]
-        arrays += self._slots[0].tables(spans, [span.slots for span in spans], rows)
+        routes = merge_routes(list(zip(rows.counts.tolist(), [span.adapter for span in spans], strict=True)))
+        inputs = np.zeros((2, size), dtype=np.int64)
+        inputs[:, : rows.count] = rows.take([span.tokens for span in spans]), rows.positions
+        arrays = [states, inputs, self._lora.tiles(routes, size, lines=size)]
+        arrays += self._slots[0].tables(rows, [span.slots for span in spans], size)
         if cache.sliding:
             windows = [span.slots if span.window_slots is None else span.window_slots for span in spans]
-            arrays += self._slots[1].tables(spans, windows, rows)
-        if (key := (rows, rank_width(routes))) not in self.replays:
+            arrays += self._slots[1].tables(rows, windows, size)
+        if (key := (size, rank_width(routes))) not in self.replays:
             try:
                 self.replays[key] = self._capture(arrays, cache, *key)
             except Exception as error:
@@ -122,8 +128,10 @@ class DecodeGraphs:
                     raise
                 self._on_failure(error)
                 return None
-        self._send(arrays, self.replays[key].buffer, cache)
-        return self.replays[key].replay()[: len(spans)].clone()
+        graph = self.replays[key]
+        overwrite(graph.buffer, arrays)  # No table varies in size, so each keeps the address that it had at capture.
+        graph.prepare(cache.drawn_R)
+        return graph.replay()[: rows.count].clone()
 
     def _start_over(self, cache: KvCache) -> None:
         """Discard all graphs, since they hold the addresses of the old cache."""
@@ -134,11 +142,13 @@ class DecodeGraphs:
         self._slots = [ResidentSlots(name, self._lora.device) for name in ("resident slots", "resident window")]
         self._cache, cache.on_free = weakref.ref(cache), [self.clear]
 
-    def _state_tables(self, spans: Sequence[Span], rows: int) -> np.ndarray | None:
+    def _state_tables(self, rows: Rows, size: int) -> np.ndarray | None:
         """The four tables of a `Batch`, or None if a row goes on from a state that another row of the step leaves."""
-        states = np.tile([[0], [1], [EMPTY_STATE], [DISCARDED_STATE]], rows)
-        states[0] = np.arange(rows)
+        spans, states = rows.spans, np.full((4, size), [[0], [1], [EMPTY_STATE], [DISCARDED_STATE]])
+        states[0] = np.arange(size)
         if self._backend.recurrent:
+            if rows.count > len(spans):
+                return None
             sources = [span.states[0][1] if span.states else EMPTY_STATE for span in spans]
             targets = [span.states[1][1] if span.states else DISCARDED_STATE for span in spans]
             if {source for source, target in zip(sources, targets, strict=True) if source != target} & set(targets):
@@ -146,31 +156,28 @@ class DecodeGraphs:
             states[2:, : len(spans)] = sources, targets
         return states
 
-    def _send(self, arrays: Sequence[np.ndarray], buffer: Tensor, cache: KvCache) -> list[Tensor]:
-        """No table varies in size, so each keeps the address that it had at capture."""
-        tables = upload(arrays, buffer.device, buffer)
-        if cache.drawn_R is not None:
-            take_drawn(cache.drawn_R, tables[1][0], [_batch(tables[0])] if self._backend.recurrent else [])
-        return tables
-
     def _capture(self, arrays: Sequence[np.ndarray], cache: KvCache, rows: int, width: int) -> _Graph:
         buffer = torch.empty(room_for(arrays), dtype=torch.int64, device=self._lora.device)
-        states, inputs, tiles, targets, lines, *window = self._send(arrays, buffer, cache)
-        attention: Attention = PagedAttention(cache, targets, lines, self._slots[0].anchor)
+        states, (tokens, positions), tiles, *paged = upload(arrays, buffer.device, buffer)
+        kinds = list(zip(self._slots, paged[::3], paged[1::3], paged[2::3], strict=False))
+        attention: Attention = PagedAttention(cache, paged[0], paged[1], self._slots[0].anchor)
         if cache.sliding:
-            attention = ByWindow(attention, PagedAttention(cache.sliding, window[0], window[1], self._slots[1].anchor))
-        batch = _batch(states)
-        batch.targets_B.fill_(DISCARDED_STATE)  # The run before the capture must not advance any state.
-        recurrence = BatchedRecurrence(self._backend.scans, [batch], cache) if self._backend.recurrent else None
+            attention = ByWindow(attention, PagedAttention(cache.sliding, paged[3], paged[4], self._slots[1].anchor))
+        batches = [Batch(states[0, :, None], *states[1:])] if self._backend.recurrent else []
+        recurrence = BatchedRecurrence(self._backend.scans, batches, cache) if batches else None
         lanes = min(rows, max(8, rows // tile_rows(rows)))
         updates: Updates = FixedUpdates(self._lora, Tables(tiles, lanes, width)) if width else LoopedUpdates(())
 
+        def prepare(drawn_R: Tensor | None) -> None:
+            for slots, targets, _, places in kinds:
+                slots.store(targets, places)
+            if drawn_R is not None:
+                take_drawn(drawn_R, tokens, batches)
+
         def step() -> Tensor:
             with self._backend.latents.compressed(attention) as compressed:
-                return self._backend.forward(inputs[0], inputs[1], updates, compressed, recurrence)
+                return self._backend.forward(tokens, positions, updates, compressed, recurrence)
 
-        return _Graph(buffer, self._recorder.record(step))
-
-
-def _batch(states: Tensor) -> Batch:
-    return Batch(states[0, :, None], *states[1:])
+        prepare(cache.drawn_R)
+        states[3].fill_(DISCARDED_STATE)  # The run before the capture must not advance any state.
+        return _Graph(buffer, prepare, self._recorder.record(step))

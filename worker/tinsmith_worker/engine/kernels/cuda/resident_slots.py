@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...attention.cached_attention import Span
-from ...upload import upload
+from ...upload import overwrite
 
 LEAST_ROOM = 1 << 20
 SPARE_SLOTS = 256
+UNUSED = 0
+"""The place in the buffer to which padding rows write."""
 
 
 @dataclass(slots=True)
@@ -18,11 +21,32 @@ class _Region:
     """A sequence's part of the buffer. It is kept in the sequence's `memo`, so it ends with the sequence's slots."""
 
     epoch: object
+    """Stands for the buffer, without keeping it alive."""
     origin: int
     """Where the slot of position 0 lies, or would lie if the window still reached it."""
     filled: int
     limit: int
     """The first position for which there is no room."""
+
+
+class Rows:
+    """The rows that some spans add to a step."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans, self.ends = spans, np.array([len(span.tokens) for span in spans])
+        self.counts = self.ends - [span.start for span in spans]
+        self.count = int(self.counts.sum())
+        self.positions = np.arange(self.count) + self.repeat(self.ends - np.cumsum(self.counts))
+
+    def repeat(self, values: np.ndarray) -> np.ndarray:
+        """Each span's value, for each of its rows."""
+        return np.repeat(values, self.counts)
+
+    def take(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """The rows' values, from an array for each span that ends with them."""
+        if self.count == len(arrays):
+            return np.array([array.item(-1) for array in arrays])
+        return np.concatenate([array[-count:] for array, count in zip(arrays, self.counts.tolist(), strict=True)])
 
 
 class ResidentSlots:
@@ -37,43 +61,50 @@ class ResidentSlots:
         self.anchor = self._buffer = torch.zeros(2, dtype=torch.int64, device=device)
         self._epoch, self._used = object(), len(self._buffer)
 
-    def tables(self, spans: Sequence[Span], lists: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
-        """The targets and lines of `span_tables`, for spans of one row. Each list has the slots of the last tokens."""
-        regions = self._regions(spans, lists)
-        for region in regions:
-            region.filled += 1
-        count, targets, lines = len(spans), np.full(rows, -1), np.tile([0, 1, -1, 0], (rows, 1))
-        targets[:count] = [slots.item(-1) for slots in lists]
-        places = np.array([region.origin + region.filled - 1 for region in regions])
-        self._buffer.index_copy_(0, *upload([places, targets[:count]], self._buffer.device))
-        earlier = np.array([len(slots) - 1 for slots in lists])
-        distance = (self._buffer.data_ptr() - self.anchor.data_ptr()) // self.anchor.itemsize
-        lines[:, 0], lines[:count, 2], lines[:count, 3] = np.arange(rows), earlier, distance + places - earlier
-        return [targets, lines]
+    def tables(self, rows: Rows, lists: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
+        """Targets and lines as in `span_tables`, with a line for each of `size` rows, and the places for `store`.
 
-    def _regions(self, spans: Sequence[Span], lists: Sequence[np.ndarray]) -> list[_Region]:
-        """Regions that hold all of each list but its last slot, and have room for that."""
-        name, epoch = self._name, self._epoch
-        missing = [
-            index
-            for index, span in enumerate(spans)
-            if not ((own := span.memo.get(name)) and own.epoch is epoch and span.start == own.filled < own.limit)
-        ]
+        Each span's list has the slots of its last tokens.
+        """
+        origins, gone = rows.repeat(self._origins(rows, lists)), rows.repeat(rows.ends - list(map(len, lists)))
+        distance = (self._buffer.data_ptr() - self.anchor.data_ptr()) // self.anchor.itemsize
+        targets, lines, places = np.full(size, -1), np.full((size, 4), (0, 1, -1, 0)), np.full(size, UNUSED)
+        targets[: rows.count], places[: rows.count] = rows.take(lists), origins + rows.positions
+        lines[:, 0] = np.arange(size)
+        lines[: rows.count, 2], lines[: rows.count, 3] = rows.positions - gone, distance + origins + gone
+        return [targets, lines, places]
+
+    def store(self, targets: Tensor, places: Tensor) -> None:
+        """Add the new slots to the lists, once the tables are on the device."""
+        self._buffer.index_copy_(0, places, targets)
+
+    def _origins(self, rows: Rows, lists: Sequence[np.ndarray]) -> np.ndarray:
+        """Give each span a region that holds its earlier slots and has room for the new ones."""
+        name, epoch, origins, missing = self._name, self._epoch, [], []
+        for span, end in zip(rows.spans, rows.ends.tolist(), strict=True):
+            region = span.memo.get(name)
+            if region and region.epoch is epoch and region.filled == span.start and end <= region.limit:
+                region.filled = end
+                origins.append(region.origin)
+            else:
+                missing.append(len(origins))
+                origins.append(0)
         if self._used + sum(_room(lists[index]) for index in missing) > len(self._buffer):
             self._replace_buffer(max(LEAST_ROOM, 2 * sum(map(_room, lists))))
-            missing = list(range(len(spans)))
+            missing = list(range(len(lists)))
         for index in missing:
-            span, slots = spans[index], lists[index]
-            upload([slots], self._buffer.device, self._buffer[self._used :])
-            gone = span.start + 1 - len(slots)
-            span.memo[name] = _Region(self._epoch, self._used - gone, span.start, gone + _room(slots))
+            span, slots = rows.spans[index], lists[index]
+            overwrite(self._buffer[self._used :], [slots])
+            gone = len(span.tokens) - len(slots)
+            origins[index] = self._used - gone
+            span.memo[name] = _Region(self._epoch, origins[index], len(span.tokens), gone + _room(slots))
             self._used += _room(slots)
-        return [span.memo[name] for span in spans]
+        return np.array(origins)
 
     def _replace_buffer(self, room: int) -> None:
         # Steps that still read the old buffer are safe: its memory goes only to work that is queued behind them.
         self._buffer, self._epoch, self._used = self.anchor, object(), len(self.anchor)
-        self._buffer, self._used = self.anchor.new_empty(room), 0
+        self._buffer = self.anchor.new_empty(self._used + room)
 
 
 def _room(slots: np.ndarray) -> int:
