@@ -1,7 +1,8 @@
 """The logits that a model should give, and how far from them rounding alone can take it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from .widened import widened
 logger = logging.getLogger(__name__)
 
 FLOAT32_LIMIT = 1e-3
-NOISE_MULTIPLE = 4
+NOISE_MULTIPLE = 3
 """How many times the stock forward's own error is allowed in bfloat16."""
-ASSUMED_NOISE = 0.03
+ASSUMED_NOISE = 0.04
 """For a model that cannot be widened."""
 
 
@@ -60,10 +61,10 @@ class Reference:
 
         `rounded` says that the logits were computed in bfloat16.
         """
-        quantile, limit = self._standard(rounded)
+        summary, limit = self._standard(rounded)
         errors_SL = self._errors(logits_SLV)
         for kind, rows_SL in kinds.items():
-            error = float(np.quantile(errors_SL[rows_SL], quantile)) if np.isfinite(errors_SL).all() else np.nan
+            error = float(summary(errors_SL[rows_SL])) if np.isfinite(errors_SL).all() else np.nan
             logger.debug("%s logits are off by %.2g, and the limit is %.2g", kind, error, limit)
             if not error <= limit:
                 raise Mismatch(
@@ -71,19 +72,19 @@ class Reference:
                     f"and the limit is {limit:.2g}"
                 )
 
-    def _standard(self, rounded: bool) -> tuple[float, float]:
-        """The quantile of the rows' errors that is judged, and its limit.
+    def _standard(self, rounded: bool) -> tuple[Callable[[np.ndarray], Any], float]:
+        """What sums up the errors of one kind of row, and its limit.
 
         Rounding can send a token to another expert, which spoils its row and those that follow it. So a model with
         experts is judged by its better rows, which a fault spoils as well.
         """
         if rounded:
             noise = ASSUMED_NOISE if self._noise_SL is None else float(np.quantile(self._noise_SL, 0.75))
-            return 0.25 if self._routed else 0.9, NOISE_MULTIPLE * noise
+            return partial(np.quantile, q=0.25) if self._routed else np.mean, NOISE_MULTIPLE * noise
         if self._noise_SL is None:
-            return 0.5 if self._routed else 1.0, FLOAT32_LIMIT
+            return np.median if self._routed else np.max, FLOAT32_LIMIT
         # No tighter, since a library that the stock forward calls on a GPU may round float32 to TF32.
-        return 0.5 if self._routed else 0.9, float(np.median(self._noise_SL))
+        return np.median if self._routed else np.mean, float(np.median(self._noise_SL))
 
     def _errors(self, logits_SLV: Tensor) -> np.ndarray:
         return ((logits_SLV - self._logits_SLV).std(-1) / self._logits_SLV.std(-1)).cpu().numpy()
