@@ -8,8 +8,10 @@ import pytest
 from tests.support.adapters import gap
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.oracle import relative_error
-from tests.support.ranks import SETTINGS, gloo_ranks
+from tests.support.ranks import SETTINGS, cached_bytes, gloo_ranks
+from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
+from tinsmith_worker.engine.model.loading import outline_model
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +49,8 @@ def results(engine):
         "fallback": engine.fallback_reason,
         "sites": list(engine.sites),
         "bytes": engine.model.weight_bytes,
+        "cached": cached_bytes(engine),
+        "heads": [site.inputs for site in engine.model.sites if site.name.endswith("self_attn.o_proj")],
         "logprobs": np.concatenate([*trained.logprobs, *(sample.logprobs for sample in samples)]),
         "tokens": [list(sample.tokens) for sample in samples],
         "gradient": lora_run.state.gradient,
@@ -65,3 +69,9 @@ def test_two_ranks(family, model, pair):
     assert gap(two["logprobs"], one["logprobs"]) < 1e-4
     assert relative_error(two["gradient"], one["gradient"]) < 1e-4
     assert two["bytes"] < 0.65 * one["bytes"]
+    assert [2 * own for own in two["heads"]] == one["heads"]
+    if family.path == "fast":
+        latent = "kv_lora_rank" in family.settings.get("text_config", family.settings)
+        assert two["cached"] * (1 if latent else 2) == one["cached"]
+        planned = Footprint.of(outline_model(model), 2).cache(4)
+        assert planned.token_bytes + planned.window_token_bytes == two["cached"]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from tinsmith_worker.engine import Engine, EngineConfig, Group
+from tinsmith_worker.engine.attention.cached_attention import KvCache
 from tinsmith_worker.engine.sharded.orders import Order
 
 SETTINGS = {"device": "cpu", "kv_cache_tokens": 4096}
@@ -50,6 +51,13 @@ def gloo_ranks(ranks):
                 group.send(Order("no_such_order", {}))
 
         yield load
+
+
+def cached_bytes(engine):
+    """What rank 0 has allocated for each token's keys and values, in all layers."""
+    held = engine._lead._rank.held.values() if engine._lead else [engine._sampler._kv]
+    (cache,) = [own for own in held if isinstance(own, KvCache)]
+    return cache.token_bytes + (cache.sliding.token_bytes if cache.sliding else 0)
 
 
 def _follow(path, rank, ranks):

@@ -3,21 +3,27 @@
 import gc
 import json
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 
-from tests.support.engines import random_run, run, sample_job, sft_job, tokens
+from tests.support.engines import grouped_examples, oracle_for, random_run, run, sample_job, sft_job, tokens
 from tests.support.families import FAMILIES
-from tests.support.models import CONFIGS, DECODER, tiny_model
+from tests.support.models import CONFIGS, DECODER, VOCAB, save_tiny_model, tiny_model
+from tests.support.oracle import CONFIGS as LOSS_CONFIGS
 from tests.support.oracle import relative_error
-from tests.support.ranks import SETTINGS, gloo_ranks
+from tests.support.ranks import SETTINGS, cached_bytes, gloo_ranks
+from tests.support.traffic import Traffic
+from tinsmith.protocol.losses import LOSSES
 from tinsmith_worker.base_model import describe_anatomy
 from tinsmith_worker.capacity.footprint import Footprint
-from tinsmith_worker.engine import Datum, Engine, EngineConfig, TrainJob
+from tinsmith_worker.engine import Datum, Engine, EngineConfig, Group, TrainJob
+from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
 from tinsmith_worker.engine.model.cuts import choose_cuts
 from tinsmith_worker.engine.model.loading import outline_model
 from tinsmith_worker.engine.training.chunked_logits import Projection
@@ -26,6 +32,8 @@ from tinsmith_worker.engine.training.chunked_logits import Projection
 SHARDED = [name for name in CONFIGS if name != "jamba"]
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}
 ODD_HEADS |= {"mlp_bias": True}
+ONE_KV_HEAD = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}
+THREE_KV_HEADS = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3}
 BRADLEY_TERRY = {"margin": 0, "center_coeff": 0, "scale": 1}
 on_two = pytest.mark.parametrize("ranks", [2], indirect=True)
 SEQUENCES = [np.r_[tokens(9), tokens(length, seed=length)] for length in (3, 7, 12)]
@@ -157,6 +165,40 @@ def test_packed_and_quantized_models_are_the_same_on_ranks(load, family, quantiz
         assert engine.model.weight_bytes < 0.75 * single.model.weight_bytes
 
 
+@on_two
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes", "share"),
+    [
+        # More ranks than KV heads, and query heads that do not divide among those that share one.
+        *((name, ONE_KV_HEAD, 1) for name in ("qwen3_5", "gpt_oss", "olmo3", "phi4", "gemma4_small")),
+        *((name, THREE_KV_HEADS, 2 / 3) for name in ("gpt_oss", "olmo3", "phi4")),
+        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": None}, 1),
+        ("deepseek_v3", {"num_attention_heads": 1, "num_key_value_heads": 1}, 1),
+    ],
+)
+def test_heads_that_do_not_divide(load, family, changes, share, tmp_path):
+    folder = FAMILIES[family].save(tmp_path, **changes)
+    single = Engine.load(folder, EngineConfig(**SETTINGS))
+    with load(folder) as engine:
+        assert engine.fallback_reason is None
+        assert_alike(results(engine), results(single))
+        assert cached_bytes(engine) == pytest.approx(share * cached_bytes(single))
+        last = [site for site in engine.model.sites if site.name.endswith("self_attn.o_proj")]
+        assert any(site not in single.sites for site in last) or changes["num_attention_heads"] == 1
+
+
+def test_attention_whose_code_is_not_known_stays_whole():
+    class Mixing(GptOssAttention):
+        def forward(self, hidden_states, **_):
+            return self.o_proj(self.q_proj(hidden_states).roll(1, -1)), None
+
+    model = tiny_model("gpt_oss")
+    model.model.layers[1].self_attn.__class__ = Mixing
+    cuts = choose_cuts(model, 2)
+    assert [cuts[f"model.layers.{n}.self_attn.q_proj"].gathered for n in range(2)] == [False, True]
+
+
 def test_only_a_known_mlp_is_trusted_to_its_plan():
     sizes = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]}
     with torch.device("meta"):
@@ -238,3 +280,170 @@ def test_ranks_let_go_of_what_rank_0_has_dropped(load, model):
             gc.collect()
         run(engine, sample_job([1, 2]))
         assert len(engine._lead._rank.held) == 1, "only the KV cache"
+
+
+def datums_for(loss):
+    """Pairs of replies to one prompt, with every input that the loss requires."""
+    random, datums = np.random.default_rng(0), []
+    for index in range(4):
+        sequence = np.r_[tokens(5), random.integers(VOCAB, size=6)]
+        reply = (np.arange(10) >= 4).astype(np.float32)
+        inputs = {"target_tokens": sequence[1:], "mask": reply, "weights": reply, "label": np.full(10, index % 2)}
+        inputs |= {name: -reply * random.uniform(4, 7, 10).astype(np.float32) for name in ("logprobs", "ref_logprobs")}
+        inputs["advantages"] = reply * random.normal(size=10).astype(np.float32)
+        datums.append(Datum(sequence[:-1], {name: inputs[name] for name in LOSSES[loss].required}))
+    return datums
+
+
+@on_two
+@pytest.mark.slow
+def test_every_loss_on_a_cut_vocabulary(load, tmp_path):
+    """Gemma 3 caps its logits. The vocabulary is odd, and there are several chunks."""
+
+    def trained(engine, loss):
+        options = {"temperature": 0.7, "entropy_coeff": 0.3} if LOSSES[loss].family == "policy" else {}
+        config, lora_run = LOSSES[loss].completed(options), random_run(engine)
+        result = run(engine, TrainJob(lora_run, datums_for(loss), loss, config, with_entropy=True))
+        return np.concatenate(result.logprobs + result.entropy), result.metrics, lora_run.state.gradient
+
+    folder = saved("gemma3", tmp_path)
+    single = Engine.load(folder, EngineConfig(**SETTINGS))
+    with load(folder, logit_rows=16) as engine:
+        for loss in (name for name, spec in LOSSES.items() if not spec.reads_head):
+            ours, expected = trained(engine, loss), trained(single, loss)
+            np.testing.assert_allclose(ours[0], expected[0], atol=1e-4, err_msg=loss)
+            assert ours[1] == pytest.approx(expected[1], rel=1e-3, abs=1e-4), loss
+            assert relative_error(ours[2], expected[2]) < 1e-4, loss
+            assert torch.equal(trained(engine, loss)[2], ours[2]), loss
+
+
+@on_two
+def test_a_cut_vocabulary_against_the_oracle(load, tmp_path):
+    """Every token is some row's target, so both sides of the cut are, and some rows have one target twice."""
+    targets = np.r_[np.random.default_rng(0).permutation(VOCAB), [7] * 11].reshape(10, -1)
+    weights = np.random.default_rng(1).normal(size=targets.shape).astype(np.float32)
+    several = [Datum(tokens(10), {"target_tokens": targets, "weights": weights})]
+    with load(save_tiny_model("qwen3", tmp_path), logit_rows=7) as engine:
+        for loss, config in [("cross_entropy", {}), ("ppo", LOSS_CONFIGS["ppo"] | {"temperature": 1.3})]:
+            oracle = oracle_for(lora_run := random_run(engine), "qwen3")
+            assert "lm_head.lora_B" in oracle.parameters
+            datums = grouped_examples(loss, oracle) if config else several
+            result = run(engine, TrainJob(lora_run, datums, loss, config))
+            for ours, theirs in zip(result.logprobs, oracle.backward(datums, loss, config)[1], strict=True):
+                np.testing.assert_allclose(ours, theirs, atol=1e-4)
+            assert relative_error(lora_run.state.gradient, oracle.flat("grad")) < 1e-4
+
+
+@on_two
+def test_a_target_that_no_rank_has_fails_alone(load, model):
+    with load(model) as engine:
+        engine.submit(wrong := sft_job(random_run(engine), [np.array([1, 2, VOCAB])]))
+        assert len(run(engine, sft_job(random_run(engine), [tokens(10)])).logprobs[0]) == 9
+        assert "outside the vocabulary" in str(wrong.future.exception(0))
+
+
+@on_two
+@pytest.mark.slow
+def test_code_that_needs_all_logits_gets_them(load, tmp_path, caplog):
+    """Chameleon masks its image tokens after the unembedding."""
+    torch.manual_seed(0)
+    images = {"<image>": 5, "IMGIMGAZ": 6, "IMGIMGBZ": VOCAB - 9}
+    vq = {"base_channels": 32, "channel_multiplier": [1], "embed_dim": 8, "num_embeddings": 8, "latent_channels": 8}
+    config = hf.ChameleonConfig(**DECODER, vocabulary_map=images, vq_config=vq)
+    hf.ChameleonForConditionalGeneration(config).save_pretrained(tmp_path)
+    with load(str(tmp_path)) as engine:
+        assert "training gathers them" in caplog.text
+        assert_alike(results(engine), results(Engine.load(str(tmp_path), EngineConfig(**SETTINGS))))
+
+
+@on_two
+def test_trainings_traffic_does_not_grow_with_the_vocabulary(load, tmp_path):
+    """Without an adapter on the unembedding, whose size does."""
+    sent = []
+    for size in (VOCAB, 40 * VOCAB):
+        with load(saved("qwen3", tmp_path / str(size), vocab_size=size)) as engine, Traffic() as traffic:
+            run(engine, sft_job(random_run(engine, train_unembed=False), SEQUENCES, with_entropy=True))
+        sent.append(traffic.bytes)
+    assert sent[0] == sent[1] > 0
+
+
+@on_two
+@pytest.mark.parametrize("architecture", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.slow)])
+def test_a_decode_steps_traffic_does_not_grow_with_the_context(load, architecture, tmp_path):
+    def of_a_step(length):
+        jobs = [sample_job(tokens(length, seed), 2, version=str(length)) for seed in range(2)]
+        for job in jobs:
+            engine.submit(job)
+        for _ in range(4):
+            engine.step()
+        with Traffic() as traffic:
+            engine.step()
+        engine.drain()
+        return traffic.bytes
+
+    with load(saved(architecture, tmp_path, sliding_window=64), pass_tokens=1024) as engine:
+        assert of_a_step(5) == of_a_step(200) > 0
+
+
+@on_two
+@pytest.mark.parametrize("architecture", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.slow)])
+def test_ranks_rebuild_the_spans_of_a_crowded_cache(load, architecture, tmp_path, monkeypatch):
+    """Prompts share prefixes, are computed in pieces, and are preempted."""
+
+    def recorded(backend):
+        passes, extend = [], backend.extend
+
+        def record(spans, cache):
+            fields = [(s.tokens, s.start, s.wanted, s.slots, s.window_slots, s.states) for s in spans]
+            passes.append([[np.array(field).tolist() for field in own] for own in fields])
+            return extend(spans, cache)
+
+        monkeypatch.setattr(backend, "extend", record)
+        return passes
+
+    with load(saved(architecture, tmp_path), kv_cache_tokens=90, pass_tokens=16) as engine:
+        given, rebuilt = recorded(engine._lead), recorded(engine._lead._own)
+        prompts = [np.r_[tokens(20), tokens(3 * n, n)] for n in range(1, 4)]
+        run(engine, *(sample_job(prompt, 2, max_tokens=20, seed=0) for prompt in prompts))
+        assert rebuilt == given
+        prefills = [span for spans in given for span in spans if len(span[0]) - span[1] > 1]
+        assert any(len(span[0]) > len(prompts[-1]) for span in prefills), "a sample was preempted"
+
+
+@on_two
+def test_ranks_free_a_cache_before_they_allocate_the_next(load, model, monkeypatch):
+    with load(model) as engine:
+        expected = run(engine, sample_job(tokens(9), temperature=0)).completions[0].tokens
+        held, orders, send = engine._lead._rank.held, [], Group.send
+        ((name, old),) = [(name, own) for name, own in held.items() if isinstance(own, KvCache)]
+        still_referred_to = engine._sampler._kv
+        monkeypatch.setattr(Group, "send", lambda self, order: (orders.append(order), send(self, order)))
+        still_referred_to.free()
+        assert old.token_bytes == 0, "rank 0 frees its own at once"
+        engine._sampler.resize(replace(engine.budgets, kv_cache_tokens=100))
+        assert name in orders[0].forget
+        assert [own.capacity for own in held.values() if isinstance(own, KvCache)] == [100]
+        assert list(run(engine, sample_job(tokens(9), temperature=0)).completions[0].tokens) == list(expected)
+
+
+@on_two
+def test_a_cache_that_cannot_fit_is_refused_before_any_rank_tries(load, model):
+    with load(model) as engine:
+        with pytest.raises(torch.OutOfMemoryError):
+            engine._lead.extend([Span(tokens(2), 0, 0, None, np.arange(2))], KvCache(1 << 40))
+        assert len(run(engine, sample_job([1, 2])).completions[0].tokens) == 8
+
+
+@on_two
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["olmo3", "gpt_oss", "deepseek_v3", "phi4"])
+def test_bfloat16_stays_on_the_fast_path(load, family, tmp_path):
+    """Its error against float32 is about that of one rank."""
+    folder = FAMILIES[family].save(tmp_path)
+    exact, single = (
+        results(Engine.load(folder, EngineConfig(**SETTINGS, dtype=dtype)))["logprobs"]
+        for dtype in ("float32", "bfloat16")
+    )
+    with load(folder, dtype="bfloat16") as engine:
+        assert engine.fallback_reason is None
+        assert np.median(np.abs(results(engine)["logprobs"] - exact)) < 2 * np.median(np.abs(single - exact))
