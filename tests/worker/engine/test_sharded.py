@@ -113,6 +113,16 @@ def test_recomputed_layers_and_partial_adapters(load, architecture, spec, tmp_pa
         assert engine.model.recompute > 0.9
 
 
+@on_two
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["olmo3", "deepseek_v3"])
+def test_recomputed_attention_that_has_collectives_inside(load, family, tmp_path):
+    folder = FAMILIES[family].save(tmp_path)
+    with load(folder, activation_bytes=1) as engine:
+        assert_alike(results(engine), results(Engine.load(folder, EngineConfig(**SETTINGS))))
+        assert engine.model.recompute > 0.9
+
+
 def fused(folder):
     """Its files have gate and up in one tensor, which transformers splits."""
     config = hf.AutoConfig.for_model("hrm_text", **DECODER | {"num_key_value_heads": 4})

@@ -32,6 +32,8 @@ class Shards:
         """Choose the cuts, which `placement.py` makes. Call this on the model before its weights load."""
         self.cuts = choose_cuts(model, self.ranks)
         self._head = next((name for name, own in model.named_modules() if own is model.get_output_embeddings()), "")
+        if isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
+            embedding.padding_idx = None  # It only affects gradients, and its row may be on another rank.
 
     def take_over(self, model: Any) -> None:
         """After loading, make the shards compute the whole model together."""
@@ -57,7 +59,6 @@ class Shards:
         elif cut is None or isinstance(module, SpreadNorm):
             return
         elif isinstance(module, nn.Embedding | FrozenEmbedding):
-            vars(module)["padding_idx"] = None  # It only affects gradients, and its row may be on another rank.
             module.register_forward_pre_hook(partial(self._own_rows, cut.spans(self.rank, self.ranks)[0]))
             module.register_forward_hook(lambda _, __, y: self._sum(y.masked_fill(self._foreign[..., None], 0)))
         elif cut.side == "inputs":
