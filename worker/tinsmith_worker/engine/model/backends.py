@@ -1,6 +1,7 @@
 """What the trainer and the sampler need of a model, and the packed fast path that provides it."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..attention.cached_attention import DISCARDED_STATE, ByWindow, KvCache, Spa
 from ..attention.hook import Attention
 from ..attention.latent import LatentLayers
 from ..attention.tree import Forest
+from ..lora.adapter import Adapter
 from ..lora.routes import Route, Updates, merge_routes
 from ..recurrent.chunked import Batch, Scans
 from ..recurrent.hook import KEYWORD, Recurrence
@@ -141,6 +143,11 @@ class PackedBackend:
             output = self._decoder(input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, **hooks)
         hidden: Tensor = output.last_hidden_state
         return hidden.squeeze(0)
+
+
+def row_routes(adapters: Sequence[Adapter | None]) -> list[Route]:
+    """Routes for rows that have these adapters."""
+    return merge_routes([(len(list(own)), adapter) for adapter, own in groupby(adapters)])
 
 
 def take_drawn(drawn_R: Tensor, tokens_T: Tensor, batches: Sequence[Batch]) -> None:

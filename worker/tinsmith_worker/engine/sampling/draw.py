@@ -58,20 +58,20 @@ class Picks:
 
 def _launch(logprobs_RV: Tensor, owners: Sequence[Sample]) -> Iterator[_Group]:
     scoring: dict[Sample, list[int]] = defaultdict(list)
-    drawing: dict[tuple[float, int, float, bool, int], list[int]] = defaultdict(list)
+    drawing: dict[str, list[int]] = defaultdict(list)
     for row, sample in enumerate(owners):
-        o, prompt_rows = sample.job.options, sample.first_drawing_row - sample.next_row
+        prompt_rows = sample.first_drawing_row - sample.next_row
         if prompt_rows > 0 and len(scoring[sample]) < prompt_rows:
             scoring[sample].append(row)
         else:
-            drawing[o.temperature, o.top_k, o.top_p, o.processed_logprobs, o.top_sample_logprobs].append(row)
+            drawing[sample.kind].append(row)
     for sample, rows in scoring.items():
         tokens = sample.job.prompt[sample.next_row + 1 :][: len(rows)].astype(np.int64)
         own_RV, top = logprobs_RV[rows[0] : rows[-1] + 1], sample.job.options.top_prompt_logprobs
         read_prompt_rows(own_RV, sample)
         yield _group(rows, own_RV, send(tokens, own_RV.device), top)
     for rows in drawing.values():
-        options = owners[rows[0]].job.options
+        options = owners[rows[0]].options
         raw_RV = logprobs_RV if len(rows) == len(owners) else logprobs_RV[send(np.array(rows), logprobs_RV.device)]
         processed_RV = process(raw_RV, options)
         tokens_R = draw(processed_RV, next_noise([owners[row] for row in rows], raw_RV.shape[1]))[:, 0]

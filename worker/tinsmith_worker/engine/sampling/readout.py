@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..lora.routes import merge_routes
-from ..model.backends import STOPPED, Backend
+from ..model.backends import STOPPED, Backend, row_routes
 from ..upload import upload
 from .draw import Picks
 from .sequence import Sample
@@ -30,7 +29,7 @@ class Readout:
 
     def launch(self, features_RD: Tensor, owners: Sequence[Sample]) -> None:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
-        routes = merge_routes([(1, sample.job.adapter) for sample in owners])
+        routes = row_routes([sample.adapter for sample in owners])
         logprobs_RV = self._backend.logits(features_RD, routes).log_softmax(-1)[:, : self._vocab_size]
         self._chunks.append(_Chunk(owners, Picks(logprobs_RV, owners), self._scores(features_RD, owners)))
         for index, sample in enumerate(owners, len(self.owners)):
@@ -45,7 +44,7 @@ class Readout:
     def drawn_or_stopped(self, eos: Collection[int]) -> Tensor:
         """As `drawn`, with `STOPPED` for each stop token."""
         kinds: dict[tuple[frozenset[int], bool], int] = {}
-        options = [sample.job.options for sample in self.owners]
+        options = [sample.options for sample in self.owners]
         kind_R = np.array([kinds.setdefault((o.stop_tokens, o.stop_at_eos), len(kinds)) for o in options])
         stops = [[*tokens, *(eos if at_eos else ())] for tokens, at_eos in kinds]
         width, tokens_R = max(map(len, stops)), self.drawn()
@@ -60,15 +59,16 @@ class Readout:
             tokens, logprobs, tops, not_finite = picks.read()
             broken |= {owners[row] for row in not_finite}
             broken |= {sample for sample, score in scores.items() if not math.isfinite(score)}
+            for sample, score in scores.items():
+                if sample not in broken and sample.read_row + owners.count(sample) == sample.first_drawing_row + 1:
+                    sample.results.score = score
             for sample, token, logprob, top in zip(owners, tokens, logprobs, tops, strict=True):
                 if sample.slot_table is not None and sample not in broken:
-                    if sample in scores and sample.read_row == sample.first_drawing_row:
-                        sample.results.score = scores[sample]
                     sample.record(token, logprob, top, eos, decode)
         return broken
 
     def _scores(self, features_RD: Tensor, owners: Sequence[Sample]) -> dict[Sample, float]:
         """The scalar head's value at the last row of each sample whose job still needs a score."""
-        rows = {s: row for row, s in enumerate(owners) if s.job.options.score and s.results.score is None}
+        rows = {s: row for row, s in enumerate(owners) if s.options.score and s.results.score is None}
         hidden_RD = self._backend.hidden(features_RD)
-        return {s: float(hidden_RD[row].float() @ s.job.adapter.head) for s, row in rows.items() if s.job.adapter}
+        return {s: float(hidden_RD[row].float() @ s.adapter.head) for s, row in rows.items() if s.adapter}

@@ -74,8 +74,7 @@ class Sampler:
 
     def step(self) -> None:
         self.scheduler.budgets = self._budgets.budgets
-        # Sorting by lane puts samples with the same adapter side by side, so they share its matmuls.
-        plan = sorted(self.scheduler.schedule(), key=lambda entry: entry[0].lane)
+        plan = self.scheduler.schedule()
         try:
             whole = not plan or self._run(plan)
         except Exception as error:
@@ -141,14 +140,19 @@ class Sampler:
         return not spoiled
 
     def _advance(self, plan: Plan, features_RD: Tensor) -> None:
-        owners = [sample for sample, span in plan for _ in range(span.wanted)]
+        owners: list[Sample] = []
+        for sample, span in plan:
+            if span.wanted == 1:
+                owners.append(sample)
+            else:
+                owners += [sample] * span.wanted
         # Even if a chunk fails, the earlier ones are read.
         self._unread.append(readout := Readout(self._backend, self._vocab_size))
         rows = self._budgets.budgets.logit_rows
         for start in range(0, len(owners), rows):
             readout.launch(features_RD[start : start + rows], owners[start : start + rows])
         # A wasted row must not advance a recurrent state, and the device can tell a stop token but no stop string.
-        if self.looks_ahead and owners and not (self._recurrent and any(s.job.options.stop_strings for s in owners)):
+        if self.looks_ahead and owners and not (self._recurrent and any(s.options.stop_strings for s in owners)):
             self._kv.drawn_R = readout.drawn_or_stopped(self._eos) if self._recurrent else readout.drawn()
             while len(self._unread) > 1:
                 self._read_oldest()

@@ -25,8 +25,8 @@ SHORT_PROMPT = 64
 class _Shares:
     """How many samples each tenant and each lane has running."""
 
-    def __init__(self, running: Iterable[Sample]) -> None:
-        self.lanes, self.tenants = Counter([sample.lane for sample in running]), Counter[str]()
+    def __init__(self, lanes: Counter[Lane]) -> None:
+        self.lanes, self.tenants = lanes.copy(), Counter[str]()
         for (tenant, _), count in self.lanes.items():
             self.tenants[tenant] += count
 
@@ -59,6 +59,8 @@ class Scheduler:
     def __init__(self, budgets: Budgets, share_prefixes: bool, window: int = 0) -> None:
         self._share, self._window = share_prefixes, window
         self.running: list[Sample] = []
+        self._lanes: Counter[Lane] = Counter()
+        """How many samples each lane has running."""
         self._waiting: dict[Lane, deque[Sample]] = {}
         self._job_ended = False
         """Any thread may set this. Asking each job's future at every step would take a lock for each."""
@@ -104,21 +106,25 @@ class Scheduler:
             self._drop_ended(lane)
         plan: Plan = []
         if self._make_room_for_the_underserved():
-            unfinished = [sample for sample in self.running if sample.next_row < sample.end_row]
-            others = self._continue_decoding(unfinished, plan)
+            others = self._continue_decoding(plan)
             quotas = self._prefill_quotas(others)
             if self._continue_running(others, plan, quotas):
                 self._admit_waiting(plan, quotas)
+        if len(self._lanes) > 1:  # Samples with the same adapter share its matmuls if they are side by side.
+            plan.sort(key=lambda entry: entry[0].lane)
         return plan
 
     def remove(self, sample: Sample, keep_cached: bool = True) -> None:
         assert sample.slot_table is not None
         self.running.remove(sample)
+        self._lanes[sample.lane] -= 1
+        if not self._lanes[sample.lane]:
+            del self._lanes[sample.lane]
         filled = sample.computed if keep_cached and self._share else 0
         for side in self.side_caches:
             side.close(sample.slot_table, filled)
         self.cache.close(sample.slot_table, sample.tokens[:filled])
-        sample.slot_table, sample.computed, sample.memo = None, 0, {}
+        sample.slot_table, sample.span, sample.computed, sample.memo = None, None, 0, {}
 
     def forget(self, version: str) -> None:
         for namespace in self.cache.namespaces:
@@ -147,24 +153,27 @@ class Scheduler:
             sides.append(States(budgets.state_slots, budgets.kv_cache_tokens))
         return PrefixCache(budgets.kv_cache_tokens, [side.pool for side in sides]), sides
 
-    def _continue_decoding(self, samples: list[Sample], plan: Plan) -> list[Sample]:
-        """Plan at once all samples that only add the token that they last drew, and return the others.
+    def _continue_decoding(self, plan: Plan) -> list[Sample]:
+        """Plan at once all samples that only add the token that they last drew, and return the others that need rows.
 
         This is a shortcut for `_reserve`, for passes in which nobody has to be preempted.
         """
-        decoding, slot_tables, others = [], [], []
-        for sample in samples:
-            if sample.first_drawing_row < sample.next_row == sample.computed and sample.slot_table is not None:
+        decoding, slot_tables, spans, others = [], [], [], []
+        for sample in self.running:
+            if sample.first_drawing_row < sample.computed == sample.next_row < sample.end_row:
+                assert sample.slot_table is not None and sample.span is not None
                 decoding.append(sample)
                 slot_tables.append(sample.slot_table)
-            else:
+                spans.append(sample.span)
+            elif sample.next_row < sample.end_row:
                 others.append(sample)
-        rows = len(samples) + min(self.budgets.pass_tokens, sum(len(s.tokens) - s.computed for s in others))
+        prefill = min(self.budgets.pass_tokens, sum(len(sample.tokens) - sample.computed for sample in others))
+        rows = len(decoding) + len(others) + prefill
         if rows > self.cache.available or not all(s.make_room_for_each(slot_tables, rows) for s in self.side_caches):
-            return samples
-        spans = []
-        for sample, slots in zip(decoding, self.cache.extend_each(slot_tables), strict=True):
-            spans.append(Span(sample.tokens, sample.computed, 1, sample.job.adapter, slots, sample.memo))
+            return [sample for sample in self.running if sample.next_row < sample.end_row]
+        for sample, span, slots in zip(decoding, spans, self.cache.extend_each(slot_tables), strict=True):
+            span.tokens, span.start, span.slots = sample.tokens, sample.computed, slots
+            span.wanted = 1
             sample.computed += 1
         for side in self.side_caches:
             side.reserve_each(slot_tables, spans)
@@ -183,7 +192,7 @@ class Scheduler:
         """Plan these running samples, preempting some if the cache is full. Returns True if all were planned."""
         if not samples:
             return True
-        shares, complete = _Shares(self.running), True
+        shares, complete = _Shares(self._lanes), True
         # Only samples that are not in the plan may be preempted: others may count on planned slots.
         unplanned = deque(sorted(samples, key=lambda sample: shares.of(sample.lane)))
         while unplanned:
@@ -199,7 +208,7 @@ class Scheduler:
     def _admit_waiting(self, plan: Plan, quotas: Counter[Lane]) -> None:
         if not self._waiting or len(self.running) >= self.budgets.max_sequences:
             return
-        shares, limit = _Shares(self.running), self.budgets.max_sequences
+        shares, limit = _Shares(self._lanes), self.budgets.max_sequences
         too_large: dict[Lane, Sample] = {}
         while len(self.running) < limit:
             lanes = [lane for lane in self._waiting if quotas[lane] > 0 and lane not in too_large]
@@ -233,6 +242,7 @@ class Scheduler:
         self._drop_ended(sample.lane)
         sample.slot_table, sample.overtaken = slot_table, 0
         self.running.append(sample)
+        self._lanes[sample.lane] += 1
         reserved = self._reserve(sample, plan, quotas)
         assert reserved
         return True
@@ -255,7 +265,7 @@ class Scheduler:
             return False
         sample.computed = len(tokens)
         wanted, slots = max(0, len(tokens) - sample.next_row), slot_table.slots[: len(tokens)]
-        span = Span(tokens, start, wanted, sample.job.adapter, slots, sample.memo)
+        span = sample.span = Span(tokens, start, wanted, sample.adapter, slots, sample.memo)
         for side in self.side_caches:
             side.reserve(slot_table, span, _likely_starts(slot_table, share) if start < share else ())
         quotas[sample.lane] -= span.rows - 1
@@ -282,7 +292,7 @@ class Scheduler:
         """
         if not self._waiting:
             return True
-        shares = _Shares(self.running)
+        shares = _Shares(self._lanes)
         lane = min(self._waiting, key=shares.of)
         staying, leaving = self.running[::-1], []
         length = len(self._waiting[lane][0].tokens)

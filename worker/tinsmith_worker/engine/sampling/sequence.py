@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ..attention.cached_attention import Span
 from ..errors import settle
 from .growing import Growing
 from .jobs import Completion, SampleJob, SampleResult, TokenEvent, TopK
@@ -60,15 +60,22 @@ class Sample:
 
     def __init__(self, job: SampleJob, results: Results, index: int = 0) -> None:
         self.job, self.results, self.index = job, results, index
-        self.lane = job.tenant, job.version
+        self.options = options = job.options
+        self.lane, self.adapter = (job.tenant, job.version), job.adapter
+        self.kind = repr(
+            (options.temperature, options.top_k, options.top_p, options.processed_logprobs, options.top_sample_logprobs)
+        )
+        """Samples of one kind draw together. It is a string, since those remember their hashes."""
         self.tokens, self._growing = job.prompt, Growing(job.prompt)
-        self.scores = Scores(job.options.max_tokens, job.options.top_sample_logprobs)
+        self.scores = Scores(options.max_tokens, options.top_sample_logprobs)
         self.first_drawing_row = len(job.prompt) - 1
-        self.end_row = self.first_drawing_row + max(job.options.max_tokens, job.options.score)
+        self.end_row = self.first_drawing_row + max(options.max_tokens, options.score)
         self.next_row = job.first_row if index == 0 else self.first_drawing_row
         """The first position whose logits are still needed. Earlier ones may come from the cache."""
         self.read_row = self.next_row
         """The first position whose results are not recorded."""
+        self.random = np.random.default_rng(np.random.SeedSequence(options.seed, spawn_key=(index,)))
+        """The sample's own random stream, so that its draws depend neither on its siblings nor on the load."""
         self.noise: list[bytes] = []
         """Numbers from `random` for the next rows that draw, the earliest last."""
         self.started = self.stopped = False
@@ -79,12 +86,9 @@ class Sample:
         # These last only while the sample is running.
         self.slot_table: SlotTable | None = None
         self.computed = 0
+        self.span: Span | None = None
+        """Its part of the last pass. Decoding updates this in place."""
         self.memo: dict[str, Any] = {}
-
-    @cached_property
-    def random(self) -> np.random.Generator:
-        """The sample's own random stream, so that its draws depend neither on its siblings nor on the load."""
-        return np.random.default_rng(np.random.SeedSequence(self.job.options.seed, spawn_key=(self.index,)))
 
     @property
     def unread(self) -> bool:
@@ -99,20 +103,21 @@ class Sample:
         self.started = True
         if self.index == 0:
             self.results.cached_tokens = cached_tokens
-        more = self.index + 1 < self.job.count and self.job.options.max_tokens > 0
+        more = self.index + 1 < self.job.count and self.options.max_tokens > 0
         return Sample(self.job, self.results, self.index + 1) if more else None
 
     def expect(self, index: int) -> None:
         """The next row is row `index` of a pass. Until that is read, `~index` stands in for the token that it draws."""
-        if self.next_row >= self.first_drawing_row and self.job.options.max_tokens:
+        if self.next_row >= self.first_drawing_row and self.options.max_tokens:
             self.tokens = self._growing.append(~index)
-            del self.noise[-1:]
+            if self.noise:
+                self.noise.pop()
         self.next_row += 1
 
     def record(
         self, token: int, logprob: float, top: TopK | None, eos: Collection[int], decode: Callable[[list[int]], str]
     ) -> None:
-        row, options = self.read_row, self.job.options
+        row, options = self.read_row, self.options
         self.read_row += 1
         if row < self.first_drawing_row:
             if row >= self.job.first_scored_row:
@@ -161,7 +166,7 @@ class Sample:
             settle(job.future, result)
 
     def _has_stop_string(self, tokens: np.ndarray, decode: Callable[[list[int]], str]) -> bool:
-        stops, prompt_length = self.job.options.stop_strings, len(self.job.prompt)
+        stops, prompt_length = self.options.stop_strings, len(self.job.prompt)
         # A token is at least one byte, so a stop string that the last token completes lies in this tail. The tail
         # begins one token early, because some tokenizers drop a leading space.
         start = max(prompt_length, len(tokens) - max(len(stop.encode()) for stop in stops)) - 1

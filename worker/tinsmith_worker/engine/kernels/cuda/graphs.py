@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from ...attention.cached_attention import DISCARDED_STATE, EMPTY_STATE, ByWindow, KvCache, Span
 from ...attention.hook import Attention
 from ...errors import EngineError
-from ...lora.routes import LoopedUpdates, Updates, merge_routes
-from ...model.backends import PackedBackend, take_drawn
+from ...lora.routes import LoopedUpdates, Updates
+from ...model.backends import PackedBackend, row_routes, take_drawn
 from ...out_of_memory import is_out_of_memory
 from ...recurrent.chunked import Batch, BatchedRecurrence
 from ...upload import overwrite, room_for, upload
@@ -111,7 +111,8 @@ class DecodeGraphs:
             return None
         if self._cache is None or self._cache() is not cache:
             self._start_over(cache)
-        routes = merge_routes(list(zip(rows.counts.tolist(), [span.adapter for span in spans], strict=True)))
+        adapters = [span.adapter for span in spans]
+        routes = row_routes(adapters if rows.count == len(spans) else [adapters[i] for i in rows.owners])
         inputs = np.zeros((2, size), dtype=np.int64)
         inputs[:, : rows.count] = rows.take([span.tokens for span in spans]), rows.positions
         arrays = [states, inputs, self._lora.tiles(routes, size, lines=size)]

@@ -36,11 +36,9 @@ class Rows:
         self.spans, self.ends = spans, np.array([len(span.tokens) for span in spans])
         self.counts = self.ends - [span.start for span in spans]
         self.count = int(self.counts.sum())
-        self.positions = np.arange(self.count) + self.repeat(self.ends - np.cumsum(self.counts))
-
-    def repeat(self, values: np.ndarray) -> np.ndarray:
-        """Each span's value, for each of its rows."""
-        return np.repeat(values, self.counts)
+        self.owners = np.arange(len(spans)).repeat(self.counts)
+        """The index of each row's span."""
+        self.positions = np.arange(self.count) + (self.ends - self.counts.cumsum())[self.owners]
 
     def take(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The rows' values, from an array for each span that ends with them."""
@@ -66,7 +64,7 @@ class ResidentSlots:
 
         Each span's list has the slots of its last tokens.
         """
-        origins, gone = rows.repeat(self._origins(rows, lists)), rows.repeat(rows.ends - list(map(len, lists)))
+        origins, gone = self._origins(rows, lists)[rows.owners], (rows.ends - list(map(len, lists)))[rows.owners]
         distance = (self._buffer.data_ptr() - self.anchor.data_ptr()) // self.anchor.itemsize
         targets, lines, places = np.full(size, -1), np.full((size, 4), (0, 1, -1, 0)), np.full(size, UNUSED)
         targets[: rows.count], places[: rows.count] = rows.take(lists), origins + rows.positions
