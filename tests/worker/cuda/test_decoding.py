@@ -58,13 +58,14 @@ def test_staggered_requests_get_the_plain_results_from_graphs_that_are_captured_
     monkeypatch.setattr(resident_slots, "SPARE_SLOTS", 1)
     monkeypatch.setattr(graphs, "MAX_PREFILL_READS", 50)  # Enough for the shorter prompts.
     fast, plain = engine_for(family, device), engine_for(family, torch.device("cpu"), ())
-    backend, eager, captures = fast._sampler._backend, [], []
+    backend, eager, captures = fast._sampler._backend, set(), []
     record, extend = graphs.Recorder.record, backend.extend_eagerly
     monkeypatch.setattr(graphs.Recorder, "record", lambda *args: captures.append(1) or record(*args))
-    monkeypatch.setattr(backend, "extend_eagerly", lambda spans, kv: eager.extend(spans) or extend(spans, kv))
+    monkeypatch.setattr(
+        backend, "extend_eagerly", lambda spans, kv: eager.update(span.rows for span in spans) or extend(spans, kv)
+    )
     outcomes = [staggered(own, *((12, 24) if GPU else (2, 5)), random_run(own)) for own in (fast, plain)]
-    prefilled = {span.rows for span in eager}
-    assert 11 in prefilled and 1 not in prefilled and (7 in prefilled) == (family == "qwen3_next")
+    assert 11 in eager and 1 not in eager and (7 in eager) == (family == "qwen3_next")
     assert len(captures) == len(backend.replay.replays) > 1
     for ours, theirs in zip(*outcomes, strict=True):
         assert ours.cached_tokens == theirs.cached_tokens

@@ -1,4 +1,4 @@
-"""Runs the passes that the scheduler plans, and turns their logits into tokens and results."""
+"""Runs the passes that the scheduler plans, and delivers their results."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -43,7 +43,7 @@ class Sampler:
 
         Cached prefixes are lost. Running samples keep their tokens, and compute their keys and values again.
         """
-        self._read()
+        self.catch_up()
         self._budgets = ShrinkingBudgets(budgets)
         self.scheduler.resize(budgets)
         self._kv.free()
@@ -79,10 +79,10 @@ class Sampler:
             whole = not plan or self._run(plan)
         except Exception as error:
             whole = False
-            self._read()
+            self.catch_up()
             self._fail(plan, error)
         if not (plan and whole and self.busy):
-            self._read()
+            self.catch_up()
         # Budgets grow again only once the stalled samples advance, or one that never fits would retry for ever.
         stalled = self._stalled.items()
         self._stalled = {s: row for s, row in stalled if s.next_row == row and not (s.finished or s.job.future.done())}
@@ -90,6 +90,12 @@ class Sampler:
             self.scheduler.reset()
         elif not self._stalled:
             self._budgets.relax()
+
+    def catch_up(self) -> None:
+        """Wait for every pass that has been launched, and deliver its results."""
+        self._kv.drawn_R = None
+        while self._unread:
+            self._read_oldest()
 
     def _fail(self, plan: Plan, error: Exception) -> None:
         require_device(self._device)
@@ -124,7 +130,7 @@ class Sampler:
             if is_out_of_memory(error) or self._recurrent:
                 raise
             require_device(self._device)
-            self._read()
+            self.catch_up()
             if len(plan) == 1:
                 settle(plan[0][0].job.future, error)
                 return False
@@ -157,12 +163,7 @@ class Sampler:
             while len(self._unread) > 1:
                 self._read_oldest()
         else:
-            self._read()
-
-    def _read(self) -> None:
-        self._kv.drawn_R = None
-        while self._unread:
-            self._read_oldest()
+            self.catch_up()
 
     def _read_oldest(self) -> None:
         readout = self._unread.popleft()

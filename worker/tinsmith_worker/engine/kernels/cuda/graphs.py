@@ -36,9 +36,10 @@ HOST_READS = frozenset(
 )
 
 
-def bucket(rows: int) -> int:
-    """The size of the graph that takes this many rows."""
-    return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
+def bucket(rows: int, prefills: bool = False) -> int:
+    """The size of the graph that takes this many rows. Prefills vary more, and must not each cost a capture."""
+    step = 128 if prefills else 32
+    return 1 << (rows - 1).bit_length() if rows <= step else -(-rows // step) * step
 
 
 class NoHostReads(TorchFunctionMode):
@@ -56,6 +57,10 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Later graphs get new memory. The stream stays, since cuBLAS keeps a workspace for each that it has seen."""
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
 
     def record(self, step: Step) -> Step:
@@ -95,6 +100,7 @@ class DecodeGraphs:
 
     def __init__(self, backend: PackedBackend, lora: GroupedLora, on_failure: Callable[[Exception], None]) -> None:
         self._backend, self._lora, self._on_failure = backend, lora, on_failure
+        self._recorder = Recorder(lora.device)
         self.clear()
 
     def clear(self) -> None:
@@ -106,7 +112,7 @@ class DecodeGraphs:
     def __call__(self, spans: Sequence[Span], cache: KvCache) -> Tensor | None:
         """The features of all rows of the spans, or None if they must run without a graph."""
         rows = Rows(spans)
-        size, reads = bucket(rows.count), (rows.counts - 1) @ rows.ends
+        size, reads = bucket(rows.count, rows.count > len(spans)), (rows.counts - 1) @ rows.ends
         if size > MAX_ROWS or reads > MAX_PREFILL_READS or (states := self._state_tables(rows, size)) is None:
             return None
         if self._cache is None or self._cache() is not cache:
@@ -139,9 +145,10 @@ class DecodeGraphs:
         self.clear()
         if self._lora.device.type == "cuda":
             gc.collect()  # Collect now: freeing an old engine's graph during a capture would break the capture.
-        self._recorder = Recorder(self._lora.device)
+        self._recorder.start_over()
         self._slots = [ResidentSlots(name, self._lora.device) for name in ("resident slots", "resident window")]
-        self._cache, cache.on_free = weakref.ref(cache), [self.clear]
+        self._cache = weakref.ref(cache)
+        cache.on_free.append(self.clear)
 
     def _state_tables(self, rows: Rows, size: int) -> np.ndarray | None:
         """The four tables of a `Batch`, or None if a row goes on from a state that another row of the step leaves."""
