@@ -65,11 +65,22 @@ requests = st.tuples(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS)
-@settings(max_examples=30)
-@given(st.lists(requests, min_size=1, max_size=6), st.integers(22, 60), st.integers(1, 12), st.integers(1, 6))
-def test_results_and_streams_are_the_same_under_any_load(family, requests, slots, rows, sequences):
+@settings(max_examples=30, deadline=None)
+@given(
+    st.lists(requests, min_size=1, max_size=6),
+    st.integers(22, 60),
+    st.integers(1, 12),
+    st.integers(1, 6),
+    st.integers(0, 12),
+)
+def test_results_and_streams_are_the_same_under_any_load(family, requests, slots, rows, sequences, spare):
     roomy = fresh(family, False)
-    tight = fresh(family, True, kv_cache_tokens=slots, pass_tokens=rows, logit_rows=rows, max_sequences=sequences)
+    sides = {
+        "window_slots": roomy.budgets.window_slots and roomy.model.config.sliding_window + rows + spare,
+        "state_slots": roomy.budgets.state_slots and 3 + spare,
+    }
+    sizes = {"kv_cache_tokens": slots, "pass_tokens": rows, "logit_rows": rows, "max_sequences": sequences}
+    tight = fresh(family, True, **sizes, **sides)
     kept = []
     for seed, (prompt, count, length, stops, scored, tenant, steps, cancelled) in enumerate(requests):
         options = stops | {"max_tokens": length, "seed": seed, "scored_prompt_tokens": min(scored, len(prompt) - 1)}
