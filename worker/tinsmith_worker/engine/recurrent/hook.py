@@ -68,16 +68,17 @@ def _convolve(
     recurrence: Recurrence,
     mixer: nn.Module,
     x_BCT: Tensor,
-    weight_CW: Tensor,
-    bias_C: Tensor | None = None,
+    weight: Tensor,
+    bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
+    """The arguments have transformers' names, since some layers pass them as keywords."""
     if activation not in (None, "silu", "swish") or dilation != 1:
         raise EngineError(f"it has a convolution with the activation {activation} and the dilation {dilation}")
-    layer = mixer, weight_CW.data_ptr()  # A mixer may have several convolutions.
-    return recurrence.convolve(layer, x_BCT.squeeze(0).T, weight_CW, bias_C, activation is not None).T[None]
+    layer = mixer, weight.data_ptr()  # A mixer may have several convolutions.
+    return recurrence.convolve(layer, x_BCT.squeeze(0).T, weight, bias, activation is not None).T[None]
 
 
 def _convolve_module(
@@ -111,7 +112,7 @@ def _state_space(
     x_THV, dt_TH = x_BTHV.squeeze(0).float(), F.softplus(dt_BTH.squeeze(0).float() + dt_bias).clamp(*dt_limit)
     v_THV = (x_THV * dt_TH[..., None]).to(k_BTHK.dtype)
     y_THV = recurrence.scan(mixer, q_BTHK.squeeze(0), k_BTHK.squeeze(0), v_THV, dt_TH * rate_H, None)
-    return (y_THV + D[:, None] * x_THV)[None]
+    return (y_THV + D[:, None] * x_THV).contiguous()[None]  # Falcon-H1 takes a view of it.
 
 
 def _state_space_module(
