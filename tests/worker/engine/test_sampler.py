@@ -257,6 +257,6 @@ def test_work_that_could_never_fit_is_refused():
     engine = tiny_engine(kv_cache_tokens=32)
     with pytest.raises(EngineError, match="33 tokens exceed the context length of 32"):
         engine.submit(sample_job(tokens(25), max_tokens=8))
-    with pytest.raises(EngineError, match="context length"):
-        engine.submit(sft_job(random_run(engine), [tokens(34)]))
+    with pytest.raises(EngineError, match="257 tokens exceed the context length of 256"):
+        engine.submit(sft_job(random_run(engine), [tokens(258)]))
     assert len(run(engine, sample_job(tokens(24), 3, max_tokens=8)).completions) == 3
