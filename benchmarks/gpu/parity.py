@@ -18,6 +18,7 @@ from tinsmith_worker.engine.kernels.cuda.gate import fused_gate
 from tinsmith_worker.engine.kernels.cuda.linear import JointLinear
 from tinsmith_worker.engine.kernels.cuda.lora import FEW_ROWS, GroupedLora
 from tinsmith_worker.engine.kernels.cuda.norms import fused_norm
+from tinsmith_worker.engine.kernels.cuda.nucleus import fused_nucleus
 from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.kernels.cuda.parity import AttentionShape, Inputs
 from tinsmith_worker.engine.kernels.cuda.rotary import fused_rotation
@@ -115,6 +116,7 @@ CASES: dict[str, Callable[[Inputs], float]] = {
     "grouped_experts": experts,
     "state_step delta rule": partial(state_step, True),
     "state_step Mamba-2": partial(state_step, False),
+    "nucleus": partial(parity.check_nucleus, fused_nucleus, 5003),
     "adamw": partial(parity.check_adamw, fused_update),
 }
 """Each returns its relative error, and raises if that is over the limit."""

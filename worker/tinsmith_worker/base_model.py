@@ -7,6 +7,7 @@ import logging
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from tinsmith_store.store import Store
 from tinsmith_store.tables import Model
 from tinsmith_store.workers import identities
 
-from .engine import Engine, EngineError
+from .engine import Engine, EngineConfig, EngineError
 from .engine.lora.stacks import is_expert_stack, stack_layout
 from .engine_thread import EngineThread
 from .identity.parts import Files, differences, identify
@@ -37,6 +38,9 @@ OUTLAST_SECONDS = 0.25
 SITE_FIELDS = ("name", "part", "inputs", "outputs", "experts", "in_new_runs")
 VERSION = 2
 
+Choices = dict[str, dict[str, str]]
+"""`EngineConfig.kernel_choices`. They stay with the model, so that any worker's replay has the same kernels."""
+
 
 class LoadError(TinsmithError):
     pass
@@ -46,9 +50,10 @@ async def load_and_publish(team: Team, thread: EngineThread, store: Store, name:
     """Returns the id of the model's identity."""
     db, read_row = store.db, partial(store.db.call, identities.read_model, store.db, name)
     before = await retry_on_outage(read_row)
+    choices = (before.anatomy or {}).get("kernel_choices", {}) if before else {}
     try:
-        found = await _load(team, thread, name, before.identity if before else None)
-        facts = await thread.call(_facts, thread.engine, found["config"])
+        found = await _load(team, thread, name, before.identity if before else None, choices)
+        facts = await thread.call(_facts, thread.engine, found["config"], choices)
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from None
     if before is None:  # The APIs use a new model's row as soon as it exists, so store the tokenizer first.
@@ -69,12 +74,14 @@ async def load_and_publish(team: Team, thread: EngineThread, store: Store, name:
     return str(identity["id"])
 
 
-async def _load(team: Team, thread: EngineThread, name: str, recorded: dict[str, Any] | None) -> dict[str, Any]:
+async def _load(
+    team: Team, thread: EngineThread, name: str, recorded: dict[str, Any] | None, choices: Choices
+) -> dict[str, Any]:
     """Load the model into the engine thread, and return its identity."""
     pinned = recorded["revisions"][-1] if recorded and recorded["revisions"] else None
     config, group = await thread.call(team.prepare, name, team.settings.revision_of(name) or pinned)
     files, weights = await thread.call(team.survey, name, config.revision, recorded)
-    await thread.load(lambda: Engine.load(name, config, group))
+    await thread.load(lambda: Engine.load(name, replace(config, kernel_choices=choices), group))
     if await thread.call(Files.read, name, config.revision) != files:
         raise EngineError("its files changed while they were read; start again once they are whole")
     return await thread.call(identify, files, weights, thread.engine.tokenizer, config.revision, config.quantize)
@@ -88,12 +95,15 @@ async def _outlast(db: Database, workers: list[str]) -> None:
         await asyncio.sleep(OUTLAST_SECONDS)
 
 
-def _facts(engine: Engine, config_text: str) -> dict[str, Any]:
+def _facts(engine: Engine, config_text: str, choices: Choices) -> dict[str, Any]:
+    if engine.kernels.choices.made and not engine.model.shards:
+        device = EngineConfig(str(engine.model.device)).device_name()
+        choices = choices | {device: engine.kernels.choices.made | choices.get(device, {})}
     return {
         "vocab_size": engine.model.vocab_size,
         "context_length": engine.context_length,
         "training_length": engine.training_length,
-        "anatomy": describe_anatomy(engine, config_text),
+        "anatomy": describe_anatomy(engine, config_text) | {"kernel_choices": choices},
         "end_tokens": json.dumps(_end_tokens(engine.tokenizer)),
     }
 

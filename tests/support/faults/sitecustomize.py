@@ -6,6 +6,7 @@ Files in the folder `$FAULTS` say what to do:
 | `PID.POINT`  | That process kills itself when it next gets to the point, and removes the file |
 | `slow-load`  | A starting worker does not get its engine ready |
 | `deadly`     | A worker kills itself on any training or sampling job that starts with the token in the file |
+| `fastest`    | A starting worker chooses a kernel, of which this one is faster, and adds it to `chosen` |
 """
 
 import errno
@@ -90,6 +91,18 @@ def in_engine(module):
     wrap(module.Engine, "__init__", linger)
 
 
+def in_registry(module):
+    def choose(kernels, *_):
+        if (path := FOLDER / "fastest").exists():
+            kernels.choices._timed = True  # As on a GPU.
+            names = {name: name for name in ("ours", "theirs")}
+            chosen = kernels.choices.choose("kernel", names, str, lambda name: 1 + (name != path.read_text()))
+            with (FOLDER / "chosen").open("a") as file:
+                print(chosen, file=file)
+
+    wrap(module.Kernels, "__init__", after=choose)
+
+
 def in_trainer(module):
     wrap(module, "run_pass", after=lambda *_: reach("training"))  # The gradient is computed, and nobody knows.
 
@@ -110,6 +123,7 @@ PATCHES = {
     "tinsmith_store.blobs.base": in_blobs,
     "tinsmith_store.runs.lease": in_lease,
     "tinsmith_worker.engine.engine": in_engine,
+    "tinsmith_worker.engine.kernels.registry": in_registry,
     "tinsmith_worker.engine.training.trainer": in_trainer,
     "tinsmith_worker.engine.sampling.sampler": in_sampler,
     "tinsmith_service.core.training.operations": in_operations,

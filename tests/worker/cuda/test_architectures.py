@@ -24,7 +24,7 @@ UNSUITED = {
     "gemma2": {"grouped_experts", "mlp_gate"},
     "gpt_oss": {"mlp_gate", "rotary"},
     "qwen3_5": {"grouped_experts"},
-    "jamba": set(KERNEL_NAMES) - {"adamw"},
+    "jamba": set(KERNEL_NAMES) - {"nucleus", "adamw"},
 }
 CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
 

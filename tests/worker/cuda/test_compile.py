@@ -4,6 +4,7 @@
 spills.
 """
 
+import math
 import re
 import subprocess
 import tempfile
@@ -25,12 +26,14 @@ from tinsmith_worker.engine import EngineError, LoraSpec
 from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
 from tinsmith_worker.engine.attention.hook import LayerRules
 from tinsmith_worker.engine.attention.tree import pack
+from tinsmith_worker.engine.kernels.cuda import experts, tiles
 from tinsmith_worker.engine.kernels.cuda.adamw import fused_update
 from tinsmith_worker.engine.kernels.cuda.experts import grouped_experts
 from tinsmith_worker.engine.kernels.cuda.gate import fused_gate
 from tinsmith_worker.engine.kernels.cuda.linear import JointLinear
 from tinsmith_worker.engine.kernels.cuda.lora import GroupedLora
 from tinsmith_worker.engine.kernels.cuda.norms import FusedNorm
+from tinsmith_worker.engine.kernels.cuda.nucleus import fused_nucleus
 from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.kernels.cuda.parity import AttentionShape, Inputs
 from tinsmith_worker.engine.kernels.cuda.rotary import fused_rotation
@@ -41,16 +44,16 @@ from tinsmith_worker.engine.lora.routes import Route
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET replaces the compiler")
 
 H100 = GPUTarget("cuda", 90, 32)
-SHARED_BYTES = 99 * 1024
-"""What a block may use on the smallest GPUs with bfloat16. An H100 allows 227 KiB."""
+SHARED_BYTES, HOPPER_SHARED_BYTES = 99 * 1024, 227 * 1024
+"""What a block may use on the smallest GPUs with bfloat16, and on an H100."""
 CPU = torch.device("cpu")
 QWEN3_8B = AttentionShape(32, 8, 128, 128, LayerRules(None, None, None, None))
 
 
 @contextmanager
-def launches():
+def launches(grids=None):
     """Collects, in place of running them, the distinct kernels that Triton would compile."""
-    backend, found = make_backend(H100), {}
+    backend, found, grids = make_backend(H100), {}, [] if grids is None else grids
 
     def collect(kernel, *args, grid, warmup, **kwargs):
         assert all(type(size) is int and size > 0 for size in grid)
@@ -59,6 +62,7 @@ def launches():
         )
         options, *described = kernel._pack_args(backend, kwargs, bound, specialised, rest)
         found[kernel.__name__, str(specialised)] = ASTSource(kernel, *described), vars(options)
+        grids.append((kernel.__name__, grid))
 
     with patch.object(JITFunction, "run", collect):
         yield found
@@ -132,11 +136,12 @@ def test_every_kernel_compiles_for_an_h100_and_fits_shared_memory():
         adapt(make, 300, outputs=1024)
         rotate(QWEN3_8B, make)
         optimize(make)
+        fused_nucleus(make.float32(2, 151936), 0.9)
         project(make, 32)
         normalize_and_gate(make, 100)
         mix(make, 4, 256, 128)
     one_each = {name: entry for (name, _), entry in found.items()}
-    assert len(one_each) == 20
+    assert len(one_each) == 21
     for kernel in compiled(one_each):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
@@ -147,6 +152,42 @@ def test_the_experts_kernels_fit_shared_memory_at_a_high_rank():
     with launches() as found:
         mix(Inputs(CPU, torch.bfloat16), 300, 256, 256, rank=128)
     assert max(kernel.metadata.shared for kernel in compiled(found)) <= SHARED_BYTES
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    for module in (tiles, experts):
+        monkeypatch.setattr(module, "is_hopper", lambda device: True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", tiles.HOPPER)
+def test_attention_uses_wgmma_on_an_h100(hopper, size):
+    shape, make = AttentionShape(16, 4, size, size, LayerRules(None, 1024, None, None)), Inputs(CPU, torch.bfloat16)
+    with launches() as found:
+        train(shape, make)
+        sample(shape, make, 100)
+    kernels = list(compiled(found))
+    assert max(kernel.metadata.shared for kernel in kernels) <= HOPPER_SHARED_BYTES
+    without = {kernel.name for kernel in kernels if "wgmma" not in kernel.asm["ptx"]}
+    assert without == {"write_cache"} | ({"tree_backward_keys"} if size == 512 else set())
+
+
+@pytest.mark.slow
+def test_the_large_tiles_of_experts_fit_an_h100(hopper):
+    with launches() as found:
+        mix(Inputs(CPU, torch.bfloat16), 300, 256, 256)
+    assert SHARED_BYTES < max(kernel.metadata.shared for kernel in compiled(found)) <= HOPPER_SHARED_BYTES
+
+
+@pytest.mark.slow
+def test_the_unembeddings_adapter_fills_an_h100_and_is_read_16_bytes_at_a_time():
+    with launches(grids := []) as found:
+        adapt(Inputs(CPU, torch.bfloat16), 1024, outputs=151936)
+    assert math.prod([grid for name, grid in grids if name == "shrink"][-1]) >= 128
+    for kernel in compiled({key: entry for key, entry in found.items() if key[0] != "add_gradient"}):
+        # Adapters are the only float32 tensors that are fetched ahead, and 4 of their values make 16 bytes.
+        assert re.search(r"async_copy_global_to_local.*contiguity = 4 .*!tt.ptr<f32>", kernel.asm["ttgir"]), kernel.name
 
 
 def test_a_new_batch_size_compiles_nothing():

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu.parity import CASES, SITES, plain_shape, siblings
+from tests.worker.engine.test_truncation import TOP_PS, assert_is_a_nucleus
 from tinsmith.protocol.adapter_files import Site
 from tinsmith_worker.engine import AdamSettings, Adapter, LoraSpec, NonFiniteError, TrainState
 from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
@@ -16,6 +17,7 @@ from tinsmith_worker.engine.attention.tree import pack
 from tinsmith_worker.engine.kernels.cuda.adamw import fused_update
 from tinsmith_worker.engine.kernels.cuda.linear import JointLinear, sibling_groups
 from tinsmith_worker.engine.kernels.cuda.lora import GroupedLora
+from tinsmith_worker.engine.kernels.cuda.nucleus import fused_nucleus
 from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention, span_tables
 from tinsmith_worker.engine.kernels.cuda.parity import Inputs
 from tinsmith_worker.engine.kernels.cuda.tree_attention import linked_blocks
@@ -46,20 +48,23 @@ def test_a_kernel_agrees_with_its_reference(device, case, dtype):
         st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12), min_size=1, max_size=4), min_size=1, max_size=3
     ),
     st.none() | st.integers(1, 6),
+    st.sampled_from([1, 2, 4]),
 )
-def test_no_block_with_a_visible_pair_is_skipped_and_without_a_window_all_others_are(groups, window):
+def test_a_block_is_skipped_only_if_no_pair_is_visible_and_unmasked_only_if_all_are(groups, window, rows):
     forest = pack([[np.array(sequence) for sequence in group] for group in groups])
     nodes = np.arange(len(forest.tokens))
     visible = (nodes <= nodes[:, None]) & (nodes[:, None] < forest.subtree_ends)
     if window:
         visible &= forest.positions[:, None] - forest.positions < window
-    needed = np.logical_or.reduceat(np.logical_or.reduceat(visible, nodes[::4], 0), nodes[::4], 1)
-    linked = linked_blocks(forest, 4, window)
-    assert (linked >= needed).all() if window else (linked == needed).all()
+    some, every = (f.reduceat(f.reduceat(visible, nodes[::rows], 0), nodes[::2], 1) for f in (np.maximum, np.minimum))
+    whole, masked = linked_blocks(forest, rows, 2, window)
+    assert (whole <= every).all() and not (whole & masked).any()
+    assert ((whole | masked) >= some).all() if window else ((whole | masked) == some).all()
 
 
-def test_a_window_leaves_a_band_of_blocks():
-    assert linked_blocks(pack([[np.arange(400)]]), 4, window=5).sum() == 100 + 99
+@pytest.mark.parametrize(("window", "counts"), [(None, [100 * 99 // 2, 100]), (9, [99, 100 + 98])])
+def test_a_sequence_needs_a_mask_only_at_the_edges_of_what_it_sees(window, counts):
+    assert [own.sum() for own in linked_blocks(pack([[np.arange(400)]]), 4, 4, window)] == counts
 
 
 @pytest.mark.parametrize("rows", [4, 40])
@@ -135,3 +140,9 @@ def test_a_fused_step_that_overflows_changes_nothing(make, value, rate):
     with pytest.raises(NonFiniteError):
         adamw_step(replace(state, gradient=gradient), AdamSettings(rate), fused_update)
     assert torch.equal(torch.stack(tensors), before)
+
+
+@pytest.mark.parametrize("spread", [0, 3, 100])
+def test_the_nucleus_of_any_row_is_kept_beside_one_of_nan(device, spread):
+    for top_p in TOP_PS:
+        assert_is_a_nucleus(fused_nucleus, device, 151_936 if device.type == "cuda" else 100, spread, top_p)

@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -171,7 +172,7 @@ def test_without_a_compiler_the_references_take_over(compiler, monkeypatch, capl
     plain = results()
     assert fast[0].freeze.func is PanelWeight
     assert (type(plain[0].experts), type(plain[0].recurrence)) == (ExpertProducts, Scans)
-    assert plain[0] == Operators(experts=plain[0].experts, recurrence=plain[0].recurrence)
+    assert plain[0] == Operators(experts=plain[0].experts, recurrence=plain[0].recurrence, why_plain=ANY)
     assert "the CPU kernels are off" in caplog.text
     assert compiler in caplog.text
     assert relative_error(fast[1], plain[1]) < 1e-5
@@ -186,6 +187,7 @@ FAULTS = {
     "experts": {"grouped_outer": lambda *_: None},
     "recurrence": {"convolve_backward": lambda *_: None},
     "rows": {"rotate": lambda *_: None},
+    "nucleus": {"keep_nucleus": lambda *_: None},
 }
 
 

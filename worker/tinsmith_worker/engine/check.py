@@ -4,7 +4,7 @@ Some architectures mix tokens outside the attention hook, and would give wrong l
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,11 @@ class CheckedModel:
 
 
 def adapt_and_check(
-    stock: Any, wanted_kernels: Collection[str] = (), shards: Shards | None = None, tokenizer: Any = None
+    stock: Any,
+    wanted_kernels: Collection[str] = (),
+    shards: Shards | None = None,
+    tokenizer: Any = None,
+    choices: Mapping[str, str] | None = None,
 ) -> CheckedModel:
     """Adapt a model that was loaded with eager attention, and choose its backend and its kernels.
 
@@ -51,7 +55,7 @@ def adapt_and_check(
     recurrent = Mixers(stock).found  # First, so that a layer which is computed again finds its pass's states.
     model = AdaptedModel(stock, choose_operators(stock.device, stock.dtype), shards)
     backend, reason, cache_shape = _checked_backend(model, probe, recurrent)
-    kernels = Kernels(model, backend, probe, wanted_kernels)
+    kernels = Kernels(model, backend, probe, wanted_kernels, choices)
     return CheckedModel(model, backend, reason, cache_shape, probe.activation_bytes(model, backend), kernels)
 
 

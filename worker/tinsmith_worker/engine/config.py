@@ -2,7 +2,8 @@
 
 import os
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,11 @@ class EngineConfig:
     """The revision of a hub model. None means its main branch."""
     quantize: str | None = None
     """With int8 or int4, `Engine.load` keeps the linear layers and experts in that many bits."""
+    kernel_choices: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By `device_name`, the `kernels.choices.made` of an earlier load, which this one repeats."""
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(device) if (device := self.pick_device()).type == "cuda" else device.type
 
     def pick_device(self) -> torch.device:
         return torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))

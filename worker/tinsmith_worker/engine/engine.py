@@ -52,7 +52,7 @@ class Engine:
         `part` when the model is sharded, and `model` is then rank 0's shard.
         """
         config = config or EngineConfig()
-        checked = _checked(model, tokenizer, kernels, part and part[1])
+        checked = _checked(model, tokenizer, kernels, part and part[1], config)
         self._lead = part and LeadBackend(checked, part[0], config)
         if self._lead:
             checked = replace(checked, backend=self._lead)
@@ -72,8 +72,6 @@ class Engine:
         self.training_length = self.context_length = self.model.context_length
         if config.samples:  # Any one sample must fit the cache, or preemption could not make room for it.
             self.context_length = min(self.context_length, allotment.least_kv_tokens)
-        if config.kv_cache_tokens:
-            self.training_length = self.context_length
         eos = self.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())
         torch.cuda.empty_cache()  # A KV cache that was cut from the check's freed blocks would pin the rest of them.
         self._sampler = Sampler(checked, allotment.sampling, eos, self._decode)
@@ -111,7 +109,7 @@ class Engine:
         device, shards = config.pick_device(), Shards(group.mesh)
         with _current(device):
             model, tokenizer = load_model(name, config, shards), load_tokenizer(name, config.revision)
-            rank = Rank(_checked(model, tokenizer, kernels, shards), shards)
+            rank = Rank(_checked(model, tokenizer, kernels, shards, config), shards)
 
         def run() -> NoReturn:
             with _current(device):
@@ -188,6 +186,10 @@ class Engine:
         started = time.perf_counter()
         with _current(self.model.device):
             if train:
+                # A sampling pass may still be running. Its time is sampling's, and its tokens should not wait.
+                self._sampler.catch_up()
+                self._training_lead -= time.perf_counter() - started
+                started = time.perf_counter()
                 self._trainer.step()
             else:
                 self._pool.prepare_sampling()
@@ -207,12 +209,15 @@ class Engine:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
-def _checked(model: Any, tokenizer: Any, kernels: Collection[str] | None, shards: Shards | None) -> CheckedModel:
+def _checked(
+    model: Any, tokenizer: Any, kernels: Collection[str] | None, shards: Shards | None, config: EngineConfig
+) -> CheckedModel:
     if kernels is None:
         # A CUDA graph would have to capture the collectives between ranks, and no check covers that.
         kernels = {*KERNEL_NAMES} - ({"decode_graphs"} if shards else set()) if model.device.type == "cuda" else ()
     with _current(model.device):
-        return adapt_and_check(model, kernels, shards, tokenizer)
+        choices = None if shards else config.kernel_choices.get(config.device_name())  # Only rank 0 has the record.
+        return adapt_and_check(model, kernels, shards, tokenizer, choices)
 
 
 def _sizes(checked: CheckedModel, gpu: bool) -> ModelSizes:

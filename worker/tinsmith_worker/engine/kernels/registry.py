@@ -1,7 +1,7 @@
 """Puts the CUDA kernels into a model, and keeps track of which are in use and why the others are not."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from ..lora.optimizer import AdamUpdate, plain_update
 from ..model.adapted import AdaptedModel
 from ..model.backends import Backend
 from ..model.shards import Shards
+from .cuda.choice import Choices
 from .cuda.install import KERNELS
 from .cuda.kernel import Probe, Unsuited
 
@@ -47,10 +48,20 @@ class _Together:
 
 
 class Kernels:
-    def __init__(self, model: AdaptedModel, backend: Backend, probe: Probe, wanted: Collection[str]) -> None:
+    def __init__(
+        self,
+        model: AdaptedModel,
+        backend: Backend,
+        probe: Probe,
+        wanted: Collection[str],
+        recorded: Mapping[str, str] | None = None,
+    ) -> None:
+        """`recorded` is the `choices.made` of an earlier load on the same kind of device."""
         if unknown := ", ".join(sorted(set(wanted) - set(KERNEL_NAMES))):
             raise EngineError(f"there is no kernel {unknown}; the kernels are {', '.join(KERNEL_NAMES)}")
         self.adam_update: AdamUpdate = plain_update
+        # Ranks that each timed for themselves could choose differently, and only one choice is recorded.
+        self.choices = Choices(recorded or {}, timed=model.device.type == "cuda" and not model.shards)
         self.inactive: dict[str, str] = {}
         """For each wanted kernel that is not in use, the reason."""
         self._undo: dict[str, ExitStack] = {}

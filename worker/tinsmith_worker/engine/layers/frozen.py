@@ -50,6 +50,14 @@ class FrozenWeight:
         return dy @ unpacked(self.matrix)
 
 
+class WideWeight(FrozenWeight):
+    """Gives its float32 sums unrounded, which only CUDA can. In bfloat16, a logit above 16 is a multiple of 0.125."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = torch.mm(x, unpacked(self.matrix).T, out_dtype=torch.float32)
+        return y if self.bias is None else y.add_(self.bias)
+
+
 class FrozenEmbedding(nn.Module):
     """Stands in for a float32 `nn.Embedding` on a CPU, and can share its table with the unembedding."""
 

@@ -44,7 +44,7 @@ class _LoraProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor | None, weight: Product, update: Update | None) -> Tensor:
         y, saved = _project(x, weight, update, keep=True)
-        ctx.weight, ctx.update = weight, update
+        ctx.weight, ctx.update, ctx.dtype = weight, update, x.dtype
         if update:
             ctx.make, ingredients = recipe_of(x)
             ctx.count, ctx.shape = len(ingredients), x.shape
@@ -53,6 +53,7 @@ class _LoraProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None]:
+        dy = dy.to(ctx.dtype)  # The logits may be wider than their input.
         dx = ctx.weight.backward(dy) if ctx.needs_input_grad[0] else None
         if ctx.update:
             saved = ctx.saved_tensors

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from ..layers.frozen import FrozenEmbedding, FrozenWeight
+from ..config import context_length
+from ..layers.frozen import FrozenEmbedding, FrozenWeight, WideWeight
 from ..layers.quantized import Quantized
 from ..layers.recompute import recompute_cheaply
 from ..lora.experts import LoraExperts
@@ -21,8 +22,6 @@ from ..lora.sites import decoder_modules, find_sites, table_rows
 from ..lora.stacks import is_expert_stack
 from .operators import Operators
 from .shards import Shards
-
-UNSTATED_CONTEXT = 8192
 
 
 class AdaptedModel:
@@ -50,12 +49,7 @@ class AdaptedModel:
 
     @property
     def context_length(self) -> int:
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length, the longest sequence in a pass would change the RoPE scaling of all the others.
-            return int(rope["original_max_position_embeddings"])
-        stated = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        return int(next(filter(None, stated), UNSTATED_CONTEXT))
+        return context_length(self.config)
 
     @property
     def eos_tokens(self) -> set[int]:
@@ -88,8 +82,9 @@ class AdaptedModel:
             elif name in sites:
                 matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
                 bias = None if module.bias is None else module.bias.detach()
-                weight = FrozenWeight(matrix, bias) if isinstance(matrix, Quantized) else freeze(matrix, bias)
-                self._replace(name, LoraLinear(name, weight, self.router))
+                wide = module is head and matrix.is_cuda and self.dtype is not torch.float32
+                make = WideWeight if wide else FrozenWeight if isinstance(matrix, Quantized) else freeze
+                self._replace(name, LoraLinear(name, make(matrix, bias), self.router))
         self.router.prepare = self.operators.lora(self.sites)
         if self.operators.freezes_embedding and type(embedding) is nn.Embedding:
             table = self.stock.get_output_embeddings().frozen

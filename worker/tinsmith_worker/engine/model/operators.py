@@ -13,6 +13,7 @@ from ..attention.hook import Attention
 from ..attention.tree import Forest
 from ..attention.tree_attention import TreeAttention
 from ..layers.frozen import FrozenWeight, Weight
+from ..layers.nucleus import Nucleus, sorted_nucleus
 from ..lora.expert_products import ExpertProducts
 from ..lora.experts import route_sparsely
 from ..lora.routes import LoopedUpdates, Route, Updates
@@ -39,5 +40,8 @@ class Operators:
     tree_attention: TreeAttentionFactory = TreeAttention
     cached_attention: CachedAttentionFactory = CachedAttention
     recurrence: RecurrenceFactory = field(default_factory=Scans)
+    nucleus: Nucleus = sorted_nucleus
     fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])
     """Each is called with every module of the decoder, and may replace that module's `forward`."""
+    why_plain: str | None = None
+    """Why the CPU's kernels are not in use."""

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layers.nucleus import Nucleus
 from ..upload import Download, send
 from .jobs import TopK
 from .sequence import Sample
@@ -34,8 +35,8 @@ class _Group(NamedTuple):
 class Picks:
     """Picks each row's token on the device. That changes no sample's draws, so it is safe to repeat."""
 
-    def __init__(self, logprobs_RV: Tensor, owners: Sequence[Sample]) -> None:
-        groups = list(_launch(logprobs_RV, owners))
+    def __init__(self, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> None:
+        groups = list(_launch(logprobs_RV, owners, nucleus))
         self.tokens_R, logprobs_R = groups[0].tokens_R, groups[0].logprobs_R
         if len(groups) > 1:
             order_R = send(np.argsort([row for group in groups for row in group.rows]), logprobs_RV.device)
@@ -56,7 +57,7 @@ class Picks:
         return tokens.tolist(), logprobs.tolist(), tops, np.flatnonzero(broken).tolist()
 
 
-def _launch(logprobs_RV: Tensor, owners: Sequence[Sample]) -> Iterator[_Group]:
+def _launch(logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> Iterator[_Group]:
     scoring: dict[Sample, list[int]] = defaultdict(list)
     drawing: dict[str, list[int]] = defaultdict(list)
     for row, sample in enumerate(owners):
@@ -73,7 +74,7 @@ def _launch(logprobs_RV: Tensor, owners: Sequence[Sample]) -> Iterator[_Group]:
     for rows in drawing.values():
         options = owners[rows[0]].options
         raw_RV = logprobs_RV if len(rows) == len(owners) else logprobs_RV[send(np.array(rows), logprobs_RV.device)]
-        processed_RV = process(raw_RV, options)
+        processed_RV = process(raw_RV, options, nucleus)
         tokens_R = draw(processed_RV, next_noise([owners[row] for row in rows], raw_RV.shape[1]))[:, 0]
         yield _group(
             rows, processed_RV if options.processed_logprobs else raw_RV, tokens_R, options.top_sample_logprobs
@@ -112,7 +113,8 @@ def draw(logprobs_RV: Tensor, noise_R2KS: np.ndarray) -> Tensor:
     """
     rows, vocab = logprobs_RV.shape
     side = _side(vocab)
-    square = F.pad(logprobs_RV, (0, side * side - vocab), value=-torch.inf).exp_().view(rows, side, side)
+    # On a CPU, `exp` takes three times as long as this for the many infinities of a truncated row.
+    square = F.pad(logprobs_RV, (0, side * side - vocab), value=-torch.inf).softmax(-1).view(rows, side, side)
     times_R2KS = send(noise_R2KS, square.device).clamp(min=1e-30)
     line_RK = (square.sum(-1)[:, None] / times_R2KS[:, 0]).argmax(-1)
     place_RK = (square[torch.arange(rows, device=square.device)[:, None], line_RK] / times_R2KS[:, 1]).argmax(-1)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..layers.nucleus import Nucleus
 from ..model.backends import STOPPED, Backend, row_routes
 from ..upload import upload
 from .draw import Picks
@@ -21,8 +22,8 @@ class _Chunk(NamedTuple):
 
 
 class Readout:
-    def __init__(self, backend: Backend, vocab_size: int) -> None:
-        self._backend, self._vocab_size = backend, vocab_size
+    def __init__(self, backend: Backend, vocab_size: int, nucleus: Nucleus) -> None:
+        self._backend, self._vocab_size, self._nucleus = backend, vocab_size, nucleus
         self._chunks: list[_Chunk] = []
         self.owners: list[Sample] = []
         """The sample of each row that has been launched."""
@@ -31,7 +32,8 @@ class Readout:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
         routes = row_routes([sample.adapter for sample in owners])
         logprobs_RV = self._backend.logits(features_RD, routes).log_softmax(-1)[:, : self._vocab_size]
-        self._chunks.append(_Chunk(owners, Picks(logprobs_RV, owners), self._scores(features_RD, owners)))
+        picks = Picks(logprobs_RV, owners, self._nucleus)
+        self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners)))
         for index, sample in enumerate(owners, len(self.owners)):
             sample.expect(index)
         self.owners += owners

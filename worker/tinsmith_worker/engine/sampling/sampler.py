@@ -27,7 +27,7 @@ class Sampler:
         self._eos, self._decode, self._kv = eos, decode, KvCache(0)
         self.scheduler = Scheduler(budgets, checked.backend.shares, checked.cache_shape.window)
         self._recurrent = budgets.state_slots > 0
-        self._device = checked.model.device
+        self._device, self._nucleus = checked.model.device, checked.model.operators.nucleus
         self._stalled: dict[Sample, int] = {}
         """The samples of passes that ran out of memory, each with its `next_row` at that time."""
         self.looks_ahead = self._device.type == "cuda" and isinstance(self._backend, PackedBackend)
@@ -153,7 +153,7 @@ class Sampler:
             else:
                 owners += [sample] * span.wanted
         # Even if a chunk fails, the earlier ones are read.
-        self._unread.append(readout := Readout(self._backend, self._vocab_size))
+        self._unread.append(readout := Readout(self._backend, self._vocab_size, self._nucleus))
         rows = self._budgets.budgets.logit_rows
         for start in range(0, len(owners), rows):
             readout.launch(features_RD[start : start + rows], owners[start : start + rows])

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
+from ..layers.nucleus import Nucleus, keep_from, sorted_nucleus
 from .jobs import SamplingOptions
 
-NUCLEUS_GUESS = 1024
 
-
-def process(logprobs_RV: Tensor, options: SamplingOptions) -> Tensor:
+def process(logprobs_RV: Tensor, options: SamplingOptions, nucleus: Nucleus = sorted_nucleus) -> Tensor:
     """Logprobs after temperature, then top-k, then top-p. Tokens that tie with the last one kept stay."""
     if options.temperature == 0:
         best_R1 = logprobs_RV.argmax(-1, keepdim=True)
@@ -18,23 +17,7 @@ def process(logprobs_RV: Tensor, options: SamplingOptions) -> Tensor:
         shifted_RV = logprobs_RV - logprobs_RV.amax(-1, keepdim=True)
         logprobs_RV = shifted_RV.div_(max(options.temperature, 1e-30)).log_softmax(-1)
     if 0 < options.top_k < logprobs_RV.shape[1]:
-        logprobs_RV = _keep_from(logprobs_RV, logprobs_RV.topk(options.top_k).values[:, -1:])
+        logprobs_RV = keep_from(logprobs_RV, logprobs_RV.topk(options.top_k).values[:, -1:])
     if options.top_p < 1:
-        logprobs_RV = _keep_from(logprobs_RV, _nucleus_floor(logprobs_RV, options.top_p))
+        logprobs_RV = nucleus(logprobs_RV, options.top_p)
     return logprobs_RV
-
-
-def _keep_from(logprobs_RV: Tensor, floor_R1: Tensor) -> Tensor:
-    return logprobs_RV.masked_fill(logprobs_RV < floor_R1, -torch.inf).log_softmax(-1)
-
-
-def _nucleus_floor(logprobs_RV: Tensor, top_p: float) -> Tensor:
-    # On a CPU, try the top tokens first: the nucleus is nearly always small, and a full sort costs more than the
-    # forward pass. A GPU sorts quickly, and checking whether the guess was enough would need a device sync.
-    vocab = logprobs_RV.shape[1]
-    for count in (min(NUCLEUS_GUESS, vocab) if logprobs_RV.is_cpu else vocab, vocab):
-        best = logprobs_RV.topk(count).values
-        short = best.exp().cumsum(-1) < top_p
-        if count == vocab or not short[:, -1].any():
-            break
-    return best.gather(1, short.sum(-1, keepdim=True).clamp(max=count - 1))

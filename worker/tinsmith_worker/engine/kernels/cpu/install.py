@@ -23,6 +23,7 @@ from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
 from .narrow import widen_narrow_tensors
+from .nucleus import keep_nucleus
 from .panels import PanelWeight
 from .recurrent import TokenRecurrence
 from .rows import fuse_rows
@@ -69,6 +70,10 @@ def _install_recurrence(library: Library, operators: Operators) -> None:
     operators.recurrence = partial(TokenRecurrence, library)
 
 
+def _install_nucleus(library: Library, operators: Operators) -> None:
+    operators.nucleus = partial(keep_nucleus, library)
+
+
 KERNELS = (
     Kernel("products", parity.products, _install_products),
     Kernel("adapters", parity.adapters, _install_adapters),
@@ -77,15 +82,24 @@ KERNELS = (
     Kernel("attention", parity.attention, _install_attention),
     Kernel("rows", parity.rows, _install_rows),
     Kernel("recurrence", parity.recurrence, _install_recurrence),
+    Kernel("nucleus", parity.nucleus, _install_nucleus),
 )
 
 
 def choose_operators(device: torch.device, dtype: torch.dtype) -> Operators:
     """The kernels for float32 on a CPU if they work, and otherwise the reference implementations."""
+    if device.type != "cpu" or dtype != torch.float32:
+        return Operators(why_plain="the CPU's kernels are for float32 only")
+    try:
+        library = build(compiler(), LANES.get(torch.backends.cpu.get_cpu_capability(), 4))
+        check(library)
+    except Exception as error:
+        why = f"they need GCC, on PATH or named by CC ({type(error).__name__}: {error})"
+        logger.warning("the CPU kernels are off, so sampling is slower and the model takes more memory: %s", why)
+        return Operators(why_plain=why)
     operators = Operators()
-    if device.type == "cpu" and dtype == torch.float32 and (library := _checked_library()):
-        for kernel in KERNELS:
-            kernel.install(library, operators)
+    for kernel in KERNELS:
+        kernel.install(library, operators)
     return operators
 
 
@@ -98,18 +112,3 @@ def check(library: Library) -> None:
                 compare([ours], [reference], TOLERANCE, math.inf)
         except EngineError as error:
             raise EngineError(f"{kernel.name}: {error}") from error
-
-
-def _checked_library() -> Library | None:
-    try:
-        library = build(compiler(), LANES.get(torch.backends.cpu.get_cpu_capability(), 4))
-        check(library)
-    except Exception as error:
-        logger.warning(
-            "the CPU kernels are off, so sampling is slower and the model takes more memory (%s: %s). "
-            "They need GCC, on PATH or named by CC.",
-            type(error).__name__,
-            error,
-        )
-        return None
-    return library

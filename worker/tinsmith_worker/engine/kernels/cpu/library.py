@@ -35,6 +35,7 @@ ARGUMENT_COUNTS = {
     "scan_backward": 4,
     "normalize": 8,
     "rotate": 9,
+    "keep_nucleus": 7,
 }
 
 

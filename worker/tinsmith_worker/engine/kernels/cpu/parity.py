@@ -15,6 +15,7 @@ from ...attention.cached_attention import CachedAttention, KvCache, Span
 from ...attention.hook import Attention, LayerRules
 from ...attention.tree import pack
 from ...attention.tree_attention import TreeAttention
+from ...layers.nucleus import sorted_nucleus
 from ...lora.adapter import Adapter, Layout, LoraSpec
 from ...lora.expert_products import ExpertProducts
 from ...lora.linear import lora_linear
@@ -28,6 +29,7 @@ from .decode import DecodeAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library
+from .nucleus import keep_nucleus
 from .panels import PanelWeight
 from .recurrent import TokenRecurrence
 from .rows import Norm, rotate
@@ -139,3 +141,9 @@ def recurrence(library: Library, random: Random) -> Iterator[tuple[Tensor, Tenso
 
     both = TokenRecurrence(library, segments, None, cpu), Scans()(segments, None, cpu)
     yield from zip(*(list(results(own)) for own in both), strict=True)
+
+
+def nucleus(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    logprobs = (random(3, 1000) * torch.tensor([[0.01], [1], [5]])).round(decimals=3)[:, :277].log_softmax(-1)
+    for top_p in (0.3, 0.9):
+        yield keep_nucleus(library, logprobs, top_p).exp(), sorted_nucleus(logprobs, top_p).exp()

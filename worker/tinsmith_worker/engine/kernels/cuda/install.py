@@ -3,6 +3,7 @@
 Triton may be missing, so each kernel imports its code in `find`, where an error only turns that kernel off.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,8 +19,11 @@ from ...layers.recompute import GatedMlp
 from ...layers.rotation import forward_with, stock_rotation
 from ...lora.adapter import LoraSpec
 from ...lora.experts import LoraExperts
+from ...lora.linear import LoraLinear
+from ...lora.stacks import chosen_experts
+from ...model.operators import TreeAttentionFactory
 from ..compare import compare
-from . import parity
+from . import parity, timing
 from .kernel import Kernel, Unsuited
 from .scan_parity import ScanShape, check_chunked_scan, check_state_step
 
@@ -96,13 +100,21 @@ class TreeAttentionKernel(Kernel):
     name = "tree_attention"
 
     def find(self) -> None:
+        from .flex_attention import FlexTreeAttention, suits_flex
         from .tree_attention import FusedTreeAttention
 
-        self._attention, self._shapes = FusedTreeAttention, self.distinct_attention_shapes()
+        self._shapes = self.distinct_attention_shapes()
+        self._candidates: dict[str, TreeAttentionFactory] = {"triton": FusedTreeAttention}
+        if self.model.dtype is not torch.float32 and all(map(suits_flex, self._shapes)):
+            self._candidates["flex_attention"] = FlexTreeAttention
 
     def check(self) -> None:
-        for shape in self._shapes:
-            parity.check_tree_attention(self._attention, shape, self.inputs())
+        self._attention = self.registry.choices.choose(
+            self.name,
+            self._candidates,
+            lambda own: [parity.check_tree_attention(own, shape, self.inputs()) for shape in self._shapes],
+            lambda own: timing.time_tree_attention(own, self._shapes, self.inputs()),
+        )
 
     def install(self) -> None:
         self.swap(self.packed_backend(), "tree_attention", self._attention)
@@ -232,6 +244,11 @@ class JointLinearKernel(Kernel):
         for layers in {tuple(layer.weight.shape for layer in own): own for own in self._groups}.values():
             for rows in self._row_counts:
                 parity.check_joint_linear(self._joint, type(self._lora), layers, self.inputs(), rows)
+        candidates: dict[str, Callable[[Sequence[LoraLinear]], Any] | None]
+        candidates = {"triton": partial(self._joint, lora=self._lora), "cublas": None}
+        time = partial(timing.time_linear_layers, groups=self._groups, model=self.model, make=self.inputs())
+        if not self.registry.choices.choose(self.name, candidates, lambda _: None, time):
+            raise Unsuited("cuBLAS is faster for this model on this device")
 
     def install(self) -> None:
         for layers in self._groups:
@@ -244,11 +261,15 @@ class GroupedExpertsKernel(Kernel):
     name = "grouped_experts"
 
     def find(self) -> None:
-        from .experts import grouped_experts
+        from .experts import LIBRARY_ROWS, grouped_experts, library_experts
         from .lora import GroupedLora
 
         self.packed_backend()
-        self._experts, self._lora = grouped_experts, GroupedLora
+        self._candidates, self._lora = {"triton": grouped_experts}, GroupedLora
+        if self.model.dtype is torch.bfloat16:
+            self._candidates["grouped_mm"] = library_experts
+        # A large pass has tiles of its own, and is too slow for Triton's interpreter.
+        self._row_counts = (19, LIBRARY_ROWS) if self.model.device.type == "cuda" else (19,)
         self._layers = [module for module in self.model.stock.modules() if isinstance(module, LoraExperts)]
         if not self._layers:
             raise Unsuited("the model has no experts")
@@ -256,7 +277,13 @@ class GroupedExpertsKernel(Kernel):
             raise EngineError("it needs grouped_lora")
 
     def check(self) -> None:
-        parity.check_experts(self._experts, self._lora, self._layers[0], self.inputs())
+        layer, make = self._layers[0], self.inputs
+        self._experts = self.registry.choices.choose(
+            self.name,
+            self._candidates,
+            lambda own: [parity.check_experts(own, self._lora, layer, make(), rows) for rows in self._row_counts],
+            lambda own: timing.time_experts(own, layer, chosen_experts(self.model.config), make()),
+        )
 
     def install(self) -> None:
         for layer in self._layers:
@@ -307,6 +334,24 @@ class DecodeGraphsKernel(Kernel):
             compare([replayed], [backend.extend_eagerly(spans, eager_cache)], make.tolerance)
 
 
+class NucleusKernel(Kernel):
+    name = "nucleus"
+
+    def find(self) -> None:
+        from .nucleus import fused_nucleus
+
+        self._nucleus = fused_nucleus
+
+    def check(self) -> None:
+        parity.check_nucleus(self._nucleus, self.model.vocab_size, self.inputs())
+
+    def install(self) -> None:
+        self.swap(self.model.operators, "nucleus", self._nucleus)
+
+    def check_model(self) -> None:
+        """Nothing to check, since truncation comes after the logits."""
+
+
 class AdamWKernel(Kernel):
     name = "adamw"
 
@@ -337,6 +382,7 @@ KERNELS: tuple[type[Kernel], ...] = (
     JointLinearKernel,
     GroupedExpertsKernel,
     DecodeGraphsKernel,
+    NucleusKernel,
     AdamWKernel,
 )
 """In the order in which they are installed, so a kernel comes after those that it needs."""

@@ -15,6 +15,7 @@ from ...errors import EngineError
 from ...lora.optimizer import AdamUpdate
 from ...model.adapted import AdaptedModel
 from ...model.backends import Backend, PackedBackend
+from .choice import Choices
 from .parity import AttentionShape, Inputs
 
 
@@ -34,6 +35,7 @@ class Registry(Protocol):
     """The part of the kernel registry that a kernel can use."""
 
     adam_update: AdamUpdate
+    choices: Choices
 
     @property
     def active(self) -> tuple[str, ...]: ...

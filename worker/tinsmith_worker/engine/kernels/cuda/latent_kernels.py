@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from .lora_kernels import matrix_entries, read_line
-from .paged_kernels import key_range, sees
-from .softmax import absorb, begin, finish, padded
+from .paged_kernels import key_range, mask
+from .softmax import LOG2_E, absorb, begin, finish, padded
 
 MAX_GROUP = 16
 
@@ -61,10 +61,10 @@ def read_latents(
         theirs = tl.load(own_slots + columns, columns < end, other=0)
         k_front, k_back = load_both(keys, theirs, columns < end, K_SIZE, FRONT, BACK)
         scores = tl.dot(q_front, tl.trans(k_front), input_precision="ieee")
-        scores = tl.dot(q_back, tl.trans(k_back), scores, input_precision="ieee") * scale
-        visible = sees(position + offsets, columns, WINDOW)
-        _, _, mixed_back = absorb(top, total, mixed_back, scores, visible, k_back)
-        top, total, mixed_front = absorb(top, total, mixed_front, scores, visible, k_front)
+        scores = tl.dot(q_back, tl.trans(k_back), scores, input_precision="ieee") * (scale * LOG2_E)
+        scores = mask(scores, position + offsets, columns, WINDOW)
+        _, _, mixed_back = absorb(top, total, mixed_back, scores, k_back)
+        top, total, mixed_front = absorb(top, total, mixed_front, scores, k_front)
     result, log_total = finish(top, total, mixed_front)
     place, inside = part(out, own * PARTS + own_part, offsets < count, K_SIZE, 0, FRONT)
     tl.store(place, result, inside)

@@ -8,7 +8,7 @@ Tuples have an entry for each layer. `sums` is `[SPLITS, count, all layers' outp
 import triton
 import triton.language as tl
 
-from .lora_kernels import matrix_entries, read_line, shrink_lines
+from .lora_kernels import add_up, load_matrix, read_line, shrink_lines
 
 
 @triton.jit
@@ -77,22 +77,13 @@ def complete(
         first, end, rank, scale, base = read_line(table, number, matrix)
         rows = first + tl.arange(0, 16)[:, None]
         wanted = (rows < end) & (outputs < size)
-        total = _add_up(sums + rows * TOTAL + before + outputs, wanted, count * TOTAL, SPLITS)
+        total = add_up(sums + rows * TOTAL + before + outputs, wanted, count * TOTAL, SPLITS)
         update = tl.full([16, SIDE], 0, tl.float32)
         for done in range(0, rank, 16):
             ranks = done + tl.arange(0, 16)
-            block = _add_up(lows + rows * width + ranks[None, :], rows < end, count * width, LOW_SPLITS)
-            entries, inside = matrix_entries(base, ranks[:, None], outputs, rank, size, True)
-            weights = tl.load(entries, inside, other=0.0).to(dtype)
+            block = add_up(lows + rows * width + ranks[None, :], rows < end, count * width, LOW_SPLITS)
+            weights = load_matrix(base, ranks[:, None], outputs, rank, size, True).to(dtype)
             update = tl.dot(block.to(dtype), weights, update, input_precision="ieee")
         if biases is not None:
             total += tl.load(biases + before + outputs, outputs < size, other=0.0).to(tl.float32)
         tl.store(_pick(results, layer) + rows * size + outputs, total + update * scale, wanted)
-
-
-@triton.jit
-def _add_up(parts, wanted, stride, SPLITS: tl.constexpr):
-    total = tl.load(parts, wanted, other=0.0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(parts + split * stride, wanted, other=0.0)
-    return total

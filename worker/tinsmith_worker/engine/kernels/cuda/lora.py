@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,13 +18,28 @@ from .lora_kernels import FIELDS, add_gradient, expand, shrink
 from .softmax import padded
 
 FEW_ROWS = 256
-"""Up to this many rows, a pass has too few tiles to fill a GPU, so tiles are small and the feature sum is split."""
-MAX_SPLITS = 16
-FEATURES = 128
+"""Up to this many rows, a pass has too few tiles to fill a GPU, so tiles are small."""
+
+
+class Blocks(NamedTuple):
+    """What one program takes, as found fastest on an H100."""
+
+    rows: int
+    share: int
+    """The fewest features that it sums in `shrink`."""
+    outputs: int
+    """16-bit features in a block of `expand`, of which it takes `steps`."""
+    steps: int
+
+
+FEW, MANY = Blocks(16, 256, 128, 2), Blocks(64, 1024, 64, 8)
+MAX_SPLITS = 8
+DEPTH_BYTES = 256
+"""How far a block reaches along the axis that a product sums over."""
 
 
 def tile_rows(count: int) -> int:
-    return 16 if count <= FEW_ROWS else 64
+    return (FEW if count <= FEW_ROWS else MANY).rows
 
 
 def rank_width(routes: Sequence[Route]) -> int:
@@ -143,50 +159,50 @@ class GroupedUpdate:
     """Keeps what the tables point to alive until the backward pass."""
 
     def forward(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
-        low = self._shrink(x.contiguous(), self.a)
-        self._expand(low, y, self.a + 1)
-        return [low]
+        return [self._expand(self._shrink(x.contiguous(), self.a), y, self.a + 1, x.dtype)]
 
     def backward(self, x: Tensor, saved: Sequence[Tensor], dy: Tensor, dx: Tensor | None) -> None:
         dy = dy.contiguous()
-        dlow = self._shrink(dy, self.a + 1)
+        parts = self._shrink(dy, self.a + 1)
+        dlow = parts.sum(0).to(x.dtype) if dx is None else self._expand(parts, dx, self.a, x.dtype)
         if self.tables.gradients is not None:
             self._add_gradient(x.contiguous(), dlow, self.tables.gradients, self.a)
             self._add_gradient(dy, saved[0], self.tables.gradients, self.a + 1)
-        if dx is not None:
-            self._expand(dlow, dx, self.a)
 
     def _shrink(self, x: Tensor, matrix: int) -> Tensor:
-        (count, size), width, ranks = x.shape, self.tables.width, self._ranks(x)
-        splits = min(MAX_SPLITS, -(-size // FEATURES)) if count <= FEW_ROWS else 1
-        low = x.new_empty(splits, count, width, dtype=x.dtype if splits == 1 else torch.float32)
-        blocks = tile_rows(count), ranks, _features(x), splits
+        """Partial sums, since the rows alone would make too few programs to fill a GPU."""
+        (count, size), width, ranks, blocks = x.shape, self.tables.width, self._ranks(x), _blocks(x)
+        splits = min(MAX_SPLITS, -(-size // blocks.share))
+        low = x.new_empty(splits, count, width, dtype=torch.float32)
         shrink[width // ranks, splits, self.tables.lanes](
-            x, low, self.tables.tiles, matrix, count, width, size, matrix % 2, *blocks
-        )
+            x, low, self.tables.tiles, matrix, count, width, size, matrix % 2,
+            blocks.rows, ranks, DEPTH_BYTES // x.itemsize, splits,
+        )  # fmt: skip
         return low
 
-    def _expand(self, low: Tensor, y: Tensor, matrix: int) -> None:
-        (count, size), target = y.shape, y.contiguous()
-        # Narrow blocks take few registers, so that enough programs run at once to hide their reads.
-        blocks = tile_rows(count), self._ranks(y), 64, len(low)
-        expand[-(-size // 64), self.tables.lanes](
-            low, target, self.tables.tiles, matrix, count, self.tables.width, size, matrix % 2, *blocks, num_stages=1
-        )
+    def _expand(self, low: Tensor, y: Tensor, matrix: int, dtype: torch.dtype) -> Tensor:
+        """Returns `low` with its splits added up."""
+        (count, size), target, blocks = y.shape, y.contiguous(), _blocks(y)
+        summed, features = low.new_empty(low.shape[1:], dtype=dtype), blocks.outputs * 2 // y.itemsize
+        steps, ranks = min(blocks.steps, -(-size // features)), min(self.tables.width, 128 // dtype.itemsize)
+        expand[-(-size // (steps * features)), self.tables.lanes](
+            low, summed, target, self.tables.tiles, matrix, count, self.tables.width, size, matrix % 2,
+            blocks.rows, ranks, features, len(low), steps, min(steps, 3),
+        )  # fmt: skip
         if target is not y:
             y.copy_(target)
+        return summed
 
     def _add_gradient(self, x: Tensor, low: Tensor, table: Tensor, matrix: int) -> None:
         size, width, features = x.shape[1], self.tables.width, 64
-        ranks, low = min(width, _features(x) // 4), low if len(low) == 1 else low.sum(0).to(x.dtype)
+        ranks = min(width, 64 // x.itemsize)
         add_gradient[width // ranks, -(-size // features), len(table) - 1](
-            x, low, table, matrix, width, size, matrix % 2, _features(x), ranks, features
+            x, low, table, matrix, width, size, matrix % 2, DEPTH_BYTES // x.itemsize, ranks, features, num_stages=4
         )
 
     def _ranks(self, x: Tensor) -> int:
         return 16 if len(x) <= FEW_ROWS else min(self.tables.width, 32)
 
 
-def _features(x: Tensor) -> int:
-    """Features per block. float32 blocks are half as long, so that they take the same shared memory."""
-    return FEATURES * 2 // x.itemsize
+def _blocks(x: Tensor) -> Blocks:
+    return FEW if len(x) <= FEW_ROWS else MANY

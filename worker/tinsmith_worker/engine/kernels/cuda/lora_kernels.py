@@ -34,6 +34,39 @@ def matrix_entries(base, ranks, features, rank, size, IS_B: tl.constexpr):
     return base + offsets, (ranks < rank) & (features < size)
 
 
+@triton.jit
+def is_aligned(base, rank, size, IS_B: tl.constexpr):
+    """Whether each row of the matrix begins at a multiple of 16 bytes, so that a thread can load that many at once."""
+    return (base.to(tl.int64) % 16 == 0) & ((rank if IS_B else size) % 4 == 0)
+
+
+@triton.jit
+def load_entries(base, ranks, features, rank, size, IS_B: tl.constexpr, ALIGNED: tl.constexpr):
+    if ALIGNED:  # This changes no value, and tells the compiler what `is_aligned` found.
+        base = tl.multiple_of((base.to(tl.int64) // 16 * 16).to(tl.pointer_type(tl.float32)), 16)
+        if IS_B:
+            rank = rank // 4 * 4
+    entries, inside = matrix_entries(base, ranks, features, rank, size, IS_B)
+    return tl.load(entries, inside, other=0.0)
+
+
+@triton.jit
+def load_matrix(base, ranks, features, rank, size, IS_B: tl.constexpr):
+    if is_aligned(base, rank, size, IS_B):
+        block = load_entries(base, ranks, features, rank, size, IS_B, True)
+    else:
+        block = load_entries(base, ranks, features, rank, size, IS_B, False)
+    return block
+
+
+@triton.jit
+def add_up(parts, wanted, stride, SPLITS: tl.constexpr):
+    total = tl.load(parts, wanted, other=0.0)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * stride, wanted, other=0.0)
+    return total
+
+
 @triton.jit(do_not_specialize=["matrix", "count"])
 def shrink(
     x, low, table, matrix, count, width,
@@ -61,39 +94,47 @@ def shrink_lines(
         if rank_block * RANKS < rank:
             rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
             total = tl.full([ROWS, RANKS], 0, tl.float32)
-            for step in range(STEPS):
-                features = (split * STEPS + step) * FEATURES + tl.arange(0, FEATURES)
-                block = tl.load(x + rows * SIZE + features[None, :], (rows < end) & (features < SIZE), other=0.0)
-                entries, inside = matrix_entries(base, ranks[None, :], features[:, None], rank, SIZE, IS_B)
-                weights = tl.load(entries, inside, other=0.0).to(block.dtype)
-                total = tl.dot(block, weights, total, input_precision="ieee")
+            # A loop for each kind of load, since a branch inside one would keep it from fetching ahead.
+            for aligned in tl.static_range(2):
+                if is_aligned(base, rank, SIZE, IS_B) == aligned:
+                    for step in range(STEPS):
+                        features = (split * STEPS + step) * FEATURES + tl.arange(0, FEATURES)
+                        inside = (rows < end) & (features < SIZE)
+                        block = tl.load(x + rows * SIZE + features[None, :], inside, other=0.0)
+                        weights = load_entries(base, ranks[None, :], features[:, None], rank, SIZE, IS_B, aligned)
+                        total = tl.dot(block, weights.to(block.dtype), total, input_precision="ieee")
             tl.store(low + (split * count + rows) * width + ranks[None, :], total, rows < end)
 
 
 @triton.jit(do_not_specialize=["matrix", "count"])
 def expand(
-    low, y, table, matrix, count, width,
+    low, summed, y, table, matrix, count, width,
     SIZE: tl.constexpr, IS_B: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, FEATURES: tl.constexpr,
-    SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """`y += scale * low B'`, or `scale * low A`. A line has at most `ROWS` rows."""
-    features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
-    for number in range(tl.program_id(1), tl.load(table).to(tl.int32), tl.num_programs(1)):
+    """`y += scale * low B'`, or `scale * low A`. A program takes `STEPS` blocks of features of a line's `ROWS` rows.
+
+    `summed`, `[count, width]`, gets `low` with its splits added up.
+    """
+    # The outer loops mostly run once, and addresses that were lifted out of them would only fill the registers.
+    for number in tl.range(tl.program_id(1), tl.load(table).to(tl.int32), tl.num_programs(1), disable_licm=True):
         first, end, rank, scale, base = read_line(table, number, matrix)
-        if rank > 0:
-            rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-            targets, wanted = y + rows * SIZE + features, (rows < end) & (features < SIZE)
-            before = tl.load(targets, wanted, other=0.0)
-            total = tl.full([ROWS, FEATURES], 0, tl.float32)
-            for start in range(0, rank, RANKS):
-                ranks = start + tl.arange(0, RANKS)
-                block = tl.load(low + rows * width + ranks[None, :], rows < end, other=0.0)
-                for split in tl.static_range(1, SPLITS):
-                    block += tl.load(low + (split * count + rows) * width + ranks[None, :], rows < end, other=0.0)
-                entries, inside = matrix_entries(base, ranks[:, None], features, rank, SIZE, IS_B)
-                weights = tl.load(entries, inside, other=0.0).to(before.dtype)
-                total = tl.dot(block.to(before.dtype), weights, total, input_precision="ieee")
-            tl.store(targets, before.to(tl.float32) + total * scale, wanted)
+        rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        for start in tl.range(0, rank, RANKS, disable_licm=True):
+            ranks = start + tl.arange(0, RANKS)
+            places, inside = rows * width + ranks[None, :], (rows < end) & (ranks[None, :] < (rank + 15) // 16 * 16)
+            block = add_up(low + places, inside, count * width, SPLITS).to(summed.dtype.element_ty)
+            tl.store(summed + places, block, inside & (tl.program_id(0) == 0))
+            for aligned in tl.static_range(2):
+                if is_aligned(base, rank, SIZE, IS_B) == aligned:
+                    for step in tl.range(STEPS, num_stages=STAGES):
+                        features = (tl.program_id(0) * STEPS + step) * FEATURES + tl.arange(0, FEATURES)[None, :]
+                        targets, wanted = y + rows * SIZE + features, (rows < end) & (features < SIZE)
+                        before = tl.load(targets, wanted, other=0.0)
+                        weights = load_entries(base, ranks[:, None], features, rank, SIZE, IS_B, aligned)
+                        update = tl.dot(block, weights.to(block.dtype), input_precision="ieee")
+                        tl.store(targets, before.to(tl.float32) + update * scale, wanted)
+            tl.debug_barrier()  # Further ranks read what other threads have just written.
 
 
 @triton.jit(do_not_specialize=["matrix"])
@@ -101,7 +142,7 @@ def add_gradient(
     x, low, table, matrix, width,
     SIZE: tl.constexpr, IS_B: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, FEATURES: tl.constexpr,
 ):  # fmt: skip
-    """`matrix += scale * x' low`, where a line is a whole route with its gradient and `low` has one split.
+    """`matrix += scale * x' low`, where a line is a whole route with its gradient and `low` is summed.
 
     One program owns each entry, so there are no atomics, and a replay repeats the sum bit for bit.
     """

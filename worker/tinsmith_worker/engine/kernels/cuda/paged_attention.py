@@ -11,7 +11,8 @@ from ...attention.hook import LayerRules
 from ...upload import upload
 from .latent_kernels import head_groups, read_latents
 from .paged_kernels import join_parts, read_cache, write_cache
-from .softmax import block_side, layer_constants, padded
+from .softmax import layer_constants, padded
+from .tiles import Tile, attention_tiles
 
 WRITE_VECTORS = 16
 FEW_PROGRAMS = 64
@@ -57,28 +58,28 @@ class PagedAttention:
         (count, heads, _), (_, kv_heads, v_size) = q.shape, v_THD.shape
         out = q.new_empty(count, heads, v_size)
         kernel, kv_heads = (read_latents, head_groups(heads)) if v_THD is k_THD else (read_cache, kv_heads)
-        side, group = block_side(k_THD, v_THD), heads // kv_heads
+        tiles, group = attention_tiles(k_THD, v_THD), heads // kv_heads
         constants = layer_constants(q, v_THD, rules) | {"KV_HEADS": kv_heads, "GROUP": group}
-        constants |= {"SIDE": side, "num_stages": 3}
 
-        def read(blocks: Tensor, rows: int, into: Tensor, log_totals: Tensor | None = None) -> None:
+        def read(blocks: Tensor, tile: Tile, into: Tensor, log_totals: Tensor | None = None) -> None:
             parts, sinks = (1, rules.sinks_H) if log_totals is None else (PARTS, None)
             kernel[len(blocks), kv_heads, parts](
-                q, keys, values, sinks, into, log_totals, blocks, self._slots, ROWS=rows, PARTS=parts, **constants
-            )
+                q, keys, values, sinks, into, log_totals, blocks, self._slots, **constants,
+                ROWS=max(tile.own, padded(group)), SIDE=tile.step, PARTS=parts,
+                num_warps=tile.warps, num_stages=tile.stages,
+            )  # fmt: skip
 
         if self._longer is None and count * kv_heads <= FEW_PROGRAMS:
             parts = q.new_empty(count, heads, PARTS, v_size, dtype=torch.float32)
             log_totals = parts.new_empty(count, heads, PARTS)
-            read(self._single, padded(group), parts, log_totals)
+            read(self._single, tiles.decode, parts, log_totals)
             join_parts[count * heads,](parts, log_totals, rules.sinks_H, out, heads, v_size, PARTS, num_warps=1)
         elif len(self._single):
-            read(self._single, padded(group), out)
+            read(self._single, tiles.decode, out)
         if self._longer is not None:
-            rows = max(side, padded(group))
-            if (size := rows // group) not in self._blocks:
+            if (size := max(tiles.prefill.own, padded(group)) // group) not in self._blocks:
                 (self._blocks[size],) = upload([_cut(self._longer, size)], q.device)
-            read(self._blocks[size], rows, out)
+            read(self._blocks[size], tiles.prefill, out)
         return out
 
     def _write(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from .softmax import absorb, begin, finish, load_vectors, padded, score, store_vectors
+from .softmax import LOG2_E, absorb, begin, finish, load_vectors, padded, score, store_vectors
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -34,12 +34,12 @@ def key_range(position, count, part, WINDOW: tl.constexpr, SIDE: tl.constexpr, P
 
 
 @triton.jit
-def sees(positions, columns, WINDOW: tl.constexpr):
+def mask(scores, positions, columns, WINDOW: tl.constexpr):
     distances = positions[:, None] - columns[None, :]
     visible = distances >= 0
     if WINDOW is not None:
         visible = visible & (distances < WINDOW)
-    return visible
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
@@ -67,9 +67,9 @@ def read_cache(
         columns = start + tl.arange(0, SIDE)
         theirs = tl.load(own_slots + columns, columns < end, other=0) * KV_HEADS + kv_head
         scores = score(queries, load_vectors(keys, theirs, columns < end, K_SIZE), scale, SOFTCAP)
-        visible = sees(position + offsets, columns, WINDOW)
+        scores = mask(scores, position + offsets, columns, WINDOW)
         vectors = load_vectors(values, theirs, columns < end, V_SIZE)
-        top, total, mixed = absorb(top, total, mixed, scores, visible, vectors)
+        top, total, mixed = absorb(top, total, mixed, scores, vectors)
     result, log_total = finish(top, total, mixed)
     store_vectors(out, own * PARTS + part, offsets < count, result, V_SIZE)
     if PARTS > 1:
@@ -83,10 +83,10 @@ def join_parts(parts, log_totals, sinks, out, HEADS: tl.constexpr, V_SIZE: tl.co
     index = own * PARTS + tl.arange(0, PARTS)
     logs = tl.load(log_totals + index)
     top = tl.max(logs, 0)
-    weights = tl.exp(logs - top)
+    weights = tl.exp2(logs - top)
     total = tl.sum(weights, 0)
     if sinks is not None:
-        total += tl.exp(tl.load(sinks + own % HEADS).to(tl.float32) - top)
+        total += tl.exp2(tl.load(sinks + own % HEADS).to(tl.float32) * LOG2_E - top)
     mixed = tl.sum(load_vectors(parts, index, index >= 0, V_SIZE) * weights[:, None], 0)
     d = tl.arange(0, padded(V_SIZE))
     tl.store(out + own * V_SIZE + d, mixed / total, d < V_SIZE)

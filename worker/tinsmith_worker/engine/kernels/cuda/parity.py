@@ -18,6 +18,7 @@ from ...attention.cached_attention import CachedAttention, KvCache, Span
 from ...attention.hook import LayerRules
 from ...attention.tree import pack
 from ...attention.tree_attention import TreeAttention
+from ...layers.nucleus import Nucleus, sorted_nucleus
 from ...lora.adapter import Adapter, Layout, LoraSpec
 from ...lora.experts import LoraExperts
 from ...lora.linear import LoraLinear
@@ -87,7 +88,7 @@ def check_function(
 
 def check_tree_attention(build: TreeAttentionFactory, shape: AttentionShape, make: Inputs) -> float:
     """A tree that forks twice behind a prompt, then another group that starts inside a block."""
-    length = 70
+    length = 300 if make.device.type == "cuda" else 70  # Several blocks, which are larger on a GPU.
     prompt = np.zeros(length, dtype=np.int64)
     replies = [[1] * length, [2] * 9 + [3] * 5, [2] * 9 + [4] * 2]
     forest = pack([[np.concatenate([prompt, reply]) for reply in replies], [prompt[:1], prompt[: length // 2] + 1]])
@@ -188,9 +189,11 @@ def check_joint_linear(
 
 
 @torch.no_grad()
-def check_experts(ours: Callable[..., Tensor], build: LoraFactory, layer: LoraExperts, make: Inputs) -> float:
+def check_experts(
+    ours: Callable[..., Tensor], build: LoraFactory, layer: LoraExperts, make: Inputs, rows: int = 19
+) -> float:
     """Two ranks and rows without an adapter. The first expert gets every token, and the last gets none."""
-    rows, (experts,), inputs = 19, layer.sites[0].stack, layer.sites[0].inputs
+    (experts,), inputs = layer.sites[0].stack, layer.sites[0].inputs
     small, large = (make.adapter(LoraSpec(rank, rank, expert_rank=rank), layer.sites, 0.05) for rank in (3, 17))
     chosen = torch.tensor([[0, row % max(1, min(8, experts - 1))] for row in range(rows)], device=make.device)
     x, weights, dy = make.normal(rows, inputs), make.normal(rows, 2), make.normal(rows, layer.sites[1].outputs)
@@ -234,6 +237,15 @@ def check_rotation(
     return check_function(
         lambda q, k: ours(q, k, cos, sin), lambda q, k: reference(q, k, cos.float(), sin.float()), [q, k], make
     )
+
+
+def check_nucleus(ours: Nucleus, vocab: int, make: Inputs) -> float:
+    """From flat rows to sharp ones, with ties, in a view that leaves out a padding column."""
+    spreads = torch.tensor([[0.1], [2], [6]], device=make.device)
+    logits = (make.float32(3, vocab + 1) * spreads).round(decimals=1)
+    logprobs = logits.index_fill_(1, torch.tensor(vocab, device=make.device), -torch.inf).log_softmax(-1)[:, :vocab]
+    outputs, expected = ([keep(logprobs, top_p).exp() for top_p in (0.3, 0.9)] for keep in (ours, sorted_nucleus))
+    return compare(outputs, expected, TOLERANCE[torch.float32])
 
 
 def check_adamw(update: AdamUpdate, make: Inputs) -> float:

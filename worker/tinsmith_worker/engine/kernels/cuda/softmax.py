@@ -1,5 +1,8 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""Online softmax over one block of keys at a time, shared by the tree and paged attention kernels."""
+"""Online softmax over one block of keys at a time, shared by the tree and paged attention kernels.
+
+Scores and logarithms are to base 2, which is what a GPU raises to a power in one instruction.
+"""
 
 from typing import Any
 
@@ -8,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...attention.hook import LayerRules
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
@@ -32,9 +37,9 @@ def store_vectors(base, index, valid, block, SIZE: tl.constexpr):
 @triton.jit
 def score(left, right, scale, SOFTCAP: tl.constexpr):
     # "ieee" keeps float32 models from being rounded to TF32. It does not affect 16-bit operands.
-    scores = tl.dot(left, tl.trans(right), input_precision="ieee") * scale
+    scores = tl.dot(left, tl.trans(right), input_precision="ieee") * (scale * LOG2_E)
     if SOFTCAP is not None:
-        scores = SOFTCAP * (2 / (1 + tl.exp(scores * (-2 / SOFTCAP))) - 1)
+        scores = (SOFTCAP * LOG2_E) * (2 / (1 + tl.exp2(scores * (-2 / SOFTCAP))) - 1)
     return scores
 
 
@@ -45,17 +50,17 @@ def begin(sinks, heads, ROWS: tl.constexpr, V_SIZE: tl.constexpr):
     top = tl.full([ROWS], -1e30, tl.float32)
     total = tl.full([ROWS], 0, tl.float32)
     if sinks is not None:  # A sink is a key that every row sees, and whose value is zero.
-        top = tl.maximum(top, tl.load(sinks + heads).to(tl.float32))
+        top = tl.maximum(top, tl.load(sinks + heads).to(tl.float32) * LOG2_E)
         total += 1
     return top, total, tl.full([ROWS, padded(V_SIZE)], 0, tl.float32)
 
 
 @triton.jit
-def absorb(top, total, mixed, scores, visible, values):
-    scores = tl.where(visible, scores, float("-inf"))
+def absorb(top, total, mixed, scores, values):
+    """A key that a row does not see has the score minus infinity."""
     new_top = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp(scores - new_top[:, None])
-    fade = tl.exp(top - new_top)
+    weights = tl.exp2(scores - new_top[:, None])
+    fade = tl.exp2(top - new_top)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
     return new_top, total * fade + tl.sum(weights, 1), mixed
 
@@ -64,14 +69,7 @@ def absorb(top, total, mixed, scores, visible, values):
 def finish(top, total, mixed):
     """The output, and the logarithm of the softmax's denominator. A row that saw nothing gives zeros."""
     total = tl.where(total == 0, 1.0, total)
-    return mixed / total[:, None], top + tl.log(total)
-
-
-def block_side(k_THD: Tensor, v_THD: Tensor) -> int:
-    """Keys in a block: as many as leave room in shared memory for the blocks being fetched."""
-    vector_bytes = int(padded(max(k_THD.shape[2], v_THD.shape[2]))) * k_THD.itemsize
-    # float32 products run without tensor cores, and need far more registers.
-    return max(16, min(64 if k_THD.itemsize == 2 else 32, 16384 // vector_bytes))
+    return mixed / total[:, None], top + tl.log2(total)
 
 
 def layer_constants(q_THD: Tensor, v_THD: Tensor, rules: LayerRules) -> dict[str, Any]:

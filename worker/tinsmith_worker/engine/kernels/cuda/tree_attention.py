@@ -1,6 +1,5 @@
 """Attention over packed prefix trees in one launch, visiting only blocks in which something may be visible."""
 
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -10,62 +9,66 @@ from torch import Tensor, nn
 from ...attention.hook import LayerRules
 from ...attention.tree import Forest
 from ...upload import upload
-from .softmax import block_side, layer_constants
+from .softmax import layer_constants
+from .tiles import Tile, attention_tiles
 from .tree_kernels import tree_backward_keys, tree_backward_queries, tree_forward
 
 
-def linked_blocks(forest: Forest, side: int, window: int | None) -> np.ndarray:
-    """`[query blocks, key blocks]`: False where no node of the query block attends to a node of the key block."""
-    firsts = np.arange(0, len(forest.tokens), side)
-    reach = np.maximum.reduceat(forest.subtree_ends, firsts)
-    linked: np.ndarray = (firsts <= firsts[:, None]) & (firsts[:, None] < reach)
+def linked_blocks(forest: Forest, queries: int, keys: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Two tables `[query blocks, key blocks]`, for blocks of these many nodes.
+
+    In the first's pairs of blocks every query sees every key. The second has all other pairs in which any does.
+    """
+    count, positions, ends = len(forest.tokens), forest.positions, forest.subtree_ends
+    rows, columns = np.arange(0, count, queries), np.arange(0, count, keys)
+    first, last = rows[:, None], np.minimum(rows + queries, count)[:, None] - 1
+    some = (columns <= last) & (first < np.maximum.reduceat(ends, columns))
+    whole = (columns + keys <= first) & (last < np.minimum.reduceat(ends, columns))
     if window is not None:
-        shallowest, deepest = (f.reduceat(forest.positions, firsts) for f in (np.minimum, np.maximum))
-        linked &= shallowest[:, None] - deepest < window
-    return linked
+        some &= np.minimum.reduceat(positions, rows)[:, None] - np.maximum.reduceat(positions, columns) < window
+        whole &= np.maximum.reduceat(positions, rows)[:, None] - np.minimum.reduceat(positions, columns) < window
+    return whole, some & ~whole
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """The kernels' `starts, links, ends, positions` arguments, indexed by query block and by key block."""
-
-    side: int
-    by_query: list[Tensor]
-    by_key: list[Tensor]
+def _tables(whole: np.ndarray, masked: np.ndarray, tile: Tile) -> list[np.ndarray]:
+    """The kernels' `lines` and `runs`. The blocks with most work come first, so that the programs end together."""
+    edges = np.diff(np.stack([whole, masked], axis=1).reshape(2 * len(whole), -1), prepend=False, append=False)
+    starts = np.concatenate([[0], edges.sum(1).cumsum() // 2])
+    lines = np.stack([np.arange(len(whole)) * tile.own, starts[:-1:2], starts[1::2], starts[2::2]], axis=1)
+    return [lines[np.argsort(-(whole | masked).sum(1), kind="stable")], edges.nonzero()[1] * tile.step]
 
 
 class FusedTreeAttention:
     def __init__(self, forest: Forest, device: torch.device) -> None:
         self._forest, self._device = forest, device
-        self._plans: dict[tuple[int, int | None], _Plan] = {}
+        self._nodes = upload([forest.subtree_ends, forest.positions], device)
+        self._plans: dict[tuple[Tile, int | None, bool], list[Tensor]] = {}
 
     def __call__(self, layer: nn.Module, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor, rules: LayerRules) -> Tensor:
-        key = block_side(k_THD, v_THD), rules.window
-        if key not in self._plans:
-            self._plans[key] = self._plan(*key)
         q, k, v = (x.contiguous() for x in (q_THD, k_THD, v_THD))
-        return cast(Tensor, _Attend.apply(q, k, v, self._plans[key], rules))  # type: ignore[no-untyped-call]
+        return cast(Tensor, _Attend.apply(q, k, v, self, rules))  # type: ignore[no-untyped-call]
 
-    def _plan(self, side: int, window: int | None) -> _Plan:
-        linked = linked_blocks(self._forest, side, window)
-        arrays = [*_lists(linked), *_lists(linked.T), self._forest.subtree_ends, self._forest.positions]
-        tables = upload(arrays, self._device)
-        return _Plan(side, tables[:2] + tables[4:], tables[2:])
-
-
-def _lists(linked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.concatenate([[0], linked.sum(1).cumsum()]), linked.nonzero()[1]
+    def launch(self, kernel: Any, tile: Tile, rules: LayerRules, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
+        by_key = kernel is tree_backward_keys
+        if (key := (tile, rules.window, by_key)) not in self._plans:
+            sides = (tile.step, tile.own) if by_key else (tile.own, tile.step)
+            whole, masked = (own.T if by_key else own for own in linked_blocks(self._forest, *sides, rules.window))
+            self._plans[key] = upload(_tables(whole, masked, tile), self._device)
+        lines, runs = self._plans[key]
+        kernel[(k if by_key else q).shape[1], len(lines)](
+            q, k, v, *rest, lines, runs, *self._nodes, len(q), **layer_constants(q, v, rules),
+            OWN=tile.own, STEP=tile.step, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: _Plan, rules: LayerRules) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, attention: FusedTreeAttention, rules: LayerRules) -> Tensor:
         count, heads, _ = q.shape
         out = q.new_empty(count, heads, v.shape[2])
-        log_totals = q.new_empty(count, heads, dtype=torch.float32)
-        ctx.plan, ctx.blocks = plan, -(-count // plan.side)
-        ctx.constants = layer_constants(q, v, rules) | {"count": count, "SIDE": plan.side, "num_stages": 2}
-        tree_forward[ctx.blocks, heads](q, k, v, rules.sinks_H, out, log_totals, *plan.by_query, **ctx.constants)
+        log_totals = q.new_empty(heads, count, dtype=torch.float32)
+        attention.launch(tree_forward, attention_tiles(k, v).forward, rules, q, k, v, rules.sinks_H, out, log_totals)
+        ctx.attention, ctx.rules = attention, rules
         ctx.save_for_backward(q, k, v, out, log_totals)
         return out
 
@@ -73,7 +76,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         q, k, v, out, log_totals = ctx.saved_tensors
         dq, dk, dv, means = (torch.empty_like(x) for x in (q, k, v, log_totals))
-        shared = dout.contiguous(), log_totals, means
-        tree_backward_queries[ctx.blocks, q.shape[1]](q, k, v, out, *shared, dq, *ctx.plan.by_query, **ctx.constants)
-        tree_backward_keys[ctx.blocks, k.shape[1]](q, k, v, *shared, dk, dv, *ctx.plan.by_key, **ctx.constants)
+        tiles, shared = attention_tiles(k, v), (ctx.rules, q, k, v, dout.contiguous(), log_totals, means)
+        ctx.attention.launch(tree_backward_queries, tiles.backward_queries, *shared, out, dq)
+        ctx.attention.launch(tree_backward_keys, tiles.backward_keys, *shared, dk, dv)
         return dq, dk, dv, None, None
