@@ -1,7 +1,7 @@
-"""The CUDA path in one command: parity checks, then three workloads beside transformers and PEFT."""
+"""The CUDA path in one command: checks, the promises and speed, in stages that each write their results as they go."""
 
 import sys
 from pathlib import Path
 
-# A bare checkout is enough: the engine is a plain library, so it needs no installing.
+# A bare checkout is enough: nothing of Tinsmith has to be installed.
 sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("worker", "sdk")]

@@ -16,8 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
-from .limits import clock
-from .workloads import ALPHA, LEARNING_RATE, RANK, Row, Work, advantages
+from .workloads import ALPHA, LEARNING_RATE, RANK, Row, Work, advantages, clock
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From the logprobs of reply tokens, and the index of each one's row, to their summed loss."""
@@ -26,7 +25,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Baseline:
     def __init__(self, work: Work, device: torch.device, dtype: torch.dtype) -> None:
         self._work, self._device = work, device
-        self._stock = work.model(device, dtype, "sdpa")
+        self._stock = work.model.build(device, dtype, "sdpa")
         config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
         self._model: Any = peft.get_peft_model(self._stock, config)
         self._weights = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
@@ -36,8 +35,8 @@ class Baseline:
         for module in self._model.modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.cast_input_dtype_enabled = False
-        self.micro_batch = 16
-        """Rows in a micro-batch. The number is halved after every out-of-memory error."""
+        self.micro_batches: dict[int, int] = {}
+        """Rows in a micro-batch, by a batch's longest row. The number is halved after every out-of-memory error."""
 
     def sft(self, rows: Sequence[Row]) -> float:
         return self._update(rows, lambda logprobs, _: -logprobs.sum())
@@ -68,6 +67,9 @@ class Baseline:
         self._generate(prompts, stopping_criteria=StoppingCriteriaList([note]))
         return clock(self._device) - first_token[0]
 
+    def checks(self) -> dict[str, float]:
+        return {f"micro_batch at {longest}": rows for longest, rows in self.micro_batches.items()}
+
     def _generate(self, prompts: np.ndarray, **options: Any) -> np.ndarray:
         inputs = torch.tensor(prompts, device=self._device)
         with torch.no_grad(), self._autocast(enabled=False) if self._model is self._stock else self._autocast():
@@ -87,16 +89,18 @@ class Baseline:
     def _update(self, rows: Sequence[Row], loss: Loss) -> float:
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index].tokens))
         count = sum(len(row.tokens) - row.prompt_length for row in rows)
+        longest = len(rows[order[0]].tokens)
         while True:
+            size = self.micro_batches.setdefault(longest, min(16, len(rows)))
             self._optimizer.zero_grad()
             try:
-                batches = [order[start : start + self.micro_batch] for start in range(0, len(rows), self.micro_batch)]
+                batches = [order[start : start + size] for start in range(0, len(rows), size)]
                 total = sum(self._backward(rows, batch, loss, count) for batch in batches)
                 break
             except torch.OutOfMemoryError:
-                if self.micro_batch == 1:
+                if size == 1:
                     raise
-                self.micro_batch //= 2
+                self.micro_batches[longest] = size // 2
             gc.collect()
         torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
         self._optimizer.step()

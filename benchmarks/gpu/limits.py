@@ -1,7 +1,6 @@
 """Measures the device's peak FLOP/s and bandwidth, and computes the least FLOPs and bytes each workload needs."""
 
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,14 +8,7 @@ import torch
 
 from ..flops import Flops
 from ..work import Groups
-from .workloads import RANK, Work
-
-
-def clock(device: torch.device) -> float:
-    """The time once the device has finished all that it was given."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+from .workloads import RANK, Row, Work, clock
 
 
 @dataclass(frozen=True)
@@ -52,18 +44,21 @@ class Cost:
 
 def costs(work: Work, item_bytes: int) -> dict[str, Cost]:
     """Each forward pass reads all weights once, and so does each backward pass."""
-    flops = Flops.of(work.config(), RANK)
+    flops = Flops.of(config := work.model.config(), RANK)
     weights = (flops.base_weights + flops.head_weights) * item_bytes + flops.lora_weights * 4
-    kv_per_token = 2 * work.layers * work.kv_heads * work.head_size * item_bytes
+    kv_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * item_bytes
 
     def decoding_bytes(prompts: int, length: int, group: int) -> int:
         return sum(weights + prompts * (length + group * new) * kv_per_token for new in range(1, work.reply_tokens))
 
-    sft = sum(flops.training(0, len(r.tokens) - 1, len(r.tokens) - r.prompt_length) for r in work.sft_batch(0))
+    def sft(rows: list[Row]) -> Cost:
+        return Cost(sum(flops.training(0, len(tokens) - 1, len(tokens) - start) for tokens, start in rows), 2 * weights)
+
     groups = Groups(work.prompts, work.prompt_tokens, work.group_size, work.reply_tokens)
     start, passes = work.decode_prompt_tokens, work.reply_tokens - 1
     return {
-        "sft": Cost(sft, 2 * weights),
+        "sft": sft(work.sft_batch(0)),
+        "sft-long": sft(work.long_batch(0)),
         "rl-step": Cost(
             flops.rl_step(groups), 3 * weights + decoding_bytes(work.prompts, work.prompt_tokens, work.group_size)
         ),

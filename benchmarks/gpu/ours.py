@@ -1,5 +1,6 @@
 """The workloads on the engine, with its default settings."""
 
+import gc
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,27 +18,62 @@ from tinsmith_worker.engine import (
     TrainJob,
 )
 
-from .limits import clock
-from .workloads import ALPHA, LEARNING_RATE, RANK, Row, Work, advantages
+from .models import Model
+from .report import Report
+from .workloads import ALPHA, LEARNING_RATE, RANK, Row, Work, advantages, clock, measure
 
 CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
+OPTIONAL = {"chunked_scan"}
+"""It needs flash-linear-attention, which refuses some versions of Triton."""
+
+
+def load(report: Report, model: Model, dtype: torch.dtype) -> Engine:
+    """The stage fails unless the model is on the fast path, with every kernel that suits it."""
+    stock = (model.toy() if report.toy else model).build(report.device, dtype)
+    started = clock(report.device)
+    engine = Engine(stock, None, EngineConfig(device=str(report.device)))
+    kernels, seconds = engine.kernels, clock(report.device) - started
+    off = {name: why for name, why in kernels.inactive.items() if name not in model.unsuited}
+    report.note(model.name, {"load_seconds": seconds, "on": kernels.active, "off": off, "chosen": kernels.choices.made})
+    report.require(not engine.fallback_reason, f"{model.name} is on the plain path: {engine.fallback_reason}")
+    for name in off.keys() - OPTIONAL:
+        report.require(kernels.choices.made.get(name) == "cublas", f"{name} is off for {model.name}: {off[name]}")
+    return engine
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def datums(rows: Sequence[Row]) -> list[Datum]:
+    count = sum(len(row.tokens) - row.prompt_length for row in rows)
+    return [
+        Datum(t[:-1], {"target_tokens": t[1:], "weights": (np.arange(1, len(t)) >= prompt_length) / count})
+        for t, prompt_length in rows
+    ]
+
+
+def measure_alone(report: Report, model: Model) -> None:
+    """For a model that the baseline cannot train fairly."""
+    work = Work.on(model, report.toy)
+    ours = measure(Ours(report, model, work), work, report, "ours")
+    report.note("tokens_per_second", {name: work.tokens(name) / seconds for name, seconds in ours.seconds.items()})
 
 
 class Ours:
-    def __init__(self, work: Work, device: torch.device, dtype: torch.dtype) -> None:
-        self._work, self._device = work, device
-        self.engine = Engine(work.model(device, dtype, "eager"), None, EngineConfig(device=str(device)))
+    def __init__(self, report: Report, model: Model, work: Work) -> None:
+        self._work, self._device = work, report.device
+        self.engine = load(report, model, report.dtype)
         self._run = Run(self.engine.new_state(LoraSpec(RANK, ALPHA, train_unembed=False), seed=0))
-        self.sampler_gap = 0.0
+        self._sampler_gap = 0.0
         """The largest mean difference in any step between the sampler's logprobs and the trainer's."""
 
+    def checks(self) -> dict[str, float]:
+        return {"sampler_gap": self._sampler_gap}
+
     def sft(self, rows: Sequence[Row]) -> float:
-        count = sum(len(row.tokens) - row.prompt_length for row in rows)
-        datums = [
-            Datum(t[:-1], {"target_tokens": t[1:], "weights": (np.arange(1, len(t)) >= prompt_length) / count})
-            for t, prompt_length in rows
-        ]
-        return self._update(TrainJob(self._run, datums, "cross_entropy", all_logprobs=False))["loss:sum"]
+        return self._update(TrainJob(self._run, datums(rows), "cross_entropy", all_logprobs=False))["loss:sum"]
 
     def rl_step(self, prompts: np.ndarray) -> None:
         jobs = self._submit(prompts, self._work.group_size)
@@ -45,7 +81,7 @@ class Ours:
         groups = [job.future.result(0).completions for job in jobs]
         self._work.require_replies([len(c.tokens) for own in groups for c in own], len(jobs) * self._work.group_size)
         replies = np.array([[completion.tokens for completion in group] for group in groups])
-        datums, zeros = [], np.zeros(prompts.shape[1] - 1)
+        examples, zeros = [], np.zeros(prompts.shape[1] - 1)
         for prompt, group, own in zip(prompts, groups, advantages(replies) / replies.size, strict=True):
             for completion, advantage in zip(group, own, strict=True):
                 tokens = np.concatenate([prompt, completion.tokens])
@@ -54,9 +90,9 @@ class Ours:
                     "logprobs": np.concatenate([zeros, completion.logprobs]),
                     "advantages": np.concatenate([zeros, np.full(len(completion.tokens), advantage)]),
                 }
-                datums.append(Datum(tokens[:-1], inputs))
-        metrics = self._update(TrainJob(self._run, datums, "ppo", CLIP, all_logprobs=False))
-        self.sampler_gap = max(self.sampler_gap, metrics["sampler_gap:mean"])
+                examples.append(Datum(tokens[:-1], inputs))
+        metrics = self._update(TrainJob(self._run, examples, "ppo", CLIP, all_logprobs=False))
+        self._sampler_gap = max(self._sampler_gap, metrics["sampler_gap:mean"])
 
     def decode(self, prompts: np.ndarray) -> float:
         jobs = self._submit(prompts, 1)

@@ -20,12 +20,13 @@ from tinsmith_store.store import Store
 from tinsmith_store.tables import ROW_BYTES, Operation
 
 ADAM = tinsmith.AdamParams(learning_rate=1e-2, eps=1e-8)
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 PROBE = tokens(24, seed=99)
 
 
 class Service(Deployment, LocalService):
     def __init__(self, model, home, *options, threads=None):
-        super().__init__([model], home, ["--device=cpu", *options])
+        super().__init__([model], home, [f"--device={DEVICE}", "--dtype=float32", *options])
         self.model, self._environment = model, {"OMP_NUM_THREADS": str(threads)} if threads else {}
 
     def start(self):

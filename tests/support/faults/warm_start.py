@@ -39,7 +39,8 @@ def serve(listener):
     """Until its standard input closes."""
     from tinsmith_worker.host.process import importing_torch
 
-    with importing_torch("cpu"):
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Any other way of looking for a GPU spoils it for forks.
+    with importing_torch(os.environ.get("TEST_DEVICE", "cpu")):
         for name in ("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"):
             __import__(name)
         for name in (
@@ -91,9 +92,9 @@ def become_worker(request, fds):
     for fd, number in zip(moved, request["fds"], strict=True):
         os.dup2(fd, number)
         os.close(fd)
-    tunables = os.environ["GLIBC_TUNABLES"]
+    kept = {name: os.environ[name] for name in ("GLIBC_TUNABLES", "PYTORCH_CUDA_ALLOC_CONF") if name in os.environ}
     os.environ.clear()
-    os.environ.update(request["environment"], GLIBC_TUNABLES=tunables)
+    os.environ.update(request["environment"], **kept)
     os.chdir(request["cwd"])
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", os.cpu_count())))
     runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))

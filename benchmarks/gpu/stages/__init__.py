@@ -1,0 +1,1 @@
+"""Each module is a stage, with a function `run(report)`."""
