@@ -15,7 +15,7 @@ from ..ours import datums, load
 from ..report import Report
 from ..workloads import ALPHA, LEARNING_RATE, RANK, Work
 
-LEFT_BYTES = 1 << 30
+LEFT_BYTES = 1 << 28
 FEW_ROWS = 30
 """Larger passes meet the shortage."""
 

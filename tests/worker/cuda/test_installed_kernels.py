@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
+from tests.support.families import FAMILIES
 from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
 from tinsmith_worker.engine import AdamSettings, Engine, EngineConfig, EngineError, NonFiniteError
@@ -200,3 +201,12 @@ def test_kernels_are_tried_on_cuda_alone_and_unknown_ones_are_refused(device):
     assert engine_with(None, device).kernels.active == (DENSE if device.type == "cuda" else ())
     with pytest.raises(EngineError, match="no kernel flash"):
         engine_with(["flash"], device)
+
+
+def test_a_model_with_long_rope_decodes_in_a_graph(device, quick_load):
+    config, kernels = (
+        EngineConfig(str(device), kv_cache_tokens=256),
+        ("paged_attention", "grouped_lora", "decode_graphs"),
+    )
+    engine = Engine(FAMILIES["phi4_mini"].model(num_hidden_layers=1).to(device), None, config, kernels)
+    assert engine.kernels.active == kernels, engine.kernels.inactive

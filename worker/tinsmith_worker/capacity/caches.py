@@ -56,7 +56,7 @@ def _kv_width(name: str, layer: Any, sites: Mapping[str, Site], config: Any) -> 
         return keys.outputs + sites.get(f"{name}.v_proj", keys).outputs
     # The projections are fused, or the layer reads another's keys and values, of which it caches its own copy.
     if (output := sites.get(f"{name}.o_proj")) and hasattr(layer, "num_key_value_groups"):
-        return int(2 * output.inputs // layer.num_key_value_groups)
+        return int(2 * max(output.inputs // layer.num_key_value_groups, getattr(layer, "head_dim", 0)))
     return _stated_width(config)
 
 

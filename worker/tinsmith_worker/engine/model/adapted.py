@@ -71,6 +71,9 @@ class AdaptedModel:
         for name in decoder_modules(self.stock):
             if (module := self._stock_module(name)) is None:
                 continue
+            if getattr(module, "rope_type", None) == "longrope":
+                # The context ends before its angles would change, and its look at the positions rules out a CUDA graph.
+                module.rope_type = "default"
             recompute_cheaply(module)
             for fuse in self.operators.fusers:
                 fuse(module)
