@@ -23,6 +23,7 @@ from tinsmith_worker.engine.kernels.cuda.graphs import DecodeGraphs
 from tinsmith_worker.engine.kernels.cuda.lora import GroupedLora
 from tinsmith_worker.engine.lora.adapter import Layout, initial_adapter
 from tinsmith_worker.engine.model.backends import PackedBackend
+from tinsmith_worker.engine.model.operators import Operators
 from tinsmith_worker.engine.recurrent.chunked import Scans
 from tinsmith_worker.engine.sampling.draw import next_noise
 from tinsmith_worker.engine.sampling.sampler import Sampler
@@ -62,7 +63,7 @@ def step_ms(cache: str, sequences: int, context: int, steps: int) -> float:
     budgets = Budgets(PASS_TOKENS, slots, sequences, 0, 1024, window_slots, 2 * sequences * (cache == "recurrent"))
     checked = SimpleNamespace(
         backend=Stub(cache == "recurrent"),
-        model=SimpleNamespace(vocab_size=VOCAB, device=CPU),
+        model=SimpleNamespace(vocab_size=VOCAB, device=CPU, operators=Operators()),
         cache_shape=SimpleNamespace(window=window),
     )
     sampler = Sampler(cast(Any, checked), budgets, {VOCAB}, str)

@@ -1,35 +1,43 @@
-/* Top-p truncation without a sort: a bisection over the whole row, and then over the few tokens left in doubt. */
+/* Top-p truncation without a sort: a search over the whole row, and then over the few tokens left in doubt. */
 #include <math.h>
 
 #include "vectors.h"
 
-#define FEW 128
+#define FEW 256
 #define MARGIN 1e-4f /* In nats. It covers the rounding of an exponential. */
 #define UNROLL 4
 
+typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef struct { double mass; number count; } Share;
 
-/* The probabilities that are at least `least`. */
-static Share share_from(const float *probabilities, number size, float least) {
-    Share share = {0};
-    number i = 0;
-    floats masses[UNROLL] = {0};
+/* The sum of the probabilities that are at least `least`. */
+static double sum_from(const float *probabilities, number size, float least) {
+    floats sums[UNROLL] = {0};
     /* Positive floats are in the order of their bits. GCC would compare wide vectors one lane at a time. */
-    words counts = {0}, below = (words)(masses[0] + least) - 1;
+    integers below = (integers)(sums[0] + least) - 1;
+    number i = 0;
     for (; i + UNROLL * LANES <= size; i += UNROLL * LANES)
 #pragma GCC unroll 4
         for (int part = 0; part < UNROLL; part++) {
-            words own = ((const words *)(probabilities + i))[part], kept = (below - own) >> 31;
-            masses[part] += (floats)(own & -kept);
-            counts += kept;
+            integers own = ((const integers *)(probabilities + i))[part];
+            sums[part] += (floats)(own & ((below - own) >> 31));
         }
-    for (int lane = 0; lane < LANES; lane++) {
-        for (int part = 0; part < UNROLL; part++) share.mass += masses[part][lane];
-        share.count += counts[lane];
+    double sum = 0;
+    for (int lane = 0; lane < UNROLL * LANES; lane++) sum += sums[lane / LANES][lane % LANES];
+    for (; i < size; i++) sum += probabilities[i] >= least ? probabilities[i] : 0;
+    return sum;
+}
+
+/* Brings `low` and `high` together until the mass between them can be that of only a few tokens. */
+static void narrow(const float *probabilities, number size, double top_p, float *low, float *high) {
+    for (double most = 1, least = 0; most - least > FEW * exp(*low) && *high - *low > MARGIN;) {
+        /* Cut a little beyond where a straight line has the edge, so that the further end moves too. */
+        double share = (most - top_p) / (most - least);
+        float cut = *low + (*high - *low) * (share + (share < 0.5 ? 0.1 : -0.1));
+        double mass = sum_from(probabilities, size, expf(cut));
+        if (mass < top_p) *high = cut, least = mass;
+        else *low = cut, most = mass;
     }
-    for (; i < size; i++)
-        if (probabilities[i] >= least) share.mass += probabilities[i], share.count++;
-    return share;
 }
 
 /* Moves the logprobs within `[low, high]` to the front of `probabilities`. Returns their number, and the mass above. */
@@ -70,12 +78,7 @@ void keep_nucleus(const float *logprobs, float *out, const double *top_p, number
 #pragma omp simd reduction(min : low) reduction(max : high)
         for (number i = 0; i < size; i++) result[i] = decay(own[i]), low = MIN(low, own[i]), high = MAX(high, own[i]);
         low = MAX(low, log(MAX(1 - *top_p, 1e-20) / size)); /* All tokens below this together are too unlikely. */
-        for (number most = size, least = 0; most - least > FEW && high - low > MARGIN;) {
-            float middle = (low + high) / 2;
-            Share share = share_from(result, size, expf(middle));
-            if (share.mass < *top_p) high = middle, least = share.count;
-            else low = middle, most = share.count;
-        }
+        narrow(result, size, *top_p, &low, &high);
         low -= MARGIN, high += MARGIN;
         Share found = gather(own, result, size, low, high);
         high = nextafterf(high, INFINITY);
