@@ -14,9 +14,10 @@ from tinsmith.protocol.adapter_files import Site
 from tinsmith_worker.engine import AdamSettings, Adapter, LoraSpec, NonFiniteError, TrainState
 from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
 from tinsmith_worker.engine.attention.tree import pack
+from tinsmith_worker.engine.kernels.compare import compare
 from tinsmith_worker.engine.kernels.cuda.adamw import fused_update
 from tinsmith_worker.engine.kernels.cuda.linear import JointLinear, sibling_groups
-from tinsmith_worker.engine.kernels.cuda.lora import GroupedLora
+from tinsmith_worker.engine.kernels.cuda.lora import FEW_ROWS, GroupedLora
 from tinsmith_worker.engine.kernels.cuda.nucleus import fused_nucleus
 from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention, span_tables
 from tinsmith_worker.engine.kernels.cuda.parity import Inputs
@@ -89,6 +90,26 @@ def test_a_lone_route_covers_any_rows_and_outputs_need_not_be_contiguous(make):
     GroupedLora(SITES, make.device)(routes).at("attn", 5).forward(x, ours)
     LoopedUpdates(routes).at("attn", 5).forward(x, reference)
     torch.testing.assert_close(ours, reference)
+
+
+@pytest.mark.parametrize("rows", [24, FEW_ROWS + 8])
+@pytest.mark.parametrize("logits", [False, True])
+def test_high_and_odd_ranks_share_a_pass(device, rows, logits):
+    """The check at load has low ranks only. Logits are float32 beside 16-bit inputs."""
+    make = Inputs(device, torch.bfloat16 if device.type == "cuda" else torch.float16)
+    inputs, outputs = (2304, 5003) if device.type == "cuda" else (40, 75)
+    sites, cuts = [Site("site", "mlp", inputs, outputs)], [0, 3, 8, 13, rows]
+    adapters = [make.adapter(LoraSpec(rank, rank), sites, 0.1) for rank in (33, 129, 1, 256)]
+    x, dy = make.normal(rows, inputs), make.normal(rows, outputs)
+
+    def results(prepare, dtype):
+        routes = [Route(*cuts[i : i + 2], own, own.zeros_like()) for i, own in enumerate(adapters)]
+        update, dx = prepare(routes).at("site", rows), torch.zeros_like(x, dtype=dtype)
+        y = torch.zeros_like(dy, dtype=torch.float32 if logits else dtype)
+        update.backward(x.to(dtype), update.forward(x.to(dtype), y), dy.to(dtype), dx)
+        return [own for r in routes for own in (y[r.start : r.end], dx[r.start : r.end], *r.gradient.matrices["site"])]
+
+    compare(results(GroupedLora(sites, device), make.dtype), results(LoopedUpdates, torch.float32), make.tolerance)
 
 
 @torch.no_grad()
