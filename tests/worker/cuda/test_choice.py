@@ -51,6 +51,16 @@ def test_a_candidate_that_fails_its_check_is_never_chosen(recorded):
         choose({"ours": 1.0, "theirs": 0.1}, recorded, broken={"ours", "theirs"})
 
 
+@pytest.mark.parametrize(("fitting", "chosen"), [({}, "ours"), ({"theirs": 9.0}, "theirs")])
+def test_a_timing_that_runs_out_of_memory_leaves_the_kernel_on(fitting, chosen):
+    def time(name):
+        if name not in fitting:
+            raise torch.OutOfMemoryError
+        return fitting[name]
+
+    assert Choices({}, True).choose("kernel", {"ours": "ours", "theirs": "theirs"}, lambda _: None, time) == chosen
+
+
 @on_a_gpu
 @pytest.mark.parametrize("window", [None, 200])
 def test_flex_attention_agrees_with_the_reference(device, window):

@@ -1,8 +1,11 @@
 """Chooses between our kernel and torch's own operation, where both can do the work."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import TypeVar
+
+import torch
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,8 @@ class Choices:
         for name in sorted(names, key=lambda name: name != recorded):
             try:
                 check(candidates[name])
-                times[name] = time(candidates[name]) if self._timed and len(names) > 1 and name != recorded else 0.0
+                needs_timing = self._timed and len(names) > 1 and name != recorded
+                times[name] = _time_if_it_fits(time, candidates[name]) if needs_timing else 0.0
             except Exception as error:  # A compiler or a driver can fail in any way.
                 logger.info("%s cannot use %s: %s: %s", kernel, name, type(error).__name__, error)
                 errors[name] = error
@@ -47,3 +51,11 @@ class Choices:
         if times[chosen]:
             logger.info("%s uses %s (%s)", kernel, chosen, ", ".join(f"{n} {ms:.3g} ms" for n, ms in times.items()))
         return candidates[chosen]
+
+
+def _time_if_it_fits(time: Callable[[Candidate], float], candidate: Candidate) -> float:
+    """A timing can be larger than any pass that the model leaves room for, so that must not turn its kernel off."""
+    try:
+        return time(candidate)
+    except torch.OutOfMemoryError:
+        return math.inf
