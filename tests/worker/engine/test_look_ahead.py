@@ -167,3 +167,24 @@ def test_a_pass_that_fails_behind_an_unread_one_changes_no_result(family, error)
                 assert_same(ours, theirs)
         assert next(calls) > failing
         assert_nothing_is_held(engine)
+
+
+def test_a_failed_pass_is_not_rerun_for_a_sample_that_the_pass_before_it_ended():
+    """Its last token is still a stand-in, and a negative token would cost a process its GPU."""
+    expected = run(fresh("qwen3", False), sample_job(tokens(9), 2))
+    engine, lowest = fresh("qwen3", True), []
+    engine.submit(bad := sample_job(tokens(12), 2, random_run(engine, size=torch.nan), "bad"))
+    engine.submit(good := sample_job(tokens(9), 2))
+    engine.step()
+
+    def fail_once(_, inputs):
+        lowest.append(int(inputs[0].min()))
+        if len(lowest) == 1:
+            raise RuntimeError
+
+    with engine.model.stock.get_input_embeddings().register_forward_pre_hook(fail_once):
+        engine.drain()
+    assert min(lowest) >= 0
+    assert isinstance(bad.future.exception(0), NonFiniteError)
+    assert_same(good.future.result(0), expected)
+    assert_nothing_is_held(engine)

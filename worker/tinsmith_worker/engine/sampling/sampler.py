@@ -138,8 +138,8 @@ class Sampler:
             self._advance(plan, features_RD)
             return True
         # Rerun each sample alone to find the failing one. The rest of its lane is skipped, since they may read the
-        # slots that it left unfilled.
-        spoiled = set()
+        # slots that it left unfilled. The same goes for a sample that the pass before has just failed.
+        spoiled = {sample.lane for sample, _ in plan if sample.slot_table is None and not sample.finished}
         for sample, span in plan:
             if not sample.finished and sample.lane not in spoiled and not self._run([(sample, span)]):
                 spoiled.add(sample.lane)
