@@ -267,6 +267,23 @@ def test_adapters_never_take_the_memory_that_the_context_length_needs(simulated,
     assert len(run(gpu, sample_job(tokens(CONTEXT - 8))).completions[0].tokens) == 8
 
 
+@pytest.mark.parametrize("seems_to_fit", [False, True])
+def test_weights_that_wait_for_memory_let_running_samples_end(simulated, seems_to_fit):
+    """A worker tries to place them again and again, until samples of other weights have ended."""
+    gpu, jobs = simulated(), samples(8)
+    size = ROOM // 2 if seems_to_fit else ROOM
+    for job in jobs:
+        gpu.submit(job)
+    for _ in range(40):
+        gpu.hidden = ROOM - size
+        with pytest.raises(torch.OutOfMemoryError):
+            gpu.place(size)
+        gpu.hidden = 0
+        gpu.step()
+    assert len(gpu.sizes) <= 2 * seems_to_fit and not gpu.engine.busy
+    assert drawn(jobs) == sample(roomy(), 8)
+
+
 def test_a_sample_whose_memory_something_else_has_taken_fails_and_does_not_wait(simulated):
     gpu = simulated(held=ROOM // 2)
     train(gpu, 1, 250)

@@ -163,11 +163,15 @@ class MemoryPool:
                 extra = max(4 * extra, max(room, self._cache_bytes, 16) // 16)
 
     def place(self, make: Callable[[], T], size_bytes: int) -> T:
-        """Make room for tensors that stay. They never get the memory that samples count on."""
+        """Make room for tensors that stay. They never get the memory that samples count on.
+
+        Callers retry, so a failure must not resize the cache each time, or running samples would never end.
+        """
         if self._memory is None or self._fixed_cache:
             return make()
         least, room = self._allotment.least_kv_tokens, self._room() - self._allotment.sampling_bytes - size_bytes
-        if self._tokens < least and room + headroom(self._total) < self._bytes(least):
+        left = room + headroom(self._total) + (0 if self._tokens < least else self._allotment.sampling_bytes)
+        if left < self._bytes(least):
             raise torch.OutOfMemoryError(f"the device is out of memory for {size_bytes} bytes beside the KV cache")
         while True:
             if self._cache_bytes > room + headroom(self._total) // 2:
@@ -175,7 +179,10 @@ class MemoryPool:
             try:
                 result = make()
             except Exception as error:
-                if not is_out_of_memory(error) or self._tokens <= least:
+                if not is_out_of_memory(error):
+                    raise
+                if self._tokens <= least:
+                    self._claim(self._cache_bytes)
                     raise
             else:
                 self._claim(room)
