@@ -1,4 +1,5 @@
 PYTHON ?= python3
+LOWEST_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # pip would take minutes: it compiles on one core, and the packages' own tests too.
@@ -18,7 +19,7 @@ COMMENTS := tinsmith_service/api/rest/protos.binpb
 COMMENTS_PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(sort $(PROTOS)) \
 	--include_source_info --descriptor_set_out=$(1)/$(COMMENTS)
 
-.PHONY: setup setup-clients demo test test-slow chaos lint format proto proto-check bench bench-gpu
+.PHONY: setup setup-clients demo test test-slow chaos lint format proto proto-check bench bench-gpu rehearse-gpu
 
 setup: .venv/.installed
 
@@ -84,3 +85,12 @@ bench: setup
 
 bench-gpu: setup
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+.venv/lowest/.installed: pyproject.toml
+	$(LOWEST_PYTHON) -m venv .venv/lowest
+	.venv/lowest/bin/pip install --quiet --editable '.[server]' torch==2.11.0 triton==3.6.0 transformers==5.17.0 \
+		peft pytest pytest-timeout pytest-xdist hypothesis psutil
+	touch $@
+
+rehearse-gpu: .venv/lowest/.installed
+	.venv/lowest/bin/python -m benchmarks.gpu --toy $(ARGS)
