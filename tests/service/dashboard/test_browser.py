@@ -32,7 +32,8 @@ def test_signing_in_and_out(service, open_page, team):
     assert (cookie["httpOnly"], cookie["sameSite"], team.key in cookie["value"]) == (True, "Lax", False)
 
     page.get_by_role("button", name="Sign out").click()
-    page.wait_for_url(re.compile("/sign-in"))  # With a query, if a live refresh finds the session ended first.
+    # A live refresh may find the session ended first, and its navigation then aborts the one that is awaited.
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
     page.context.add_cookies([cookie])
     page.goto("/")
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
