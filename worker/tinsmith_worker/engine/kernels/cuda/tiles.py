@@ -45,7 +45,7 @@ def attention_tiles(k_THD: Tensor, v_THD: Tensor) -> AttentionTiles:
     latents = v_THD is k_THD
     if k_THD.itemsize == 2 and size in HOPPER and is_hopper(k_THD.device) and not latents:
         return HOPPER[size]
-    # These fit in 99 KiB of shared memory. float32 products run without tensor cores, and need far more registers.
+    # Sized for 99 KiB of shared memory. float32 products run without tensor cores, and need far more registers.
     side = max(16, min(64 if k_THD.itemsize == 2 else 32, 16384 // (size * k_THD.itemsize)))
     training = Tile(side, side, stages=2)
     return AttentionTiles(training, training, training, Tile(side, side), Tile(16, side))
