@@ -1,5 +1,7 @@
 """A model by its name: one of the service's, or one behind an OpenAI-style endpoint."""
 
+import json
+import logging
 import math
 import os
 import re
@@ -16,6 +18,8 @@ from .errors import BadRequestError, RequestFailedError
 from .extras import require_extra
 from .protocol.wire import is_checkpoint, show
 from .types import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 RendererOf = Callable[[Any], Renderer]
 """Makes a renderer from a tokenizer. Commands use it to pass their template and options to a model."""
@@ -91,6 +95,8 @@ class Endpoint:
         key = os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
         self._client, self._error = openai.OpenAI(base_url=self._url, api_key=key, max_retries=5), openai.OpenAIError
         self._logprobs: dict[str, Any] = {"logprobs": True, "top_logprobs": 20}
+        self._takes_tools = True
+        self._unsupported: set[str] = set()
 
     def write(
         self, messages: Sequence[Message], max_tokens: int, temperature: float, seed: int, tools: Sequence[Tool] = ()
@@ -101,11 +107,25 @@ class Endpoint:
         [reply] = read_messages([said | {"tool_calls": choice.message.tool_calls}], "the endpoint's reply")
         return reply, choice.finish_reason in ("stop", "tool_calls")
 
-    def reply(self, messages: Sequence[Message], params: SamplingParams) -> tuple[str, int]:
-        """The reply's text, and the total of prompt and completion tokens, or 0 if the endpoint reports no usage."""
-        seed = {} if params.seed is None else {"seed": params.seed % 2**31}
-        choice, usage = self._complete(messages, max_tokens=params.max_tokens, temperature=params.temperature, **seed)
-        return choice.message.content or "", usage.total_tokens if usage else 0
+    def reply(self, messages: Sequence[Message], params: SamplingParams, tools: Sequence[Tool] = ()) -> tuple[str, int]:
+        """The reply's text, and the total of prompt and completion tokens, or 0 if the endpoint reports no usage.
+
+        The text of a reply that calls tools is its first call as JSON.
+        """
+        options: dict[str, Any] = {"max_tokens": params.max_tokens, "temperature": params.temperature}
+        options |= {} if params.seed is None else {"seed": params.seed % 2**31}
+        if tools and self._takes_tools:
+            try:
+                choice, usage = self._complete(messages, tools=tools, **options)
+            except BadRequestError:
+                choice, usage = self._complete(messages, **options)
+                self._takes_tools = False  # Many servers need a flag for them, and the prompt describes them too.
+        else:
+            choice, usage = self._complete(messages, **options)
+        text = choice.message.content or ""
+        if calls := choice.message.tool_calls:
+            text = json.dumps({"name": calls[0].function.name, "arguments": calls[0].function.arguments})
+        return text, usage.total_tokens if usage else 0
 
     def choose(self, question: str, first: str, second: str) -> float | None:
         messages, logprobs = [{"role": "user", "content": question}], self._logprobs
@@ -125,9 +145,19 @@ class Endpoint:
         return float(said[1].lower() == first.lower()) if said else None
 
     def _complete(self, messages: Any, **options: Any) -> tuple[Any, Any]:
+        # OpenAI's reasoning models refuse a temperature, and want a name for the limit that other servers may ignore.
+        sent = {name: value for name, value in options.items() if name not in self._unsupported}
+        if "max_tokens" in options.keys() - sent.keys():
+            sent["max_completion_tokens"] = options["max_tokens"]
         try:
-            completion = self._client.chat.completions.create(model=self._model, messages=messages, **options)
+            completion = self._client.chat.completions.create(model=self._model, messages=messages, **sent)
         except self._error as error:
+            refused, code = getattr(error, "param", None), str(getattr(error, "code", ""))
+            if refused in ("max_tokens", "temperature") and refused in sent and code.startswith("unsupported"):
+                if refused == "temperature" and refused not in self._unsupported:
+                    logger.warning("%s takes no temperature, so it samples at its own", self._model)
+                self._unsupported.add(refused)
+                return self._complete(messages, **options)
             status = getattr(error, "status_code", None)
             kind = BadRequestError if status in (400, 422) else RequestFailedError
             hint = "; its key is read from TINSMITH_JUDGE_API_KEY" if status == 401 else ""

@@ -10,7 +10,8 @@ from .session import Observation
 from .trajectory import Role
 
 _FENCED = re.compile(r"```(?:[\w+-]*[ \t\r]*\n)?(.*?)(?:```|$)|\A`([^`]+)`\Z", re.S)
-_NUMBER = re.compile(r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?")
+_STRUCTURE = re.compile(r"[][{}|]")
 
 
 class Unparsable(Exception):
@@ -72,6 +73,14 @@ class Adapter:
         found = find_object(text) if text.startswith("{") else None
         return found if found and self._sole in found else {self._sole: self._value(self._sole, text)}
 
+    def functions(self, descriptions: Mapping[str, str]) -> list[dict[str, Any]]:
+        """The tools in OpenAI's form, for a model that calls them natively."""
+        described = (
+            {"name": name, "description": descriptions.get(name, ""), "parameters": tool.get("input_schema") or {}}
+            for name, tool in self.tools.items()
+        )
+        return [{"type": "function", "function": own} for own in described]
+
     def show(self, action: Mapping[str, Any]) -> str:
         """The plainest reply that gives this action, for worked examples."""
         if self.tools:
@@ -83,10 +92,16 @@ class Adapter:
         if text and ("string" in kind or kind.startswith('"')):
             return text
         try:
-            number = _NUMBER.search(text) if kind in ("integer", "number") else None
-            return json.loads(re.sub(r"^(-?)\.", r"\g<1>0.", number[0].replace(",", "")) if number else text)
+            return json.loads(_sole_number(text) if kind in ("integer", "number") else text)
         except (ValueError, RecursionError):
             raise Unparsable(f"Reply with only the {name}.") from None
+
+
+def _sole_number(text: str) -> str:
+    """The JSON of the one number that a sentence names. A list, a board or a choice of numbers names none."""
+    if _STRUCTURE.search(text) or len(numbers := set(_NUMBER.findall(text))) != 1:
+        raise ValueError("not one number")
+    return re.sub(r"^(-?)\.", r"\g<1>0.", numbers.pop().replace(",", ""))
 
 
 def _text(value: Any) -> str:

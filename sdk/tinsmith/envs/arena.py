@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..chat import Tool
 from ..types import SamplingParams
 from .adapters import Adapter, Unparsable
 from .briefing import Briefing
 from .policies import Policy
 from .server import Server
-from .session import EnvError, EnvTimeoutError, InvalidActionError, Observation, Session
+from .session import EnvError, EnvTimeoutError, FatalActionError, InvalidActionError, Observation, Session
 from .tasks import Task
 from .trajectory import Role, Trajectory, Turn
 
@@ -49,10 +50,11 @@ class Arena:
     ) -> list[list[Trajectory]]:
         """Play `samples` episodes of each task. Each turn's seed derives from `params.seed`, whatever the timing."""
         system, threads = briefing.text(self.adapter), ThreadPoolExecutor(self._limits.concurrency, "episodes")
+        tools = self.adapter.functions({**self.adapter.descriptions(), **briefing.tool_descriptions})
         try:
             groups = [
                 [
-                    threads.submit(self._episode, policy, system, task, _reseeded(params, place, sample))
+                    threads.submit(self._episode, policy, system, tools, task, _reseeded(params, place, sample))
                     for sample in range(samples)
                 ]
                 for place, task in enumerate(tasks)
@@ -61,7 +63,9 @@ class Arena:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _episode(self, policy: Policy, system: str, task: Task, params: SamplingParams) -> Trajectory:
+    def _episode(
+        self, policy: Policy, system: str, tools: Sequence[Tool], task: Task, params: SamplingParams
+    ) -> Trajectory:
         episode = Trajectory(task)
         try:
             with self._server.session(task) as (session, first):
@@ -69,7 +73,7 @@ class Arena:
                 episode.kind = str(first.metadata.get("kind", ""))
                 policy.begin(episode, system, episode.opening)
                 while episode.ending == "turns" and len(episode.turns) < self._limits.max_turns:
-                    reply = policy.act(episode, _reseeded(params, len(episode.turns)))
+                    reply = policy.act(episode, _reseeded(params, len(episode.turns)), tools)
                     fits = reply is not None and policy.observe(episode, self._turn(episode, session, reply))
                     if not fits and episode.ending == "turns":
                         episode.ending = "context"
@@ -85,7 +89,9 @@ class Arena:
                 action = self.adapter.parse(reply)
                 json.dumps(action)
             observation = session.step(action)
-        except (Unparsable, InvalidActionError) as error:
+        except (Unparsable, InvalidActionError, FatalActionError) as error:
+            if isinstance(error, FatalActionError):
+                episode.ending = "invalid"
             action, parts = None, list[tuple[Role, str]]([("warning", f"That is no valid action. {error}")])
         else:
             parts = self._render(observation)

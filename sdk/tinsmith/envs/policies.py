@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ..chat import Message, Renderer
+from ..chat import Message, Renderer, Tool
 from ..clients.sampling import SamplingClient
 from ..clients.service import ServiceClient
 from ..errors import BadRequestError, RequestFailedError
@@ -20,8 +20,8 @@ class Policy(Protocol):
 
     def begin(self, episode: Trajectory, system: str, task: str) -> None: ...
 
-    def act(self, episode: Trajectory, params: SamplingParams) -> str | None:
-        """The policy's reply, or None if the context has no room for one."""
+    def act(self, episode: Trajectory, params: SamplingParams, tools: Sequence[Tool] = ()) -> str | None:
+        """The policy's reply, or None if the context has no room for one. The system prompt describes `tools` too."""
 
     def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
         """Add an observation's `parts`. Returns False and adds nothing if they do not fit in the context."""
@@ -49,7 +49,7 @@ class Served:
     def begin(self, episode: Trajectory, system: str, task: str) -> None:
         episode.segments += self._template.opening(system, task)
 
-    def act(self, episode: Trajectory, params: SamplingParams) -> str | None:
+    def act(self, episode: Trajectory, params: SamplingParams, tools: Sequence[Tool] = ()) -> str | None:
         bridge = [self._template.to_assistant] if episode.turns else []
         prompt = episode.tokens + [token for segment in bridge for token in segment.tokens]
         if len(prompt) + (params.max_tokens or 1) > self._context:
@@ -79,7 +79,7 @@ class Remote:
     def begin(self, episode: Trajectory, system: str, task: str) -> None:
         episode.segments += [Segment("context", system), Segment("context", task)]
 
-    def act(self, episode: Trajectory, params: SamplingParams) -> str | None:
+    def act(self, episode: Trajectory, params: SamplingParams, tools: Sequence[Tool] = ()) -> str | None:
         system, *rest = episode.segments
         messages: list[Message] = [{"role": "system", "content": system.text}]
         for segment in rest:
@@ -89,7 +89,7 @@ class Remote:
         # Some endpoints refuse an empty message.
         messages = [message | {"content": message["content"] or "(empty)"} for message in messages]
         try:
-            text, used_tokens = self._endpoint.reply(messages, params)
+            text, used_tokens = self._endpoint.reply(messages, params, tools)
         except BadRequestError as error:
             episode.error = error.message  # Endpoints have no common way to say that a request is too long.
             return None

@@ -29,6 +29,10 @@ class InvalidActionError(EnvError):
     """The environment rejected an action. The session can still be used."""
 
 
+class FatalActionError(EnvError):
+    """The environment rejected an action, and closed the session."""
+
+
 class NoSessionError(EnvError):
     """No session could be opened, but a retry may succeed. If the server is full, `capacity` is its session limit."""
 
@@ -118,4 +122,7 @@ def _error(kind: str, data: Mapping[str, Any], sent: Mapping[str, Any]) -> EnvEr
     # The server sends the same code if the environment builds an invalid observation, so check what the errors name.
     if code in ("VALIDATION_ERROR", "INVALID_JSON") and kind == "step" and all(_is_about(sent, e) for e in errors):
         return InvalidActionError(message)
+    # OpenEnv cannot write the exception of a Pydantic validator as JSON, and gives up with this message in its place.
+    if code == "SESSION_ERROR" and kind == "step" and "Unable to serialize unknown type" in message:
+        return FatalActionError("it failed one of the environment's validators")
     return EnvError(f"{kind} failed: {message}")

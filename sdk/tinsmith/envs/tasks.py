@@ -1,7 +1,7 @@
 """Which arguments of `reset` give the tasks of each split."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 from urllib.parse import quote
 
 from ..errors import BadRequestError
@@ -50,11 +50,9 @@ def _listed(server: Server) -> dict[Split, tuple[str, range]]:
     """
     names = server.ask("/list_environments")
     root = f"/{quote(names[0], safe='')}" if names else None
-    if not (theirs := [split["name"] for split in (root and server.ask(f"{root}/splits")) or ()]):
+    if not (theirs := (root and server.ask(f"{root}/splits")) or ()):
         return {}
-    found = {split: name for split in SPLITS for name in reversed(_NAMES[split]) if name in theirs}
-    found.setdefault("train", next((name for name in theirs if name not in found.values()), theirs[0]))
-    found = {split: name for split, name in found.items() if split == "train" or name != found["train"]}
+    found = _matched({split["name"]: split.get("type") for split in theirs})
     counts = {split: server.ask(f"{root}/num_tasks", {"split": name}) for split, name in found.items()}
     if not all(counts.values()):
         return {}
@@ -64,3 +62,22 @@ def _listed(server: Server) -> dict[Split, tuple[str, range]]:
     for split in (split for split in SPLITS if split not in found):
         listed[split], rest = (name, rest[len(rest) - size :]), rest[: len(rest) - size]
     return listed | {"train": (name, rest)}
+
+
+def _matched(types: Mapping[str, str | None]) -> dict[Split, str]:
+    """Which of the server's splits stands for each of ours, given the type of each by its name.
+
+    OpenEnv gives the type `validation` to any split that is only a name it does not know, so that type says least.
+    """
+    usual = {name: split for split in SPLITS for name in _NAMES[split] if name in types}
+    roles = {name: kind if kind in ("train", "test") else usual.get(name) for name, kind in types.items()}
+    found: dict[Split, str] = {}
+    for name in dict.fromkeys([*usual, *types]):
+        if role := cast(Split | None, roles[name]):
+            found.setdefault(role, name)
+    others = [name for name in types if roles[name] is None]
+    if "train" in found:
+        declared = [name for name in others if types[name] == "validation"]
+        return {"selection": declared[0], **found} if declared else found
+    train = others[0] if others else found.get("selection") or found["test"]
+    return {split: name for split, name in found.items() if name != train} | {"train": train}

@@ -14,7 +14,7 @@ FORMAT = 1
 
 Role = Literal["context", "action", "env_output", "warning"]
 ROLES: tuple[Role, ...] = get_args(Role)
-Ending = Literal["done", "turns", "context", "timeout", "crash"]
+Ending = Literal["done", "turns", "context", "invalid", "timeout", "crash"]
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
 
@@ -76,6 +76,22 @@ class Trajectory:
 
 def flatten(groups: Iterable[Sequence[Trajectory]]) -> list[Trajectory]:
     return [episode for group in groups for episode in group]
+
+
+def by_opening(groups: Sequence[Sequence[Trajectory]]) -> list[list[Trajectory]]:
+    """Groups whose episodes began alike.
+
+    The episodes of a task that began in several ways, as when the environment ignores its seed, are grouped anew.
+    """
+    regrouped: dict[str, list[Trajectory]] = {}
+    for episode in flatten(group for group in groups if not began_alike(group)):
+        regrouped.setdefault(episode.opening, []).append(episode)
+    return [*(list(group) for group in groups if began_alike(group)), *regrouped.values()]
+
+
+def began_alike(episodes: Sequence[Trajectory]) -> bool:
+    """An episode that broke may never have begun."""
+    return len({episode.opening for episode in episodes if not episode.broke}) <= 1
 
 
 def read_trajectories(path: Path | str) -> list[Trajectory]:

@@ -1,10 +1,12 @@
 """Environments small enough for a tiny model, and ones that misbehave."""
 
+import itertools
 import time
 
 from fastmcp import FastMCP
 from openenv.core.env_server import Action, Observation, State
 from openenv.core.env_server.mcp_environment import MCPEnvironment
+from pydantic import field_validator
 
 from tinsmith.envs.worlds import Criterion, Rubric, World
 
@@ -94,3 +96,28 @@ class Adder(MCPEnvironment):
     @property
     def state(self):
         return State()
+
+
+class Letter(Say):
+    @field_validator("text")
+    @classmethod
+    def _short(cls, text):
+        if len(text) > 1:
+            raise ValueError("too long")
+        return text
+
+
+class Picky(Digits):
+    action_type = Letter
+
+
+class Unseeded(Digits):
+    openings = itertools.cycle("ab")
+
+    def begin(self, chance, split, difficulty):
+        return next(self.openings)
+
+
+class Hopeless(Digits):
+    def __init__(self):
+        World.__init__(self, Rubric(Criterion("never", lambda *_: 0)))

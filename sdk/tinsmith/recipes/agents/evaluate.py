@@ -1,5 +1,6 @@
 """`tinsmith eval`: score a policy, or two on the same tasks."""
 
+import json
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ import tinsmith
 from tinsmith.data.files import writing_rows
 from tinsmith.envs import open_policy
 from tinsmith.envs.tasks import Split
-from tinsmith.envs.trajectory import flatten
+from tinsmith.envs.trajectory import began_alike, flatten
 from tinsmith.recipes.agents.gym import POLICY, Gym, GymConfig, briefing_of, require_a_turn
 from tinsmith.recipes.agents.scores import Difference, Summary, compare, summarise
 from tinsmith.recipes.parts import option
@@ -45,6 +46,11 @@ def evaluate(config: EvalConfig, service: tinsmith.ServiceClient | None) -> Eval
         for policy, briefing in sides:
             played.append(gym.play(policy, tasks, config.samples, temperature, briefing=briefing))
             require_a_turn(episodes := flatten(played[-1]))
+            if mixed := next((group for group in played[-1] if not began_alike(group)), None):
+                raise tinsmith.BadRequestError(
+                    f"episodes of the task {json.dumps(mixed[0].task)} began differently, so pass@k would mix tasks. "
+                    "The environment must follow its seed; or give --samples 1, or an --adapter that hides what varies"
+                )
             for episode in episodes:
                 if write:
                     write(episode.as_row())

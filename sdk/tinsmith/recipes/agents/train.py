@@ -10,7 +10,7 @@ import numpy as np
 import tinsmith
 from tinsmith.envs import Served, Trajectory
 from tinsmith.envs.template import with_turns
-from tinsmith.envs.trajectory import flatten
+from tinsmith.envs.trajectory import by_opening, flatten
 from tinsmith.models import context_length, open_sampler
 from tinsmith.recipes.agents import record
 from tinsmith.recipes.agents.curriculum import Curriculum
@@ -127,7 +127,7 @@ def train(config: AgentConfig, service: tinsmith.ServiceClient, gym: Gym | None 
             curriculum.record(groups)
             record.keep(run, groups, config.logged_rollouts)
 
-            data = batch(groups, config.echo, config.rewards)
+            data = batch(by_opening(groups), config.echo, config.rewards)
             updates = [run.update(trainer, data, "ppo")] if data else []
             run.log(metrics.of_updates(updates))
             if config.echo and updates and updates[0]["cross_entropy:sum"]:

@@ -152,6 +152,11 @@ class Loop(ExitStack):
     def outcome(self, drop_head: bool = False) -> Outcome:
         """`drop_head` gives copies without the scalar head, which would make an export a classifier."""
         latest = {name: value for line in self._folder.lines() for name, value in line.items() if name != "step"}
+        if "learning_rate" not in latest:  # Every update logs it.
+            raise tinsmith.BadRequestError(
+                f"nothing was trained in {self.step} steps, since no group's rewards differed. Check the reward, or "
+                "try easier tasks or larger groups. An agent's episodes are compared only if they begin alike"
+            )
         checkpoints, best = self._folder.saved["checkpoints"], self.state.get("best_path")
         last = next(iter(checkpoints.values()))
         # Checkpoints returned to the user are kept even if the run is extended.
