@@ -1,6 +1,5 @@
 """Measures a worker's memory use and load, notes its kernels, and publishes them to the database."""
 
-import asyncio
 import math
 import time
 from dataclasses import asdict
@@ -40,8 +39,7 @@ class Reporter:
     async def publish_if_due(self, db: Database, worker_id: str) -> None:
         if (now := time.monotonic()) - self._read_at < PAUSE_SECONDS:
             return
-        engine = await asyncio.to_thread(describe_engine, self._thread.engine)  # It may run a compiler once.
-        self.latest = report = self._read(now, asdict(engine))
+        self.latest = report = self._read(now, asdict(describe_engine(self._thread.engine)))
         if (worker_id, report) != self._published or now - self._published_at >= reports.LONGEST_PAUSE_SECONDS:
             await db.call(reports.publish, db, worker_id, report)
             self._published, self._published_at = (worker_id, report), now

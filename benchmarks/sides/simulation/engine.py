@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ from tinsmith_worker.engine import (
 )
 from tinsmith_worker.engine.errors import settle
 from tinsmith_worker.engine.lora.adapter import Layout
+from tinsmith_worker.engine.model.operators import Operators
 from tinsmith_worker.engine_thread import EngineThread
 
 from ...work import TINY_VOCABULARY
@@ -41,6 +43,8 @@ class TimedEngine:
     sites = (Site("attention", "attn", 32, 32), Site("mlp", "mlp", 32, 32), Site("head", "unembed", 32, 32))
     """Adapters are a few kilobytes, so that storage time depends on the number of calls and not on bytes."""
     kv_cache = SimpleNamespace(capacity=CONTEXT_LENGTH, available=CONTEXT_LENGTH, evictable=0)
+    kernels = SimpleNamespace(active=(), inactive={})
+    dtype, operators, fallback_reason = torch.float32, Operators(why_plain="no model runs"), None
 
     def __init__(self, pass_seconds: float, hold: Path) -> None:
         """No job ends while the file `hold` exists."""
@@ -54,6 +58,9 @@ class TimedEngine:
     def new_state(self, spec: LoraSpec, seed: int) -> TrainState:
         layout = Layout(spec, self.sites)
         return TrainState(Adapter(layout, torch.zeros(layout.size)))
+
+    def place(self, make: Callable[[], object], size_bytes: int) -> object:
+        return make()
 
     def conform(self, state: TrainState, spec: LoraSpec) -> TrainState:
         return state

@@ -81,7 +81,8 @@ def test_training_and_sampling_match_peft_on_the_rounded_weights(name, kind, tmp
         assert relative_error(unpacked(own), stock.get_parameter(key)) < ERRORS[kind]
         stock.get_parameter(key).data.copy_(unpacked(own))
     engine = Engine(model, None, config)
-    assert engine.fallback_reason == Engine.load(folder, replace(config, quantize=None)).fallback_reason
+    reasons = engine.fallback_reason, Engine.load(folder, replace(config, quantize=None)).fallback_reason
+    assert len({str(own).partition(" by ")[0] for own in reasons}) == 1, "the same cause, whatever the error's size"
     assert {key.removesuffix(".weight") for key in packed} == {s.name for s in engine.sites if s.part != "unembed"}
     lora_run = random_run(engine)
     sampled = run(engine, sample_job(tokens(9), 2, lora_run)).completions[1]
