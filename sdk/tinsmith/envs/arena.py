@@ -50,7 +50,7 @@ class Arena:
     ) -> list[list[Trajectory]]:
         """Play `samples` episodes of each task. Each turn's seed derives from `params.seed`, whatever the timing."""
         system, threads = briefing.text(self.adapter), ThreadPoolExecutor(self._limits.concurrency, "episodes")
-        tools = self.adapter.functions({**self.adapter.descriptions(), **briefing.tool_descriptions})
+        tools = self.adapter.functions(briefing.descriptions(self.adapter))
         try:
             groups = [
                 [

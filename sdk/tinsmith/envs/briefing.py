@@ -44,10 +44,13 @@ class Briefing:
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
 
-    def text(self, adapter: Adapter) -> str:
+    def descriptions(self, adapter: Adapter) -> dict[str, str]:
         own = adapter.descriptions()
         if unknown := self.tool_descriptions.keys() - own.keys():
             raise BadRequestError(f"there is no tool {show(min(unknown))} to describe; there are {', '.join(own)}")
-        instructions = adapter.instructions({**own, **self.tool_descriptions})
+        return {**own, **self.tool_descriptions}
+
+    def text(self, adapter: Adapter) -> str:
+        instructions = adapter.instructions(self.descriptions(adapter))
         parts = [self.system_prompt, instructions, *self.documents.values(), self.skill]
         return "\n\n".join(part.strip() for part in parts if part.strip())
