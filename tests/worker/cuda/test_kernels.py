@@ -19,8 +19,9 @@ from tinsmith_worker.engine.kernels.cuda.adamw import fused_update
 from tinsmith_worker.engine.kernels.cuda.linear import JointLinear, sibling_groups
 from tinsmith_worker.engine.kernels.cuda.lora import FEW_ROWS, GroupedLora
 from tinsmith_worker.engine.kernels.cuda.nucleus import fused_nucleus
-from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention, span_tables
+from tinsmith_worker.engine.kernels.cuda.paged_attention import PagedAttention
 from tinsmith_worker.engine.kernels.cuda.parity import Inputs
+from tinsmith_worker.engine.kernels.cuda.resident_slots import ResidentSlots, Rows
 from tinsmith_worker.engine.kernels.cuda.tree_attention import linked_blocks
 from tinsmith_worker.engine.lora.optimizer import adamw_step
 from tinsmith_worker.engine.lora.routes import LoopedUpdates, Route
@@ -75,8 +76,10 @@ def test_padding_rows_write_nothing_and_come_out_as_zeros(make, rows):
     before = [tensor.clone() for tensor in before]
     q, k, v = make.qkv(rows, shape)
     k[1:] = v[1:] = torch.nan
-    tables = upload(span_tables([Span(np.arange(2), 1, 1, None, np.array([5, 3]))], rows), make.device)
-    out = PagedAttention(cache, *tables)("layer", q, k, v, shape.rules)
+    span, slots = Span(np.arange(2), 1, 1, None, np.array([5, 3])), ResidentSlots("slots", make.device)
+    *tables, places = upload(slots.tables(Rows([span]), [span.slots], rows), make.device)
+    slots.store(tables[0], places)
+    out = PagedAttention(cache, *tables, slots.anchor)("layer", q, k, v, shape.rules)
     assert out[0].isfinite().all()
     assert not out[1:].any()
     for old, new, written in zip(before, cache.write("layer", tables[0][:0], k[:0], v[:0]), (k, v), strict=True):

@@ -38,8 +38,12 @@ DEPTH_BYTES = 256
 """How far a block reaches along the axis that a product sums over."""
 
 
+def _blocks(count: int) -> Blocks:
+    return FEW if count <= FEW_ROWS else MANY
+
+
 def tile_rows(count: int) -> int:
-    return (FEW if count <= FEW_ROWS else MANY).rows
+    return _blocks(count).rows
 
 
 def rank_width(routes: Sequence[Route]) -> int:
@@ -171,7 +175,7 @@ class GroupedUpdate:
 
     def _shrink(self, x: Tensor, matrix: int) -> Tensor:
         """Partial sums, since the rows alone would make too few programs to fill a GPU."""
-        (count, size), width, ranks, blocks = x.shape, self.tables.width, self._ranks(x), _blocks(x)
+        (count, size), width, ranks, blocks = x.shape, self.tables.width, self._ranks(x), _blocks(len(x))
         splits = min(MAX_SPLITS, -(-size // blocks.share))
         low = x.new_empty(splits, count, width, dtype=torch.float32)
         shrink[width // ranks, splits, self.tables.lanes](
@@ -182,7 +186,7 @@ class GroupedUpdate:
 
     def _expand(self, low: Tensor, y: Tensor, matrix: int, dtype: torch.dtype) -> Tensor:
         """Returns `low` with its splits added up."""
-        (count, size), target, blocks = y.shape, y.contiguous(), _blocks(y)
+        (count, size), target, blocks = y.shape, y.contiguous(), _blocks(len(y))
         summed, features = low.new_empty(low.shape[1:], dtype=dtype), blocks.outputs * 2 // y.itemsize
         steps, ranks = min(blocks.steps, -(-size // features)), min(self.tables.width, 128 // dtype.itemsize)
         expand[-(-size // (steps * features)), self.tables.lanes](
@@ -202,7 +206,3 @@ class GroupedUpdate:
 
     def _ranks(self, x: Tensor) -> int:
         return 16 if len(x) <= FEW_ROWS else min(self.tables.width, 32)
-
-
-def _blocks(x: Tensor) -> Blocks:
-    return FEW if len(x) <= FEW_ROWS else MANY

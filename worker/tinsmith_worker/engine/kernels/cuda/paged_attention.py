@@ -20,18 +20,13 @@ FEW_PROGRAMS = 64
 PARTS = 8
 
 
-def span_tables(spans: Sequence[Span], rows: int = 0) -> list[np.ndarray]:
-    """The slot that each row writes, a line for each span as `read_cache` takes them, and all spans' slots.
-
-    Padding rows are added up to `rows`. They write no slot and, being at position -1, read none.
-    """
+def span_tables(spans: Sequence[Span]) -> list[np.ndarray]:
+    """The slot that each row writes, a line for each span as `read_cache` takes them, and all spans' slots."""
     lines, row, first_slot = [], 0, 0
     for span in spans:
         lines += [row, count := span.rows, span.start, first_slot]
         row, first_slot = row + count, first_slot + len(span.slots)
-    for idle in range(row, rows):
-        lines += [idle, 1, -1, 0]
-    targets = np.concatenate([*(span.slots[span.start :] for span in spans), np.full(max(0, rows - row), -1)])
+    targets = np.concatenate([span.slots[span.start :] for span in spans])
     return [targets, np.array(lines).reshape(-1, 4), np.concatenate([span.slots for span in spans])]
 
 

@@ -62,7 +62,7 @@ class ResidentSlots:
     def tables(self, rows: Rows, lists: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
         """Targets and lines as in `span_tables`, with a line for each of `size` rows, and the places for `store`.
 
-        Each span's list has the slots of its last tokens.
+        Each span's list has the slots of its last tokens. Padding rows write no slot and, at position -1, read none.
         """
         origins, gone = self._origins(rows, lists)[rows.owners], (rows.ends - list(map(len, lists)))[rows.owners]
         distance = (self._buffer.data_ptr() - self.anchor.data_ptr()) // self.anchor.itemsize
