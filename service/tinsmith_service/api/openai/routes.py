@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Response
 
@@ -10,22 +10,19 @@ from tinsmith.errors import APIConnectionError, RateLimitError, TinsmithError
 from tinsmith.v1.sampling_pb2 import SampleRequest, SampleResponse
 from tinsmith.v1.text_pb2 import ChatFormat
 
-from ...core.catalog.checkpoints import sampler_for
 from ...core.common import in_thread_if_large
-from ...core.sampling.feed import Feed
 from ...core.sampling.outcomes import response_of, size_of
 from ...core.sampling.requests import StartedSample
 from ...core.text import Tokenizer
 from ..rpcs import BULKY_JSON
 from ..web import Context, KeyedRoute, RequestContext, takes
 from . import models, shapes
-from .bodies import Body, ChatBody, CompletionBody
+from .bodies import ChatBody, CompletionBody
 from .events import EventStream
 from .forms import ChatForm, Form, TextForm
 from .order import Order, chat_order, completion_order
 from .reply import Reply
-
-B = TypeVar("B", bound=Body)
+from .starting import B, start
 
 _OR_EVENTS: dict[int | str, dict[str, Any]] = {
     200: {
@@ -77,25 +74,16 @@ async def get_served_model(
 async def _complete(
     context: RequestContext, body: B, read: Callable[[B, Tokenizer, ChatFormat], Order], form: type[Form]
 ) -> Response:
-    sampler, sampling = await context.call("OpenSampler", sampler_for(body.model)), context.core.sampling
-    tokenizer = await context.core.texts.tokenizer(sampler.base_model)
-
-    def translate() -> tuple[Order, list[SampleRequest]]:
-        order = read(body, tokenizer, sampler.chat_format)
-        return order, order.requests(sampler.sampler_id)
-
-    size, renders = len(await context.request.body()), isinstance(body, ChatBody)
-    order, requests = await context.core.texts.in_turn(context.caller, size, translate, renders)
-    reply, feeds = Reply(form(order), sampler.sampler_id), [Feed() for _ in requests if body.stream]
-    started = await sampling.start_all(context.caller, requests, feeds)
+    started = await start(context, body, read)
+    reply = Reply(form(started.order), started.sampler_id)
     if body.stream:
-        return EventStream(reply, feeds, partial(sampling.waiting_for, started[0]))
+        return EventStream(reply, started.feeds, partial(context.core.sampling.waiting_for, started.samples[0]))
     try:
-        responses = await context.wait(_responses(started))
+        responses = await context.wait(_responses(started.samples))
     finally:
-        for sample in started:
+        for sample in started.samples:
             sample.outcome.cancel()
-    size = sum(map(size_of, responses)) + order.n * sum(map(SampleRequest.ByteSize, requests))
+    size = sum(map(size_of, responses)) + started.order.n * sum(map(SampleRequest.ByteSize, started.requests))
     return Response(await in_thread_if_large(size, partial(reply.whole, responses)), media_type="application/json")
 
 
