@@ -4,13 +4,17 @@ import functools
 import logging
 import time
 
-from tinsmith.errors import APIConnectionError, InternalServerError, NotFoundError, TinsmithError
+from tinsmith.errors import APIConnectionError, BadRequestError, InternalServerError, NotFoundError, TinsmithError
 from tinsmith_store.database.outage import STORAGE_ERRORS, cause_of
 
 logger = logging.getLogger(__name__)
 
 QUIET_SECONDS = 10
 PASSING_ERRORS = (APIConnectionError, *STORAGE_ERRORS)
+
+
+class ContextLengthError(BadRequestError):
+    """A prompt, or a prompt and the tokens that it asks for, does not fit the model's context."""
 
 
 class SampleLostError(NotFoundError):

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tinsmith.chat import Message, Renderer, Tool
 from tinsmith.chat.reading import ReplyReader
 from tinsmith.errors import BadRequestError
 from tinsmith.protocol.wire import pack_json, pack_tensor
@@ -14,6 +15,7 @@ from tinsmith.v1.common_pb2 import Tensor
 from tinsmith.v1.sampling_pb2 import SampleRequest, SamplingParams
 from tinsmith.v1.text_pb2 import ChatFormat, TokenizeRequest
 
+from ...core.errors import ContextLengthError
 from ...core.text import Stops, Tokenizer
 from ...core.validation.checks import in_range, sequence_length
 from ...core.validation.sampling import MAX_LOGPROBS, MAX_SAMPLES
@@ -34,6 +36,15 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Chat:
+    """What a prompt was rendered from: it is `renderer.prompt(messages, tools)`."""
+
+    renderer: Renderer
+    messages: list[Message]
+    tools: list[Tool]
+
+
+@dataclass(frozen=True)
 class Order:
     """What a request asks for, in terms that both routes share."""
 
@@ -49,6 +60,8 @@ class Order:
     end_tokens: Sequence[int] = ()
     """The tokens that end a reply in the chat template."""
     max_calls: int | None = None
+    chat: Chat | None = None
+    """None for text completions."""
 
     @property
     def n(self) -> int:
@@ -91,12 +104,22 @@ class Order:
 
     def _pack(self, index: int) -> Tensor:
         field = f"prompt[{index}]" if len(self.prompts) > 1 else "prompt"
+        self._require_fit(field, len(self.prompts[index].tokens))
         try:
             tensor = pack_tensor(np.array(self.prompts[index].tokens, np.int32))
         except OverflowError:
             raise BadRequestError(f"{field} has a token id far outside the vocabulary") from None
         sequence_length(field, tensor, self.tokenizer.model)
         return tensor
+
+    def _require_fit(self, field: str, length: int) -> None:
+        context, wanted = self.tokenizer.model.context_length, 1 if self.max_tokens is None else self.max_tokens
+        if length > context:
+            raise ContextLengthError(f"{field} has {length} tokens; the context length is {context}")
+        if length + wanted > context:
+            raise ContextLengthError(
+                f"the prompt's {length} tokens and max_tokens {wanted} exceed the context length of {context}"
+            )
 
     def _require_bounded_reply(self) -> None:
         """The core limits each prompt's response separately, so the combined reply needs its own limit."""
@@ -148,4 +171,5 @@ def chat_order(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> 
         reader=renderer.reader(messages, tools) if tools or body.skip_special_tokens is not False else None,
         end_tokens=renderer.end_tokens,
         max_calls=1 if body.parallel_tool_calls is False else None,
+        chat=Chat(renderer, messages, tools),
     )

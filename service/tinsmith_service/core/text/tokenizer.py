@@ -14,7 +14,8 @@ from tinsmith.errors import BadRequestError
 from tinsmith.v1 import text_pb2 as pb
 from tinsmith_store.tables import Model
 
-from ..validation.checks import check_token_ids, in_range
+from ..errors import ContextLengthError
+from ..validation.checks import check_token_ids
 from .chats import Chats, chat_of, replies_of
 from .spelling import Spelling
 
@@ -70,7 +71,10 @@ class Tokenizer:
         return text
 
     def require_fit(self, characters: int) -> None:
-        in_range("the number of characters", characters, 0, CHARACTERS_PER_TOKEN * self.model.context_length)
+        if characters > (most := CHARACTERS_PER_TOKEN * self.model.context_length):
+            raise ContextLengthError(
+                f"the number of characters is {characters}; it must be at least 0 and at most {most}"
+            )
 
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         """Uses `encode_batch` because, unlike `encode`, it releases the GIL."""
