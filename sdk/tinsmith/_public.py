@@ -2,6 +2,7 @@
 
 from . import types
 from .clients.admin import AdminClient
+from .clients.episodes import Episode
 from .clients.rest import RestClient
 from .clients.sampling import SamplingClient
 from .clients.service import ServiceClient
@@ -20,6 +21,7 @@ from .errors import (
     AuthenticationError,
     BadRequestError,
     ConflictError,
+    EpisodeLostError,
     InternalServerError,
     NotFoundError,
     PermissionDeniedError,
@@ -41,6 +43,8 @@ __all__ = [
     "AuthenticationError",
     "BadRequestError",
     "ConflictError",
+    "Episode",
+    "EpisodeLostError",
     "InternalServerError",
     "NotFoundError",
     "PermissionDeniedError",

@@ -65,6 +65,10 @@ class RequestCancelledError(RequestFailedError):
     code = pb.ERROR_CODE_CANCELLED
 
 
+class EpisodeLostError(RequestFailedError):
+    """An episode's record is incomplete or gone, so none of it can be trained on."""
+
+
 class QuotaExceededError(TinsmithError):
     """One of the tenant's quotas has no room for the request."""
 

@@ -49,6 +49,8 @@ async def serve(core: Core, listen: ListenSettings, jobs: Sequence[Job], home: P
     dashboard.install(app := create_app(gate))
     http = HttpServer(app, listen.host, listen.http_port, tls)
     grpc = GrpcServer(gate, f"{host}:{listen.grpc_port}", tls)
+    core.episodes.address.http_port = http.port
+    core.episodes.address.base_url = f"{listen.public_url.rstrip('/')}/v1" if listen.public_url else ""
     await grpc.start()
     serving = asyncio.create_task(http.serve([http.socket]))
     tasks = [asyncio.create_task(job(grpc.report_readiness)) for job in jobs]

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0010"
+REVISION = "0011"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
-"""Bytes charged to the storage quota: for each operation or rollout beyond its content, and for each metric point."""
+"""Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
 _NO_TEXT = text("''")
 _NO_BLOB = text("blob IS NULL")
 
@@ -446,6 +446,47 @@ class Sampler(Base):
     open_since: Mapped[float | None]
     """When the oldest open sample began, if it has been open for several seconds. Valid until `open_until`."""
     open_until: Mapped[float | None]
+
+
+class Episode(Base):
+    """An agent's access to one sampler. Its calls are in `episode_calls`."""
+
+    __tablename__ = "episodes"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(unique=True)
+    """The hash of the episode's key."""
+    tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"), index=True)
+    key_id: Mapped[str]
+    key_sha256: Mapped[str]
+    """The hash of the API key that opened the episode, whose end is also the end of the episode's key."""
+    sampler_id: Mapped[str]
+    request: Mapped[bytes]
+    """A `tinsmith.v1.OpenEpisodeRequest`."""
+    expires_at: Mapped[float]
+    begun_calls: Mapped[int] = mapped_column(default=0)
+    size_bytes: Mapped[int] = mapped_column(default=0)
+    finished: Mapped[bool] = mapped_column(default=False)
+    overflowed: Mapped[bool] = mapped_column(default=False)
+    loss: Mapped[str | None]
+    """Why the record cannot be trained on, if so."""
+
+
+class EpisodeCall(Base):
+    __tablename__ = "episode_calls"
+
+    episode_id: Mapped[str] = mapped_column(ForeignKey("episodes.id", ondelete="CASCADE"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    sequence: Mapped[int]
+    histories: Mapped[list[Any]]
+    """The length and hash of each text with which a prompt that extends this call may begin."""
+    stop_reason: Mapped[int]
+    weight_version: Mapped[str]
+    context: Mapped[bytes]
+    """The prompt's tokens after those of the sequence's earlier calls, as little-endian int32."""
+    tokens: Mapped[bytes]
+    logprobs: Mapped[bytes]
+    """As little-endian float32."""
 
 
 SERVICE_METRICS = "service/"

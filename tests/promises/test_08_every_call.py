@@ -13,7 +13,7 @@ from tests.support.rest import ok, rest_client
 from tests.support.services import close, probe, probe_sampler, train
 from tinsmith._transport import encode
 from tinsmith.protocol.wire import CheckpointPath
-from tinsmith.v1 import activity_pb2, common_pb2, logs_pb2, sampling_pb2, text_pb2
+from tinsmith.v1 import activity_pb2, common_pb2, episodes_pb2, logs_pb2, sampling_pb2, text_pb2
 from tinsmith.v1 import admin_pb2 as admin
 from tinsmith.v1 import checkpoints_pb2 as files
 from tinsmith.v1 import service_pb2 as pb
@@ -56,7 +56,10 @@ def victim(service, model):
 
         keys = {role: service.new_key(VICTIM, role) for role in ROLES[:3]}
         before = belongings()
-        yield SimpleNamespace(run=trainer.model_id, path=path, sampler=sampler, key_id=made.api_key.id, keys=keys)
+        episode = call("OpenEpisode", episodes_pb2.OpenEpisodeRequest(sampler_id=sampler)).episode_id
+        ids = {"run": trainer.model_id, "sampler": sampler, "episode": episode, "key_id": made.api_key.id}
+        yield SimpleNamespace(path=path, keys=keys, **ids)
+        call("DeleteEpisode", episodes_pb2.DeleteEpisodeRequest(episode_id=episode))
         assert belongings() == before
         assert probe(trainer) == weights and close(probe_sampler(held), weights)
 
@@ -104,6 +107,9 @@ def calls(victim, model, protocol):
         "CloseSamplers": ("member", pb.CloseSamplersRequest(sampler_ids=["none"])),
         "Sample": ("member", sample),
         "SampleStream": ("member", pb.SampleStreamRequest(requests={0: sample})),
+        "OpenEpisode": ("member", episodes_pb2.OpenEpisodeRequest(sampler_id=victim.sampler)),
+        "FinishEpisode": ("member", episodes_pb2.FinishEpisodeRequest(episode_id=victim.episode)),
+        "DeleteEpisode": ("member", episodes_pb2.DeleteEpisodeRequest(episode_id=victim.episode)),
         "CreateTenant": ("operator", admin.CreateTenantRequest(name=VICTIM)),
         "ListTenants": ("read_only", admin.ListTenantsRequest()),
         "SetQuotas": ("operator", admin.SetQuotasRequest(tenant=VICTIM, quotas={"open_runs": 0})),
@@ -158,9 +164,12 @@ def over_rest(api, method, request):
     return response.text if response.is_success else STATUSES[response.status_code]
 
 
-@pytest.mark.parametrize("state", ["none", "unknown", "revoked", "expired"])
-def test_without_a_valid_key_every_call_is_refused(service, connect, calls, state):
+@pytest.mark.parametrize("state", ["none", "unknown", "revoked", "expired", "an episode's"])
+def test_without_a_valid_key_every_call_is_refused(service, connect, calls, state, model):
     key = {"none": "", "unknown": "tml-wrong"}.get(state)
+    if state == "an episode's":
+        with service.raw() as call:
+            key = call("OpenEpisode", episodes_pb2.OpenEpisodeRequest(sampler_id=f"base:{model}")).key
     if key is None:
         with service.raw() as call:
             made = call("CreateApiKey", admin.CreateApiKeyRequest(role="ROLE_ADMIN"))
@@ -182,7 +191,7 @@ def test_another_tenants_ids_are_like_none_even_to_its_admin(service, connect, v
             said = answer(method, request)
             if role == "operator":
                 assert said == "PERMISSION_DENIED", method
-            elif any(name in str(request) for name in (victim.run, victim.key_id, VICTIM)):
+            elif any(name in str(request) for name in (victim.run, victim.episode, victim.key_id, VICTIM)):
                 assert said == "NOT_FOUND", method
             else:
                 assert said == "INVALID_ARGUMENT" if method == "ImportAdapter" else not said.isupper(), method

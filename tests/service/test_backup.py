@@ -34,6 +34,7 @@ def story(model, tmp_path_factory):
         path, sampler = trainer.save_state("kept").result().path, trainer.save_weights_and_get_sampling_client()
         first = probe_sampler(sampler)
         trainer.forward_backward(batch(1, size=300, length=80), "cross_entropy").result()
+        episode = sampler.open_episode()
         command("backup", file, "--home", home)
         trainer.optim_step(ADAM).result()
         second = probe(trainer)
@@ -52,6 +53,11 @@ def test_a_backup_of_a_running_service_has_all_that_was_acknowledged(story):
     resumed = story.client.attach_training_client(story.trainer.model_id)
     resumed.optim_step(ADAM).result()
     assert probe(resumed) == story.second
+
+
+def test_an_episode_that_was_open_is_lost(story):
+    with pytest.raises(tinsmith.EpisodeLostError, match="restored from a backup"):
+        story.episode.finish()
 
 
 def test_a_writer_that_keeps_no_count_is_stopped_too(story):

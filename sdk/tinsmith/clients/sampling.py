@@ -14,9 +14,10 @@ from ..futures import APIFuture, ClientFuture, Promise, attempt, kept
 from ..protocol.wire import CheckpointPath
 from ..types import SampleResponse, SamplingParams
 from ..types.inputs import ArrayLike, Tokens
-from ..v1 import sampling_pb2, service_pb2
+from ..v1 import episodes_pb2, sampling_pb2, service_pb2
 from ..v1.text_pb2 import ChatFormat
 from ._twins import awaited_twin, twin
+from .episodes import Episode
 
 
 class SamplingClient(ClientFuture):
@@ -88,6 +89,26 @@ class SamplingClient(ClientFuture):
         response = self._request(tokens, SamplingParams(max_tokens=0), None, include_score=True)
         return APIFuture(response.then(lambda response: response.score or 0.0))
 
+    def open_episode(
+        self,
+        *,
+        ttl_seconds: float = 3600,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        seed: int | None = None,
+    ) -> Episode:
+        """Get an address and a key for an agent. These weights answer its calls, and the service records them.
+
+        Args:
+            ttl_seconds: When the key stops working and the record is deleted. At most a day.
+            temperature: Replaces the agent's own, and turns off its truncation, penalties, bias and seed.
+            max_tokens: The most tokens of one reply. The agent may ask for fewer.
+            seed: Each call's seed derives from this, and from how many calls came before it.
+        """
+        fields = {"ttl_seconds": ttl_seconds, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+        request = encode.build(episodes_pb2.OpenEpisodeRequest, sampler_id=self.weight_version, **fields)
+        return Episode(self._session.connection, request, self)
+
     def get_tokenizer(self) -> Any:
         """The base model's transformers tokenizer, with the chat template that these weights were trained with."""
         return self._session.tokenizer(self._base_model, self._chat_format)
@@ -139,6 +160,7 @@ class SamplingClient(ClientFuture):
     sample_async = awaited_twin(sample)
     compute_logprobs_async = awaited_twin(compute_logprobs)
     score_async = awaited_twin(score)
+    open_episode_async = twin(open_episode)
     get_base_model_async = twin(get_base_model)
 
 

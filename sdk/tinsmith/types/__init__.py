@@ -19,6 +19,7 @@ from .catalog import (
     TrainingRunsResponse,
     WeightsInfoResponse,
 )
+from .episodes import EpisodeRecord, RecordedCall, RecordedSequence
 from .inputs import Datum, EncodedTextChunk, ModelInput, TensorData
 from .sampling import PromptAltTokens, SampledSequence, SampleResponse, SamplingParams
 from .training import (
@@ -41,6 +42,7 @@ __all__ = [
     "Cursor",
     "Datum",
     "EncodedTextChunk",
+    "EpisodeRecord",
     "ForwardBackwardOutput",
     "GetInfoResponse",
     "GetServerCapabilitiesResponse",
@@ -54,6 +56,8 @@ __all__ = [
     "OptimStepResponse",
     "PromptAltTokens",
     "Quotas",
+    "RecordedCall",
+    "RecordedSequence",
     "Recovery",
     "Role",
     "Rollout",

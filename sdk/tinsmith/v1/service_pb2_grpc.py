@@ -6,6 +6,7 @@ import warnings
 from tinsmith.v1 import activity_pb2 as tinsmith_dot_v1_dot_activity__pb2
 from tinsmith.v1 import admin_pb2 as tinsmith_dot_v1_dot_admin__pb2
 from tinsmith.v1 import checkpoints_pb2 as tinsmith_dot_v1_dot_checkpoints__pb2
+from tinsmith.v1 import episodes_pb2 as tinsmith_dot_v1_dot_episodes__pb2
 from tinsmith.v1 import logs_pb2 as tinsmith_dot_v1_dot_logs__pb2
 from tinsmith.v1 import sampling_pb2 as tinsmith_dot_v1_dot_sampling__pb2
 from tinsmith.v1 import service_pb2 as tinsmith_dot_v1_dot_service__pb2
@@ -197,6 +198,21 @@ class TinsmithServiceStub:
                 '/tinsmith.v1.TinsmithService/SampleStream',
                 request_serializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamResponse.FromString,
+                _registered_method=True)
+        self.OpenEpisode = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/OpenEpisode',
+                request_serializer=tinsmith_dot_v1_dot_episodes__pb2.OpenEpisodeRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_episodes__pb2.OpenEpisodeResponse.FromString,
+                _registered_method=True)
+        self.FinishEpisode = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/FinishEpisode',
+                request_serializer=tinsmith_dot_v1_dot_episodes__pb2.FinishEpisodeRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_episodes__pb2.FinishEpisodeResponse.FromString,
+                _registered_method=True)
+        self.DeleteEpisode = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/DeleteEpisode',
+                request_serializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeResponse.FromString,
                 _registered_method=True)
         self.CreateTenant = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/CreateTenant',
@@ -481,6 +497,28 @@ class TinsmithServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenEpisode(self, request, context):
+        """Get an address and a key for an agent. Its calls there go to a sampler, and are recorded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishEpisode(self, request, context):
+        """End the key, and return the record as datums. It can be read again until it expires or is deleted.
+        If the record is not whole, this fails with ERROR_CODE_REQUEST_FAILED and the cause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteEpisode(self, request, context):
+        """End the key, and delete the record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateTenant(self, request, context):
         """Make a tenant, unless it exists. For operators.
         """
@@ -715,6 +753,21 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     servicer.SampleStream,
                     request_deserializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_service__pb2.SampleStreamResponse.SerializeToString,
+            ),
+            'OpenEpisode': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenEpisode,
+                    request_deserializer=tinsmith_dot_v1_dot_episodes__pb2.OpenEpisodeRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_episodes__pb2.OpenEpisodeResponse.SerializeToString,
+            ),
+            'FinishEpisode': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishEpisode,
+                    request_deserializer=tinsmith_dot_v1_dot_episodes__pb2.FinishEpisodeRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_episodes__pb2.FinishEpisodeResponse.SerializeToString,
+            ),
+            'DeleteEpisode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteEpisode,
+                    request_deserializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeResponse.SerializeToString,
             ),
             'CreateTenant': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateTenant,
@@ -1612,6 +1665,87 @@ class TinsmithService:
             '/tinsmith.v1.TinsmithService/SampleStream',
             tinsmith_dot_v1_dot_service__pb2.SampleStreamRequest.SerializeToString,
             tinsmith_dot_v1_dot_service__pb2.SampleStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenEpisode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/OpenEpisode',
+            tinsmith_dot_v1_dot_episodes__pb2.OpenEpisodeRequest.SerializeToString,
+            tinsmith_dot_v1_dot_episodes__pb2.OpenEpisodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FinishEpisode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/FinishEpisode',
+            tinsmith_dot_v1_dot_episodes__pb2.FinishEpisodeRequest.SerializeToString,
+            tinsmith_dot_v1_dot_episodes__pb2.FinishEpisodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteEpisode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/DeleteEpisode',
+            tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeRequest.SerializeToString,
+            tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from tinsmith.v1 import activity_pb2 as _activity_pb2
 from tinsmith.v1 import admin_pb2 as _admin_pb2
 from tinsmith.v1 import checkpoints_pb2 as _checkpoints_pb2
+from tinsmith.v1 import episodes_pb2 as _episodes_pb2
 from tinsmith.v1 import logs_pb2 as _logs_pb2
 from tinsmith.v1 import sampling_pb2 as _sampling_pb2
 from tinsmith.v1 import service_pb2 as _service_pb2
@@ -109,6 +110,14 @@ class TinsmithServiceStub:
     """Sample one prompt. Hanging up frees the work."""
     SampleStream: _grpc.StreamStreamMultiCallable[_service_pb2.SampleStreamRequest, _service_pb2.SampleStreamResponse]
     """Sample many prompts, and get each outcome when it is ready. Hanging up frees the work."""
+    OpenEpisode: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.OpenEpisodeRequest, _episodes_pb2.OpenEpisodeResponse]
+    """Get an address and a key for an agent. Its calls there go to a sampler, and are recorded."""
+    FinishEpisode: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.FinishEpisodeRequest, _episodes_pb2.FinishEpisodeResponse]
+    """End the key, and return the record as datums. It can be read again until it expires or is deleted.
+    If the record is not whole, this fails with ERROR_CODE_REQUEST_FAILED and the cause.
+    """
+    DeleteEpisode: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.DeleteEpisodeRequest, _episodes_pb2.DeleteEpisodeResponse]
+    """End the key, and delete the record."""
     CreateTenant: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateTenantRequest, _admin_pb2.CreateTenantResponse]
     """Make a tenant, unless it exists. For operators."""
     ListTenants: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListTenantsRequest, _admin_pb2.ListTenantsResponse]
@@ -207,6 +216,14 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """Sample one prompt. Hanging up frees the work."""
     SampleStream: _aio.StreamStreamMultiCallable[_service_pb2.SampleStreamRequest, _service_pb2.SampleStreamResponse]  # type: ignore[assignment]
     """Sample many prompts, and get each outcome when it is ready. Hanging up frees the work."""
+    OpenEpisode: _aio.UnaryUnaryMultiCallable[_episodes_pb2.OpenEpisodeRequest, _episodes_pb2.OpenEpisodeResponse]  # type: ignore[assignment]
+    """Get an address and a key for an agent. Its calls there go to a sampler, and are recorded."""
+    FinishEpisode: _aio.UnaryUnaryMultiCallable[_episodes_pb2.FinishEpisodeRequest, _episodes_pb2.FinishEpisodeResponse]  # type: ignore[assignment]
+    """End the key, and return the record as datums. It can be read again until it expires or is deleted.
+    If the record is not whole, this fails with ERROR_CODE_REQUEST_FAILED and the cause.
+    """
+    DeleteEpisode: _aio.UnaryUnaryMultiCallable[_episodes_pb2.DeleteEpisodeRequest, _episodes_pb2.DeleteEpisodeResponse]  # type: ignore[assignment]
+    """End the key, and delete the record."""
     CreateTenant: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTenantRequest, _admin_pb2.CreateTenantResponse]  # type: ignore[assignment]
     """Make a tenant, unless it exists. For operators."""
     ListTenants: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListTenantsRequest, _admin_pb2.ListTenantsResponse]  # type: ignore[assignment]
@@ -488,6 +505,32 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_service_pb2.SampleStreamResponse], _abc.AsyncIterator[_service_pb2.SampleStreamResponse]]:
         """Sample many prompts, and get each outcome when it is ready. Hanging up frees the work."""
+
+    @_abc_1.abstractmethod
+    def OpenEpisode(
+        self,
+        request: _episodes_pb2.OpenEpisodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_episodes_pb2.OpenEpisodeResponse, _abc.Awaitable[_episodes_pb2.OpenEpisodeResponse]]:
+        """Get an address and a key for an agent. Its calls there go to a sampler, and are recorded."""
+
+    @_abc_1.abstractmethod
+    def FinishEpisode(
+        self,
+        request: _episodes_pb2.FinishEpisodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_episodes_pb2.FinishEpisodeResponse, _abc.Awaitable[_episodes_pb2.FinishEpisodeResponse]]:
+        """End the key, and return the record as datums. It can be read again until it expires or is deleted.
+        If the record is not whole, this fails with ERROR_CODE_REQUEST_FAILED and the cause.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteEpisode(
+        self,
+        request: _episodes_pb2.DeleteEpisodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_episodes_pb2.DeleteEpisodeResponse, _abc.Awaitable[_episodes_pb2.DeleteEpisodeResponse]]:
+        """End the key, and delete the record."""
 
     @_abc_1.abstractmethod
     def CreateTenant(

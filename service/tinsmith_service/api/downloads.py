@@ -18,7 +18,7 @@ def install(app: FastAPI) -> None:
 
 
 def absolute(request: Request, link: str) -> str:
-    """Prefixes a link from `CreateDownloadLinks` with the base URL that this request used."""
+    """Prefixes a path, such as a link from `CreateDownloadLinks`, with the base URL that this request used."""
     return str(request.base_url).rstrip("/") + link
 
 

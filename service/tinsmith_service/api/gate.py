@@ -24,9 +24,9 @@ class Gate:
         self._read_slots: dict[tuple[str, str], ReadSlots] = defaultdict(ReadSlots)
         self._pages: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, PAGES_PER_ROLE))
 
-    async def admit(self, key: str | None, limits: CallLimits) -> Caller:
+    async def admit(self, key: str | None, limits: CallLimits, for_episodes: bool = False) -> Caller:
         """Authenticates the caller and applies the rate limit. Call this before reading any of the body."""
-        caller = await self.core.access.authenticate(key)
+        caller = await self.core.access.authenticate(key, for_episodes)
         if limits.counted:
             await self.core.access.count_call(caller)
         if limits.bulky:  # Checked before the core does, or a read-only key could take all the read slots.

@@ -80,6 +80,11 @@ SECTIONS: dict[str, dict[str, Rpc]] = {
         "CloseSamplers": Rpc(lambda core: core.samplers.close, "POST /samplers/close", UNCOUNTED),
         "Sample": Rpc(lambda core: core.sampling.sample, None, BULKY),
     },
+    "Episodes": {
+        "OpenEpisode": Rpc(lambda core: core.episodes.open, "POST /episodes"),
+        "FinishEpisode": Rpc(lambda core: core.episodes.finish, "POST /episodes/{episode_id}/finish"),
+        "DeleteEpisode": Rpc(lambda core: core.episodes.delete, "DELETE /episodes/{episode_id}", UNCOUNTED),
+    },
     "Checkpoints": {
         "ListCheckpoints": Rpc(lambda core: core.checkpoints.list, "GET /checkpoints"),
         "GetCheckpoint": Rpc(lambda core: core.checkpoints.get, f"GET {CHECKPOINT}"),

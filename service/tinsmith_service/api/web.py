@@ -31,6 +31,8 @@ from .rpcs import PLAIN, CallLimits
 T = TypeVar("T")
 
 HUNG_UP = 499
+EPISODE_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+"""All that an episode's key can do."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class KeyedRoute(ReportingRoute):
         gate: Gate = request.app.state.gate
         limits: CallLimits = getattr(self.endpoint, "limits", PLAIN)
         key = bearer(request.headers.get("authorization", "")) or request.headers.get("x-api-key")
-        caller = await gate.admit(key, limits)
+        caller = await gate.admit(key, limits, self.path in EPISODE_ROUTES)
         async with AsyncExitStack() as slot:
             context = RequestContext(gate, caller, request, slot)
             if not getattr(self.endpoint, "streamed", False):

@@ -9,6 +9,7 @@ from tinsmith_store.store import Store
 from .catalog.checkpoints import Checkpoints
 from .catalog.models import Models
 from .deployment import CallCounter, Peers, Workers
+from .episodes import Episodes
 from .exchange import Exchange
 from .fleet import Fleet
 from .sampling.held_samples import HeldSamples
@@ -63,6 +64,7 @@ class Core:
         self.operations = Operations(store, self.models, workers, wakeups, idle)
         self.samplers = Samplers(db, self.models, idle)
         self.sampling = Sampling(db, self.samplers, workers, idle, sample_mib << 20)
+        self.episodes = Episodes(db, self.samplers, self.texts)
         self.sessions = Sessions(db, self.runs, self.samplers)
         self.held_samples = HeldSamples(self.sampling, peers)
         self.playground = Playground(db, self.access, self.models, self.texts, self.samplers, self.sampling)

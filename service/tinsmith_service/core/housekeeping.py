@@ -14,6 +14,7 @@ from tinsmith_store.tables import (
     ClientSession,
     Comparison,
     CountedSample,
+    Episode,
     Operation,
     Recovery,
     Reservation,
@@ -113,6 +114,7 @@ class Housekeeping:
             delete(Worker).where(~roster.PRESENT, roster.silent_for(WORKER_ROW_SECONDS)),
             delete(WorkerReport).where(~reporting),
             delete(Throughput).where(Throughput.second < now - THROUGHPUT_SECONDS),
+            delete(Episode).where(Episode.expires_at < now),
             delete(SignIn).where(SignIn.expires_at < now),
             delete(Comparison).where(Comparison.created_at < now - UNVOTED_SECONDS, ~voted),
         ]

@@ -69,7 +69,7 @@ def restore_home(source: Path, home: Path) -> None:
                 with db.write() as session:
                     if (verdict := session.connection().exec_driver_sql("PRAGMA quick_check").scalar()) != "ok":
                         raise TinsmithError(f"the database in {source} is damaged: {verdict}")
-                    rewinds.mark(session)
+                    rewinds.mark_restore(session)
             for name in BLOB_FOLDER, KEY_FILE, DATABASE_FILE:
                 if (draft / name).exists():
                     _sync(draft / name)

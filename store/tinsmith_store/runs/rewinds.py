@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from ..database import Database
 from ..database.statement import Direct, Statement
-from ..tables import Installation, Operation, Run, Status
+from ..tables import Episode, Installation, Operation, Run, Status
 
 _RUN, _POSITION = bindparam("run", type_=Run.id.type), bindparam("position", type_=Operation.position.type)
 _STILL_THERE = exists().where(Operation.id == bindparam("operation"), Operation.position == _POSITION)
@@ -56,8 +56,14 @@ def mark(session: Session, *which: ColumnElement[bool]) -> None:
     session.execute(update(Run).where(*written, *which).values(rewound_at=time.time()))
 
 
+def mark_restore(session: Session) -> None:
+    """Mark all that may have lost commits. An episode's record may lack its last calls."""
+    mark(session)
+    session.execute(update(Episode).where(~Episode.finished).values(loss="the service was restored from a backup"))
+
+
 def notice_restore(db: Database) -> None:
-    """Mark all runs as rewound if PostgreSQL was restored from a dump.
+    """Call `mark_restore` if PostgreSQL was restored from a dump.
 
     A restored table has a new OID, whereas a replica's table keeps the same one.
     """
@@ -67,5 +73,5 @@ def notice_restore(db: Database) -> None:
         ).one()
         if known != found:
             if known is not None:
-                mark(session)
+                mark_restore(session)
             session.execute(update(Installation).values(table_oid=found))

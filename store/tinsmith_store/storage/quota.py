@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from tinsmith.errors import QuotaExceededError
 
 from ..database.statement import Statement
-from ..tables import POINT_BYTES, Checkpoint, Operation, Run, Sampler, Tenant
+from ..tables import POINT_BYTES, Checkpoint, Episode, Operation, Run, Sampler, Tenant
 from . import expiry
 
 SLACK = 0.1
@@ -30,8 +30,8 @@ def unexpired() -> ColumnElement[bool]:
     return or_(Checkpoint.expires_at.is_(None), Checkpoint.expires_at > time.time())
 
 
-def stored(*which: ColumnElement[bool]) -> Subquery:
-    """A subquery of (tenant id, API key id, bytes) for everything that the matching runs store."""
+def stored(tenant_id: str | None = None) -> Subquery:
+    """A subquery of (tenant id, API key id, bytes) for everything that one tenant stores, or all."""
 
     def parts() -> "Iterator[Select[*tuple[Any, ...]]]":
         own = Run.tenant_id, Run.key_id
@@ -45,7 +45,11 @@ def stored(*which: ColumnElement[bool]) -> Subquery:
         behind = Run.last_position > Run.state_position, Run.deleted_at.is_(None)
         yield select(*own, func.coalesce(newer.scalar_subquery(), 0)).where(*behind)
 
-    return union_all(*(part.where(*which) for part in parts())).subquery()
+    episodes = select(Episode.tenant_id, Episode.key_id, Episode.size_bytes).where(Episode.size_bytes > 0)
+    if tenant_id is None:
+        return union_all(*parts(), episodes).subquery()
+    of_runs = (part.where(Run.tenant_id == tenant_id) for part in parts())
+    return union_all(*of_runs, episodes.where(Episode.tenant_id == tenant_id)).subquery()
 
 
 def require_room(session: Session, tenant_id: str, more_bytes: int) -> None:
@@ -79,17 +83,17 @@ def recount(session: Session, tenant_id: str) -> None:
 
 def _count_within(session: Session, tenant_id: str, limit: int) -> int:
     own = Run.tenant_id == tenant_id
-    if (total := _total(session, own)) > limit:
+    if (total := _total(session, tenant_id)) > limit:
         total -= expiry.expire_samplers(session, total - int(limit * (1 - SLACK)), own)
     if total > limit:
         for run_id in (long_ones := expiry.runs_to_trim(session, expiry.EARLIEST, own)):
             expiry.trim_journal(session, run_id, expiry.EARLIEST)
-        total = _total(session, own) if long_ones else total
+        total = _total(session, tenant_id) if long_ones else total
     return total
 
 
-def _total(session: Session, which: ColumnElement[bool]) -> int:
-    return int(session.scalar(select(func.sum(stored(which).c.size_bytes))) or 0)
+def _total(session: Session, tenant_id: str) -> int:
+    return int(session.scalar(select(func.sum(stored(tenant_id).c.size_bytes))) or 0)
 
 
 def _refusal(session: Session, tenant_id: str, limit: int, total: int, more_bytes: int) -> QuotaExceededError:

@@ -1,7 +1,8 @@
 """Takes a request of any serving route from its body to running samples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from tinsmith.v1.sampling_pb2 import SampleRequest
@@ -14,8 +15,10 @@ from ...core.text import Tokenizer
 from ..web import RequestContext
 from .bodies import Body, ChatBody
 from .order import Order
+from .recording import Recording
 
 B = TypeVar("B", bound=Body)
+Read = Callable[[B, Tokenizer, ChatFormat], Order]
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,43 @@ class Started:
     """Empty unless the reply is streamed."""
 
 
-async def start(context: RequestContext, body: B, read: Callable[[B, Tokenizer, ChatFormat], Order]) -> Started:
-    sampler = await context.call("OpenSampler", sampler_for(body.model))
-    tokenizer = await context.core.texts.tokenizer(sampler.base_model)
-
-    def translate() -> tuple[Order, list[SampleRequest]]:
-        order = read(body, tokenizer, sampler.chat_format)
-        return order, order.requests(sampler.sampler_id)
-
-    size, renders = len(await context.request.body()), isinstance(body, ChatBody)
-    order, requests = await context.core.texts.in_turn(context.caller, size, translate, renders)
+async def start(context: RequestContext, body: B, read: Read[B]) -> Started:
+    if context.caller.episode:
+        async with (recording := Recording(context)).noting_failure():
+            return await _start_recorded(context, recording, body, read)
+    sampler_id, order = await read_order(context, body, read)
+    size = len(await context.request.body())
+    requests = await context.core.texts.in_turn(context.caller, size, partial(order.requests, sampler_id))
     feeds = [Feed() for _ in requests if body.stream]
     samples = await context.core.sampling.start_all(context.caller, requests, feeds)
-    return Started(order, sampler.sampler_id, requests, samples, feeds)
+    return Started(order, sampler_id, requests, samples, feeds)
+
+
+async def read_order(context: RequestContext, body: B, read: Read[B]) -> tuple[str, Order]:
+    """The sampler that answers the request, and what is asked of it. An episode's sampler answers for any model."""
+    core, caller = context.core, context.caller
+    if caller.episode:
+        sampler_id = caller.episode.sampler_id
+        base_model, chat_format = await core.samplers.remembered(caller, sampler_id)
+    else:
+        sampler = await context.call("OpenSampler", sampler_for(body.model))
+        sampler_id, base_model, chat_format = sampler.sampler_id, sampler.base_model, sampler.chat_format
+    work = partial(read, body, await core.texts.tokenizer(base_model), chat_format or ChatFormat())
+    size = len(await context.request.body())
+    return sampler_id, await core.texts.in_turn(caller, size, work, renders=isinstance(body, ChatBody))
+
+
+async def _start_recorded(context: RequestContext, recording: Recording, body: B, read: Read[B]) -> Started:
+    core, caller, size = context.core, context.caller, len(await context.request.body())
+    turn, (sampler_id, order) = await core.episodes.begin(caller), await read_order(context, body, read)
+    asked = [await recording.continued(order, prompt, size) for prompt in order.prompts]
+    order = replace(order, prompts=[each.prompt for each in asked], max_tokens=turn.limit(order.max_tokens))
+    requests = await core.texts.in_turn(caller, size, partial(order.requests, sampler_id))
+    for request in requests:
+        turn.overrule(request.params)
+    drawn = await core.sampling.start_all(caller, requests)
+    samples = [recording.recorded(order, each, sample) for each, sample in zip(asked, drawn, strict=True)]
+    feeds = [Feed() for _ in samples if body.stream]
+    for feed, sample in zip(feeds, samples, strict=False):
+        feed.follow(sample.outcome)
+    return Started(order, sampler_id, requests, samples, feeds)

@@ -10,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 from tinsmith.protocol.wire import CheckpointPath
 from tinsmith.v1.checkpoints_pb2 import CreateDownloadLinksResponse
 from tinsmith.v1.common_pb2 import Page
+from tinsmith.v1.episodes_pb2 import OpenEpisodeResponse
 from tinsmith.v1.service_pb2 import DESCRIPTOR
 
 from ...core.common import in_thread_if_large
@@ -47,6 +48,8 @@ def _serve(name: str, line: str, tag: str) -> None:
         response = await (context.wait(work) if name == "WaitOperations" else work)
         if isinstance(response, CreateDownloadLinksResponse):
             response.links.update({file: absolute(context.request, link) for file, link in response.links.items()})
+        if isinstance(response, OpenEpisodeResponse):
+            response.base_url = response.base_url or absolute(context.request, "/v1")
         return await respond(response)
 
     about, reply = schemas.comments()[name], method.output_type.name

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
@@ -12,12 +12,14 @@ from tinsmith.v1.runs_pb2 import Run
 from tinsmith_store.database import Database
 from tinsmith_store.database.statement import Statement
 from tinsmith_store.process import log_lines
-from tinsmith_store.tables import ApiKey, Role, Tenant
+from tinsmith_store.tables import ApiKey, Episode, Role, Tenant
 
 from ..deployment import CallCounter
 
 OPERATORS = "admin"
 """The tenant whose admin keys manage every tenant."""
+EPISODE_KEY_PREFIX = "tml-episode."
+"""No other key that the service makes has a dot."""
 
 
 class Quotas(NamedTuple):
@@ -32,6 +34,11 @@ class Quotas(NamedTuple):
         return self.tokens_per_day is not None or self.queued_tokens is not None
 
 
+class CallingEpisode(NamedTuple):
+    id: str
+    sampler_id: str
+
+
 @dataclass(frozen=True)
 class Caller:
     tenant_id: str
@@ -39,6 +46,8 @@ class Caller:
     key_id: str
     role: str
     quotas: Quotas
+    episode: CallingEpisode | None = None
+    """Set for an episode's key. The other fields then describe the key that opened the episode."""
 
     @property
     def is_member(self) -> bool:
@@ -75,17 +84,24 @@ _CALLER = Statement(
     .join(Tenant)
     .where(ApiKey.sha256 == bindparam("hash"))
 )
+_EPISODE = Statement(
+    select(Episode.id, Episode.sampler_id, Episode.key_sha256, Episode.expires_at, Episode.finished).where(
+        Episode.sha256 == bindparam("hash")
+    )
+)
 
 
 class Access:
     def __init__(self, db: Database, calls: CallCounter) -> None:
         self._db, self._calls = db, calls
 
-    async def authenticate(self, key: str | None) -> Caller:
+    async def authenticate(self, key: str | None, for_episodes: bool = False) -> Caller:
         """Asks the database every time, so that a revoked key stops working at once on every replica."""
         if not key:
             raise AuthenticationError("no API key was sent; the service expects `authorization: Bearer KEY`")
-        caller = await self._db.call_small(self.caller_of, hash_key(key))
+        if (of_episode := key.startswith(EPISODE_KEY_PREFIX)) and not for_episodes:
+            raise AuthenticationError("an episode's key can only ask the model for a reply")
+        caller = await self._db.call_small(self._episode_caller if of_episode else self.caller_of, hash_key(key))
         log_lines.begin(tenant=caller.tenant_name, key_id=caller.key_id)
         return caller
 
@@ -105,6 +121,13 @@ class Access:
         if row.expires_at is not None and row.expires_at <= time.time():
             raise AuthenticationError(f"the API key {row.id} has expired")
         return Caller(row.tenant_id, row.name, row.id, row.role, Quotas(*row[-len(Quotas._fields) :]))
+
+    def _episode_caller(self, key_hash: str) -> Caller:
+        with self._db.direct() as direct:
+            row = _EPISODE.first(direct, hash=key_hash)
+        if row is None or row.finished or row.expires_at <= time.time():
+            raise AuthenticationError("the key's episode is over")
+        return replace(self.caller_of(row.key_sha256), episode=CallingEpisode(row.id, row.sampler_id))
 
 
 def hash_key(key: str) -> str:

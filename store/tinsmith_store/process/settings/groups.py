@@ -57,6 +57,11 @@ class ListenSettings(HostSettings):
     grpc_port: int = setting(PORT, DEFAULT_GRPC_PORT, "0 picks a free port.")
     tls_cert: Path | None = setting(FILE, None, "A PEM certificate chain. With it, both ports speak only TLS.")
     tls_key: Path | None = setting(FILE, None, "Its PEM private key, without a passphrase.")
+    public_url: str | None = setting(
+        Url("https://tinsmith.example.com", "http", "https"),
+        None,
+        "Where agents reach the HTTP port, if a proxy gives it another host or port.",
+    )
     sample_mib: int = setting(COUNT, 512, "Memory for samples at work and their results. Half as much may queue.")
 
     def __post_init__(self) -> None:
