@@ -25,7 +25,7 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[server,recipes,openenv,dev]'
+	$(INSTALL) --editable '.[server,recipes,openenv,retrieval,dev]'
 	$(COMPILE)
 	touch $@
 

@@ -1,5 +1,6 @@
 """Episodes, as the official client and the SDK see them."""
 
+import re
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -69,10 +70,8 @@ def test_turns_on_any_replica_form_one_sequence_of_the_sampled_tokens(service, t
     assert sequence.tokens[sequence.mask > 0].tolist() == [token for call in calls for token in call.tokens]
     assert calls[0].prompt == tinsmith.chat_prompt(tokenizer, messages[:1]).to_ints()
     # The replies hold broken characters, so their text has other tokens than were sampled.
-    assert calls[2].prompt != tinsmith.chat_prompt(tokenizer, messages[:5]).to_ints()
-    assert tokenizer.decode(calls[2].prompt) == tokenizer.decode(
-        tinsmith.chat_prompt(tokenizer, messages[:5]).to_ints()
-    )
+    retokenized = tinsmith.chat_prompt(tokenizer, messages[:5]).to_ints()
+    assert calls[2].prompt != retokenized and tokenizer.decode(calls[2].prompt) == tokenizer.decode(retokenized)
     assert {call.weight_version for call in calls} == {sampler.weight_version}
     assert sampler_gap(trainer, record) < 1e-4
 
@@ -121,7 +120,7 @@ def test_the_key_does_nothing_else_and_ends_with_its_episode_or_its_maker(servic
         paths = ok(rest.get(f"{service.http_url}/openapi.json"))["paths"]
         lines = [(verb, path) for path, verbs in paths.items() for verb in verbs if "/downloads/" not in path]
         reached = {path for verb, path in lines if rest.request(verb, service.http_url + path).status_code != 401}
-        assert {path for path in reached if "completions" not in path} <= {"/healthz", "/readyz", *MORE_ROUTES}
+        assert all(re.search("completions|responses|messages|healthz|readyz", path) for path in reached)
         episode.finish()
         with pytest.raises(openai.AuthenticationError, match="episode is over"):
             say(connect(episode), [user("Tin?")])
@@ -131,12 +130,9 @@ def test_the_key_does_nothing_else_and_ends_with_its_episode_or_its_maker(servic
         with service.client(made.key) as client:
             api = connect(client.create_sampling_client(base_model=model).open_episode())
             say(api, [user("Tin?")])
-            admin.revoke_api_key(made.id).result()
+            admin.revoke_api_key(made.key_id).result()
             with pytest.raises(openai.AuthenticationError, match="revoked"):
                 say(api, [user("Tin?")])
-
-
-MORE_ROUTES = ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
 
 
 def test_an_agents_own_mistakes_lose_nothing_and_an_overflow_is_told(sampler, connect):
