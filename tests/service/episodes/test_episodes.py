@@ -13,6 +13,7 @@ from sqlalchemy import func, select, update
 
 import tinsmith
 from tests.support.chats import TOOLS, assistant, user
+from tests.support.manual import samples
 from tests.support.models import CONTEXT
 from tests.support.rest import ok, refusal, rest_client
 from tests.support.services import Service, sft_datum, stored_bytes, train
@@ -181,6 +182,13 @@ def test_over_rest_the_record_is_datums_and_is_stored_until_it_expires(service, 
         with service.store.db.read() as session:
             assert not session.scalar(select(func.count()).where(EpisodeCall.episode_id == opened["episode_id"]))
         assert stored_bytes(client) == 0
+
+
+def test_the_manuals_loop_trains(service, monkeypatch):
+    monkeypatch.setenv("TINSMITH_URL", service.urls[0])
+    monkeypatch.setenv("TINSMITH_API_KEY", service.key)
+    exec(samples("episodes.md", "python", service), made := {})
+    assert len(made["data"]) == 4 and all(len(record.calls) == 2 for record in made["records"])
 
 
 def bearer(key):
