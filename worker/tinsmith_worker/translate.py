@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tinsmith.errors import InternalServerError, RequestFailedError, TinsmithError
+from tinsmith.errors import BadRequestError, InternalServerError, RequestFailedError, TinsmithError
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1 import operations_pb2, sampling_pb2
 
@@ -13,6 +13,7 @@ from .engine import (
     AdamSettings,
     Adapter,
     Completion,
+    ConstraintError,
     Datum,
     EngineError,
     Run,
@@ -76,6 +77,11 @@ def sample_job(request: sampling_pb2.SampleRequest, adapter: Adapter | None, ten
         temperature=params.temperature,
         top_k=max(params.top_k, 0),
         top_p=params.top_p,
+        min_p=params.min_p,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        repetition_penalty=params.repetition_penalty or 1.0,
+        logit_bias=dict(params.logit_bias),
         stop_at_eos=not params.ignore_eos,
         stop_tokens=frozenset(params.stop_tokens),
         stop_strings=tuple(params.stop_strings),
@@ -131,6 +137,8 @@ def public_error(error: Exception) -> TinsmithError:
     """The error to show the user. An unexpected error is logged, and the user sees only its type."""
     if isinstance(error, TinsmithError):
         return error
+    if isinstance(error, ConstraintError):
+        return BadRequestError(str(error))
     if isinstance(error, EngineError):
         return RequestFailedError(str(error))
     logger.error("unexpected error", exc_info=error)

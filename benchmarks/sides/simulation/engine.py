@@ -44,6 +44,7 @@ class TimedEngine:
     """Adapters are a few kilobytes, so that storage time depends on the number of calls and not on bytes."""
     kv_cache = SimpleNamespace(capacity=CONTEXT_LENGTH, available=CONTEXT_LENGTH, evictable=0)
     kernels = SimpleNamespace(active=(), inactive={})
+    tokenizer, vocab_size = None, TINY_VOCABULARY
     dtype, operators, fallback_reason = torch.float32, Operators(why_plain="no model runs"), None
 
     def __init__(self, pass_seconds: float, hold: Path) -> None:

@@ -129,4 +129,21 @@ def sampling_params(params: SamplingParams) -> sampling_pb2.SamplingParams:
         stop_tokens=[int(each) for each in stops if isinstance(each, numbers.Integral)],
         ignore_eos=not stops,
         logprobs_mode=_MODES[params.logprobs_mode],
+        logit_bias=params.logit_bias,
+        **_changed(params, "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+        **_constraint(params),
     )
+
+
+def _changed(params: SamplingParams, *names: str) -> dict[str, Any]:
+    """Defaults are not sent, since a service that is older than a field refuses it."""
+    return {name: value for name in names if (value := getattr(params, name)) != getattr(SamplingParams, name)}
+
+
+def _constraint(params: SamplingParams) -> dict[str, Any]:
+    given = _changed(params, "json_schema", "regex", "grammar")
+    if len(given) > 1:
+        raise BadRequestError(f"a sample takes one constraint, but these are set: {', '.join(given)}")
+    if isinstance(params.json_schema, Mapping) and (schema := pack_json(dict(params.json_schema), "json_schema")):
+        return {"json_schema": schema.text}
+    return given

@@ -1,8 +1,8 @@
 """What sampling calls take and return."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,7 +24,22 @@ class SamplingParams:
     top_k: int = -1
     top_p: float = 1.0
     logprobs_mode: Literal["raw", "processed"] = "raw"
-    """`raw` reports the model's own logprobs; `processed` those after temperature, top-k and top-p."""
+    """`raw` reports the model's own logprobs; `processed` those of the distribution that was drawn from."""
+    min_p: float = 0.0
+    """Drops the tokens that are less than this fraction as likely as the best one."""
+    frequency_penalty: float = 0.0
+    """Subtracted from a token's logit for each time that the sample has drawn it."""
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that the sample has drawn."""
+    repetition_penalty: float = 1.0
+    """Above 1, it weakens the tokens of the prompt and the sample, as in transformers."""
+    logit_bias: Mapping[int, float] | None = None
+    """Added to logits, by token id."""
+    json_schema: Mapping[str, Any] | str | None = None
+    """A sample that ends with a stop token matches this schema, or `regex`, or `grammar`. Give at most one of them."""
+    regex: str | None = None
+    grammar: str | None = None
+    """In llguidance's dialect of Lark."""
 
 
 @dataclass(frozen=True)

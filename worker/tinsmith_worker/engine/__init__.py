@@ -7,7 +7,7 @@ D features, H heads, B blocks, Q queries, K keys, N targets.
 
 from .config import EngineConfig
 from .engine import Engine
-from .errors import EngineError, NonFiniteError
+from .errors import ConstraintError, EngineError, NonFiniteError
 from .lora.adapter import Adapter, LoraSpec
 from .lora.optimizer import AdamSettings, TrainState
 from .sampling.jobs import Completion, SampleJob, SampleResult, SamplingOptions, TokenEvent, TopK
@@ -18,6 +18,7 @@ __all__ = [
     "AdamSettings",
     "Adapter",
     "Completion",
+    "ConstraintError",
     "Datum",
     "Engine",
     "EngineConfig",

@@ -12,6 +12,10 @@ class EngineError(Exception):
     """Work that cannot be done as asked. The engine and all other work are unharmed."""
 
 
+class ConstraintError(EngineError):
+    """A JSON schema, regex or grammar cannot be enforced."""
+
+
 class NonFiniteError(EngineError):
     """A logprob, loss, gradient or update came out as NaN or infinity."""
 

@@ -15,6 +15,7 @@ from .. import translate
 from ..engine import TokenEvent
 from ..engine_thread import EngineThread
 from ..recovery.isolation import Isolation
+from .grammars.cache import Grammars
 from .samplers import Samplers
 
 
@@ -29,6 +30,7 @@ class OpenSamples:
     ) -> None:
         self._thread, self._samplers, self._isolation = thread, samplers, isolation
         self._send, self._drain = send, drain
+        self._grammars = Grammars(thread)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._wanted_at: dict[str, float] = {}
         self._tenants: dict[str, str] = {}
@@ -74,9 +76,13 @@ class OpenSamples:
         # The service has looked this id up, so it is not arbitrary user text.
         log_lines.begin(sampler_id=request.sampler_id)
         weights = self._samplers.weights(request.sampler_id, tenant) if message.has_adapter else nullcontext()
+        kind = request.params.WhichOneof("constraint")
+        grammar = self._grammars.compiled(tenant, kind, getattr(request.params, kind)) if kind else nullcontext()
+        suspect = message.ticket if message.alone else None
         try:
-            async with weights as adapter, self._isolation.sampling(message.ticket if message.alone else None):
+            async with grammar as constraint, weights as adapter, self._isolation.sampling(suspect):
                 job = translate.sample_job(request, adapter, tenant)
+                job.constraint = constraint
                 if message.streamed:
                     job.on_tokens = ProgressRelay(message.ticket, self._send).add
                 result = await self._thread.submit(job)

@@ -5,6 +5,7 @@ Protobuf's own mapping has base64 tensors and quoted integers, and takes "1" for
 
 import base64
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
@@ -94,6 +95,8 @@ class Reader:
                 path = f"{where}.{name}" if where else name
                 if isinstance(message, ChatMessage) and name == "content" and isinstance(item, list):
                     name = "parts"
+                if name == "json_schema" and isinstance(item, dict) and (schema := pack_json(item, path)):
+                    item = schema.text
                 if (field := message.DESCRIPTOR.fields_by_name.get(name)) is None or "\0" in name:
                     raise BadRequestError(f"unknown field {show(path)}")
                 if item is not None:
@@ -106,7 +109,8 @@ class Reader:
         target = getattr(message, field.name)
         if is_map(field):
             inner = field.message_type.fields_by_name["value"]
-            for key, item in expect(dict, value, where).items():
+            for name, item in expect(dict, value, where).items():
+                key = self._key(field.message_type.fields_by_name["key"], name, where)
                 if inner.message_type:
                     self.fill(target[key], item, f"{where}[{show(key)}]")
                 else:
@@ -121,6 +125,12 @@ class Reader:
             self.fill(target, value, where)
         else:
             setattr(message, field.name, self._scalar(field, value, where))
+
+    def _key(self, field: Any, name: str, where: str) -> object:
+        """JSON has only strings as keys, so an integer comes as its digits."""
+        if field.cpp_type not in INTEGERS:
+            return name
+        return self._scalar(field, int(name) if re.fullmatch(r"-?[0-9]{1,20}", name) else name, f"a key of {where}")
 
     def _scalar(self, field: Any, value: object, where: str) -> object:
         self._count()

@@ -15,6 +15,8 @@ MAX_TOP_LOGPROBS = 256
 MAX_STOP_TOKENS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
+MAX_BIASES = 4096
+MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_LOGPROBS = 1 << 25
 """The most logprobs in one response, assuming that every sample runs to `max_tokens`."""
 
@@ -90,3 +92,30 @@ def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool
         in_range(f"the length of stop[{index}]", len(stop), 1, MAX_STOP_LENGTH)
     if params.stop_strings and model.tokenizer_blob is None:
         raise BadRequestError(f"stop has strings, but {model.name} has no tokenizer; give token ids")
+    _check_steering(params, model)
+    _check_constraint(params, model)
+
+
+def _check_steering(params: pb.SamplingParams, model: Model) -> None:
+    in_range("min_p", params.min_p, 0, 1)
+    in_range("frequency_penalty", params.frequency_penalty, -2, 2)
+    in_range("presence_penalty", params.presence_penalty, -2, 2)
+    if params.HasField("repetition_penalty"):
+        in_range("repetition_penalty", params.repetition_penalty, 0.1, 10)
+    in_range("the number of tokens in logit_bias", len(params.logit_bias), 0, MAX_BIASES)
+    for token, bias in params.logit_bias.items():
+        in_range("a token id in logit_bias", token, 0, model.vocab_size - 1)
+        in_range(f"logit_bias[{token}]", bias, -100, 100)
+
+
+def _check_constraint(params: pb.SamplingParams, model: Model) -> None:
+    """Its text is read only by the worker, in a process that it can afford to lose."""
+    if (kind := params.WhichOneof("constraint")) is None:
+        return
+    in_range(f"the size of {kind} in bytes", len(getattr(params, kind).encode()), 1, MAX_CONSTRAINT_BYTES)
+    if model.tokenizer_blob is None:
+        raise BadRequestError(f"{kind} constrains text, but {model.name} has no tokenizer")
+    if params.stop_strings and kind != "grammar":  # A grammar may have free text, for a stop string to end.
+        raise BadRequestError(f"{kind} cannot go with stop strings, which would end a sample before it matches")
+    if params.ignore_eos and not params.stop_tokens:
+        raise BadRequestError(f"{kind} needs a stop token to end a sample with, so ignore_eos or stop=[] cannot be set")

@@ -15,6 +15,7 @@ from ..layers.nucleus import Nucleus
 from ..upload import Download, send
 from .jobs import TopK
 from .sequence import Sample
+from .steering import steer
 from .truncation import process
 
 NOISE_BLOCK = 2048
@@ -35,8 +36,9 @@ class _Group(NamedTuple):
 class Picks:
     """Picks each row's token on the device. That changes no sample's draws, so it is safe to repeat."""
 
-    def __init__(self, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> None:
-        groups = list(_launch(logprobs_RV, owners, nucleus))
+    def __init__(self, logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> None:
+        """This may overwrite the logits."""
+        groups = list(_launch(logits_RV, logprobs_RV, owners, nucleus))
         self.tokens_R, logprobs_R = groups[0].tokens_R, groups[0].logprobs_R
         if len(groups) > 1:
             order_R = send(np.argsort([row for group in groups for row in group.rows]), logprobs_RV.device)
@@ -57,7 +59,7 @@ class Picks:
         return tokens.tolist(), logprobs.tolist(), tops, np.flatnonzero(broken).tolist()
 
 
-def _launch(logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> Iterator[_Group]:
+def _launch(logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> Iterator[_Group]:
     scoring: dict[Sample, list[int]] = defaultdict(list)
     drawing: dict[str, list[int]] = defaultdict(list)
     for row, sample in enumerate(owners):
@@ -72,10 +74,12 @@ def _launch(logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> 
         read_prompt_rows(own_RV, sample)
         yield _group(rows, own_RV, send(tokens, own_RV.device), top)
     for rows in drawing.values():
-        options = owners[rows[0]].options
-        raw_RV = logprobs_RV if len(rows) == len(owners) else logprobs_RV[send(np.array(rows), logprobs_RV.device)]
-        processed_RV = process(raw_RV, options, nucleus)
-        tokens_R = draw(processed_RV, next_noise([owners[row] for row in rows], raw_RV.shape[1]))[:, 0]
+        samples = [owners[row] for row in rows]
+        own = slice(None) if len(rows) == len(owners) else send(np.array(rows), logprobs_RV.device)
+        options, raw_RV = samples[0].options, logprobs_RV[own]
+        steered_RV = steer(logits_RV[own].contiguous(), samples) if samples[0].steered else raw_RV
+        processed_RV = process(steered_RV, options, nucleus)
+        tokens_R = draw(processed_RV, next_noise(samples, raw_RV.shape[1]))[:, 0]
         yield _group(
             rows, processed_RV if options.processed_logprobs else raw_RV, tokens_R, options.top_sample_logprobs
         )
@@ -137,7 +141,7 @@ def read_prompt_rows(logprobs_RV: Tensor, sample: Sample) -> None:
         # Each row has its own stream, so draws do not depend on how the prefill is chunked. The two-number spawn key
         # cannot collide with a sample's, which has one number.
         seeds = (np.random.SeedSequence(job.options.seed, spawn_key=(0, row)) for row in range(rows.start, rows.stop))
-        tempered_RV = process(logprobs_RV, replace(job.options, top_k=0, top_p=1.0))
+        tempered_RV = process(logprobs_RV, replace(job.options, top_k=0, top_p=1.0, min_p=0.0))
         sizes = job.options.prompt_alternatives, logprobs_RV.shape[1]
         tokens_RK = draw(tempered_RV, np.concatenate([noise(np.random.default_rng(s), 1, *sizes) for s in seeds]))
         results.alternatives.tokens[rows] = tokens_RK.cpu().numpy()

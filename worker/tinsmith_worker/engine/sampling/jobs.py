@@ -1,13 +1,15 @@
 """What goes into and comes out of sampling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..lora.adapter import Adapter
+from .constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,17 @@ class SamplingOptions:
     top_k: int = 0
     """Zero keeps every token."""
     top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    """This and `presence_penalty` count the sample's own tokens, and `repetition_penalty` the prompt's too."""
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     stop_at_eos: bool = True
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     processed_logprobs: bool = False
-    """Report logprobs after temperature and truncation, not the model's own."""
+    """Report the logprobs of the distribution drawn from, not the model's own."""
     top_sample_logprobs: int = 0
     scored_prompt_tokens: int = 0
     """How many of the prompt's last tokens get a logprob; at most all but the first."""
@@ -95,6 +103,18 @@ class SampleJob:
     """`[len(prompt) - 1, k]`. Row i has tokens to score in place of prompt token i + 1, or -1."""
     on_tokens: Callable[[list[TokenEvent]], None] | None = None
     """Called with each pass's new tokens, before `future` resolves. It must be quick and must not raise."""
+    constraint: Constraint | None = None
+
+    @property
+    def steered(self) -> bool:
+        """Whether anything changes its logits before the temperature applies."""
+        options = self.options
+        penalized = options.frequency_penalty or options.presence_penalty or options.repetition_penalty != 1
+        return bool(self.constraint or options.logit_bias or penalized)
+
+    @cached_property
+    def distinct_prompt(self) -> np.ndarray:
+        return np.unique(self.prompt)
 
     @property
     def longest(self) -> int:

@@ -31,8 +31,11 @@ class Readout:
     def launch(self, features_RD: Tensor, owners: Sequence[Sample]) -> None:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
         routes = row_routes([sample.adapter for sample in owners])
-        logprobs_RV = self._backend.logits(features_RD, routes).log_softmax(-1)[:, : self._vocab_size]
-        picks = Picks(logprobs_RV, owners, self._nucleus)
+        logits_RV, vocabulary = self._backend.logits(features_RD, routes), slice(self._vocab_size)
+        logprobs_RV = logits_RV.log_softmax(-1)[:, vocabulary]
+        # Logits take as much memory as the logprobs, so they are kept only if they are needed.
+        logits_RV = logits_RV[:, vocabulary] if any(sample.steered for sample in owners) else logprobs_RV
+        picks = Picks(logits_RV, logprobs_RV, owners, self._nucleus)
         self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners)))
         for index, sample in enumerate(owners, len(self.owners)):
             sample.expect(index)

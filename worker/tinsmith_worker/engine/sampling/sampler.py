@@ -10,10 +10,11 @@ from torch import Tensor
 from ..attention.cached_attention import KvCache, Span
 from ..check import CheckedModel
 from ..config import Budgets
-from ..errors import NonFiniteError, settle
+from ..errors import ConstraintError, NonFiniteError, settle
 from ..model.backends import PackedBackend
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
 from .jobs import SampleJob, TokenEvent
+from .masked_rows import fetch_masks, rows_that_draw
 from .readout import Readout
 from .scheduler import Plan, Scheduler
 from .sequence import Results, Sample
@@ -34,6 +35,7 @@ class Sampler:
         """Whether a step launches its pass before it reads the one before, so that the device never waits for the host.
 
         The new pass takes its tokens on the device, so it has a wasted row for each sample that has just stopped.
+        Masks and penalties need those tokens on the host, so with them only the features are launched ahead.
         """
         self._unread: deque[Readout] = deque()
         self.resize(budgets)
@@ -66,6 +68,8 @@ class Sampler:
         return self.scheduler.busy
 
     def submit(self, job: SampleJob) -> None:
+        if job.constraint and not self._stop_tokens(job):
+            raise ConstraintError("a constrained sample needs a stop token to end with, and this model has none")
         first = Sample(job, Results.awaited_by(job))
         if first.finished:  # It asks for no tokens and has nothing to score.
             first.deliver()
@@ -76,11 +80,13 @@ class Sampler:
         self.scheduler.budgets = self._budgets.budgets
         plan = self.scheduler.schedule()
         try:
-            whole = not plan or self._run(plan)
+            self._ask_for_masks(plan)
+            whole = self._run(plan) if plan else self._run_held()
         except Exception as error:
             whole = False
             self.catch_up()
-            self._fail(plan, error)
+            if plan:  # Otherwise the rows that were held back are computed again, and fail in that plan.
+                self._fail(plan, error)
         if not (plan and whole and self.busy):
             self.catch_up()
         # Budgets grow again only once the stalled samples advance, or one that never fits would retry for ever.
@@ -96,6 +102,23 @@ class Sampler:
         self._kv.drawn_R = None
         while self._unread:
             self._read_oldest()
+
+    def _stop_tokens(self, job: SampleJob) -> frozenset[int]:
+        eos = {token for token in self._eos if 0 <= token < self._vocab_size and job.options.stop_at_eos}
+        return job.options.stop_tokens | eos
+
+    def _ask_for_masks(self, plan: Plan) -> None:
+        """They are computed while the pass runs."""
+        steered = [sample for sample, _ in plan if sample.steered]
+        for sample in steered:
+            if sample.job.constraint and sample.options.max_tokens and not sample.matcher:
+                sample.matcher = sample.job.constraint.matcher(self._stop_tokens(sample.job))
+        fetch_masks(steered)
+
+    @torch.inference_mode()
+    def _run_held(self) -> bool:
+        self._advance([], torch.empty(0))
+        return True
 
     def _fail(self, plan: Plan, error: Exception) -> None:
         require_device(self._device)
@@ -147,11 +170,14 @@ class Sampler:
 
     def _advance(self, plan: Plan, features_RD: Tensor) -> None:
         owners: list[Sample] = []
-        for sample, span in plan:
-            if span.wanted == 1:
-                owners.append(sample)
-            else:
-                owners += [sample] * span.wanted
+        if any(sample.steered for sample in self.scheduler.running):
+            features_RD, owners = self._steered_rows(plan, features_RD)
+        else:
+            for sample, span in plan:
+                if span.wanted == 1:
+                    owners.append(sample)
+                else:
+                    owners += [sample] * span.wanted
         # Even if a chunk fails, the earlier ones are read.
         self._unread.append(readout := Readout(self._backend, self._vocab_size, self._nucleus))
         rows = self._budgets.budgets.logit_rows
@@ -164,6 +190,14 @@ class Sampler:
                 self._read_oldest()
         else:
             self.catch_up()
+
+    def _steered_rows(self, plan: Plan, features_RD: Tensor) -> tuple[Tensor, list[Sample]]:
+        self.catch_up()
+        rows = rows_that_draw(plan, features_RD, [s for s in self.scheduler.running if s.held is not None])
+        for sample in self.scheduler.running:
+            if sample.matcher and isinstance(sample.matcher.mask, ConstraintError):
+                settle(sample.job.future, sample.matcher.mask)
+        return rows
 
     def _read_oldest(self) -> None:
         readout = self._unread.popleft()

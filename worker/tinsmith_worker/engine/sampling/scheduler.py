@@ -124,7 +124,7 @@ class Scheduler:
         for side in self.side_caches:
             side.close(sample.slot_table, filled)
         self.cache.close(sample.slot_table, sample.tokens[:filled])
-        sample.slot_table, sample.span, sample.computed, sample.memo = None, None, 0, {}
+        sample.slot_table, sample.span, sample.computed, sample.memo, sample.held = None, None, 0, {}, None
 
     def forget(self, version: str) -> None:
         for namespace in self.cache.namespaces:
@@ -165,12 +165,12 @@ class Scheduler:
                 decoding.append(sample)
                 slot_tables.append(sample.slot_table)
                 spans.append(sample.span)
-            elif sample.next_row < sample.end_row:
+            elif sample.next_row < sample.end_row and sample.held is None:
                 others.append(sample)
         prefill = min(self.budgets.pass_tokens, sum(len(sample.tokens) - sample.computed for sample in others))
         rows = len(decoding) + len(others) + prefill
         if rows > self.cache.available or not all(s.make_room_for_each(slot_tables, rows) for s in self.side_caches):
-            return [sample for sample in self.running if sample.next_row < sample.end_row]
+            return [sample for sample in self.running if sample.next_row < sample.end_row and sample.held is None]
         for sample, span, slots in zip(decoding, spans, self.cache.extend_each(slot_tables), strict=True):
             span.tokens, span.start, span.slots = sample.tokens, sample.computed, slots
             span.wanted = 1

@@ -1,5 +1,6 @@
 """Samples in progress. No tensor code."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..attention.cached_attention import Span
 from ..errors import settle
+from .constraint import Matcher
 from .growing import Growing
 from .jobs import Completion, SampleJob, SampleResult, TokenEvent, TopK
 from .prefix_cache import SlotTable
@@ -62,9 +64,9 @@ class Sample:
         self.job, self.results, self.index = job, results, index
         self.options = options = job.options
         self.lane, self.adapter = (job.tenant, job.version), job.adapter
-        self.kind = repr(
-            (options.temperature, options.top_k, options.top_p, options.processed_logprobs, options.top_sample_logprobs)
-        )
+        self.steered = job.steered
+        shape = options.temperature, options.top_k, options.top_p, options.min_p, self.steered, bool(job.constraint)
+        self.kind = repr((shape, options.processed_logprobs, options.top_sample_logprobs))
         """Samples of one kind draw together. It is a string, since those remember their hashes."""
         self.tokens, self._growing = job.prompt, Growing(job.prompt)
         self.scores = Scores(options.max_tokens, options.top_sample_logprobs)
@@ -78,6 +80,10 @@ class Sample:
         """The sample's own random stream, so that its draws depend neither on its siblings nor on the load."""
         self.noise: list[bytes] = []
         """Numbers from `random` for the next rows that draw, the earliest last."""
+        self.counts: Counter[int] = Counter()
+        """How often a steered sample has drawn each token."""
+        self.matcher: Matcher | None = None
+        """A constrained sample gets it before its first pass, and keeps it through preemption."""
         self.started = self.stopped = False
         self.reported = 0
         """How many of the sample's tokens have been passed to the job's `on_tokens`."""
@@ -89,6 +95,12 @@ class Sample:
         self.span: Span | None = None
         """Its part of the last pass. Decoding updates this in place."""
         self.memo: dict[str, Any] = {}
+        self.held: Any = None
+        """The features of its next row, while that waits for a mask. It takes part in no pass until then."""
+
+    @property
+    def can_draw(self) -> bool:
+        return self.matcher is None or isinstance(self.matcher.mask, bytes)
 
     @property
     def unread(self) -> bool:
@@ -132,6 +144,10 @@ class Sample:
             ):
                 # This disowns the next row, if it has been launched.
                 self.stopped, self.tokens, self.computed = True, self.tokens[: row + 2], row + 1
+            elif self.steered and not self.finished:
+                self.counts[token] += 1
+                if self.matcher:
+                    self.matcher.advance(token)
 
     def unreported(self) -> TokenEvent | None:
         """The token that the last pass drew, if it drew one."""
