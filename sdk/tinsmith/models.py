@@ -103,17 +103,16 @@ class Endpoint:
     ) -> tuple[Message, bool]:
         options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed % 2**31}
         choice, _ = self._complete(in_openai_form(messages), **options, **{"tools": tools} if tools else {})
-        said = {"role": "assistant", "content": (choice.message.content or "").strip()}
-        [reply] = read_messages([said | {"tool_calls": choice.message.tool_calls}], "the endpoint's reply")
-        return reply, choice.finish_reason in ("stop", "tool_calls")
+        return _message(choice), choice.finish_reason in ("stop", "tool_calls")
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams, tools: Sequence[Tool]) -> tuple[Message, int]:
+        """The reply, and the total of prompt and completion tokens, or 0 if the endpoint reports no usage."""
+        choice, usage = self._complete(in_openai_form(messages), tools=tools, **_options(params))
+        return _message(choice), usage.total_tokens if usage else 0
 
     def reply(self, messages: Sequence[Message], params: SamplingParams, tools: Sequence[Tool] = ()) -> tuple[str, int]:
-        """The reply's text, and the total of prompt and completion tokens, or 0 if the endpoint reports no usage.
-
-        The text of a reply that calls tools is its first call as JSON.
-        """
-        options: dict[str, Any] = {"max_tokens": params.max_tokens, "temperature": params.temperature}
-        options |= {} if params.seed is None else {"seed": params.seed % 2**31}
+        """Like `chat`, but as text. The text of a reply that calls tools is its first call as JSON."""
+        options = _options(params)
         if tools and self._takes_tools:
             try:
                 choice, usage = self._complete(messages, tools=tools, **options)
@@ -165,3 +164,13 @@ class Endpoint:
         if not getattr(completion, "choices", None):
             raise RequestFailedError(f"{self._model} at {self._url} answered with no completion: {show(completion)}")
         return completion.choices[0], completion.usage
+
+
+def _options(params: SamplingParams) -> dict[str, Any]:
+    seed = {} if params.seed is None else {"seed": params.seed % 2**31}
+    return {"max_tokens": params.max_tokens, "temperature": params.temperature, **seed}
+
+
+def _message(choice: Any) -> Message:
+    said = {"role": "assistant", "content": (choice.message.content or "").strip()}
+    return read_messages([said | {"tool_calls": choice.message.tool_calls}], "the endpoint's reply")[0]

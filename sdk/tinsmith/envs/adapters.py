@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..chat import Message, Tool, as_text
 from .calls import call_text, find_call, find_object, signature, type_name
 from .session import Observation
 from .trajectory import Role
@@ -12,6 +13,11 @@ from .trajectory import Role
 _FENCED = re.compile(r"```(?:[\w+-]*[ \t\r]*\n)?(.*?)(?:```|$)|\A`([^`]+)`\Z", re.S)
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?")
 _STRUCTURE = re.compile(r"[][{}|]")
+
+NATIVE = "x-native-chat"
+"""In an action's schema, it says that each opening's metadata has the `messages` and `tools` to give the model."""
+NO_CALL = ""
+"""In such a chat, the tool's name in the action for a reply that calls none."""
 
 
 class Unparsable(Exception):
@@ -26,6 +32,11 @@ class Adapter:
         self.fields = {name: about for name, about in schema.get("properties", {}).items() if name != "metadata"}
         needed = [name for name in schema.get("required", ()) if name in self.fields] or list(self.fields)
         self._sole = needed[0] if len(needed) == 1 and not tools else None
+        self.native = bool(schema.get(NATIVE))
+
+    def conversation(self, opening: Observation) -> tuple[list[Message], list[Tool]]:
+        """The messages and tools of a native chat."""
+        return (opening.metadata["messages"], opening.metadata["tools"]) if self.native else ([], [])
 
     def descriptions(self) -> dict[str, str]:
         """The description of each tool or, without tools, of each field of the action."""
@@ -33,6 +44,8 @@ class Adapter:
 
     def instructions(self, descriptions: Mapping[str, str]) -> str:
         """How to act, for the system prompt."""
+        if self.native:
+            return ""
         if self.tools:
             lines = [f"- {signature(tool)}: {descriptions[name]}" for name, tool in self.tools.items()]
             return "\n".join(["Reply with one call to one of these tools, and nothing else.", *lines])
@@ -60,6 +73,9 @@ class Adapter:
         return [("env_output", text), *warnings]
 
     def parse(self, reply: str) -> dict[str, Any]:
+        if self.native:
+            called = json.loads(reply) if reply else {"name": NO_CALL, "arguments": {}}
+            return {"type": "call_tool", "tool_name": called["name"], "arguments": called["arguments"]}
         reply = reply.rpartition("</think>")[2].partition("<think>")[0]
         if self.tools:
             if not (call := find_call(reply, self.tools)):
@@ -74,15 +90,22 @@ class Adapter:
         return found if found and self._sole in found else {self._sole: self._value(self._sole, text)}
 
     def functions(self, descriptions: Mapping[str, str]) -> list[dict[str, Any]]:
-        """The tools in OpenAI's form, for a model that calls them natively."""
+        """The tools in OpenAI's form, for a model that calls them natively.
+
+        A native chat has its own, so only those with a new description are given.
+        """
         described = (
             {"name": name, "description": descriptions.get(name, ""), "parameters": tool.get("input_schema") or {}}
             for name, tool in self.tools.items()
+            if not self.native or descriptions.get(name, "") != (tool.get("description") or "")
         )
         return [{"type": "function", "function": own} for own in described]
 
     def show(self, action: Mapping[str, Any]) -> str:
         """The plainest reply that gives this action, for worked examples."""
+        if self.native:
+            call = {"function": {"name": action["tool_name"], "arguments": action["arguments"]}}
+            return as_text({"content": "", "tool_calls": [call] * (action["tool_name"] != NO_CALL)})
         if self.tools:
             return call_text(action["tool_name"], action["arguments"])
         return _text(action[self._sole] if self._sole and len(action) == 1 else action)

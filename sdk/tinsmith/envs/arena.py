@@ -71,6 +71,7 @@ class Arena:
             with self._server.session(task) as (session, first):
                 episode.opening = "".join(text for _, text in self._render(first))
                 episode.kind = str(first.metadata.get("kind", ""))
+                episode.messages, episode.tools = self.adapter.conversation(first)
                 policy.begin(episode, system, episode.opening)
                 while episode.ending == "turns" and len(episode.turns) < self._limits.max_turns:
                     reply = policy.act(episode, _reseeded(params, len(episode.turns)), tools)

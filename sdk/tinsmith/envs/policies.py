@@ -1,18 +1,22 @@
 """Policies: a sampler of the service, which works on tokens, or an OpenAI-style endpoint, which works on messages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from difflib import SequenceMatcher
+from typing import Protocol, TypeVar
 
-from ..chat import Message, Renderer, Tool
+from ..chat import Message, Renderer, Tool, as_text
 from ..clients.sampling import SamplingClient
 from ..clients.service import ServiceClient
 from ..errors import BadRequestError, RequestFailedError
 from ..models import Endpoint, RendererOf, context_length, is_endpoint, open_sampler
-from ..types import SamplingParams
+from ..types import SampledSequence, SamplingParams
+from .native import Native
 from .session import EnvError
-from .template import Template
+from .template import Template, with_turns
 from .trajectory import Role, Segment, Trajectory
+
+T = TypeVar("T")
 
 
 class Policy(Protocol):
@@ -25,6 +29,9 @@ class Policy(Protocol):
 
     def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
         """Add an observation's `parts`. Returns False and adds nothing if they do not fit in the context."""
+
+    def native(self) -> "Policy":
+        """The same model, for episodes that have `messages` and `tools` of their own."""
 
 
 def open_policy(service: ServiceClient | None, name: str, renderer_of: RendererOf = Renderer) -> Policy:
@@ -44,7 +51,8 @@ class Served:
 
     def __init__(self, sampler: SamplingClient, context: int, renderer_of: RendererOf = Renderer) -> None:
         self._sampler, self._context = sampler, context
-        self._template = Template(renderer_of(sampler.get_tokenizer()))
+        self._renderer = with_turns(renderer_of(sampler.get_tokenizer()))
+        self._template = Template(self._renderer)
 
     def begin(self, episode: Trajectory, system: str, task: str) -> None:
         episode.segments += self._template.opening(system, task)
@@ -52,17 +60,10 @@ class Served:
     def act(self, episode: Trajectory, params: SamplingParams, tools: Sequence[Tool] = ()) -> str | None:
         bridge = [self._template.to_assistant] if episode.turns else []
         prompt = episode.tokens + [token for segment in bridge for token in segment.tokens]
-        if len(prompt) + (params.max_tokens or 1) > self._context:
-            if not episode.turns:
-                episode.error = f"{len(prompt)} tokens and {params.max_tokens} more exceed a context of {self._context}"
+        if not (sample := self._sample(episode, prompt, params)):
             return None
-        if params.stop is None and self._template.end_tokens:
-            params = replace(params, stop=self._template.end_tokens)
-        [sample] = self._sampler.sample(prompt, 1, params).result().sequences
         text = self._template.decode(sample.tokens)
         episode.segments += [*bridge, Segment("action", text, sample.tokens, sample.logprobs)]
-        episode.used_tokens += len(prompt) + len(sample.tokens)
-        episode.weight_version = sample.weight_version
         return text
 
     def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
@@ -70,6 +71,51 @@ class Served:
         if fits := len(episode.tokens) + sum(len(segment.tokens) for segment in added) <= self._context:
             episode.segments += added
         return fits
+
+    def native(self) -> Policy:
+        return Native(self._write)
+
+    def _write(self, episode: Trajectory, params: SamplingParams, tools: Sequence[Tool]) -> Message | None:
+        try:
+            prompt = self._renderer.prompt(episode.messages, tools)
+            reader = self._renderer.reader(episode.messages, tools)
+        except BadRequestError as error:  # A model can write a reply that its template cannot.
+            episode.error = error.message
+            return None
+        if not (sample := self._sample(episode, prompt, params)):
+            return None
+        results = [segment for segment in episode.segments if not segment.tokens]
+        episode.segments = [segment for segment in episode.segments if segment.tokens]
+        if prompt[: len(episode.tokens)] != episode.tokens:
+            episode.earlier, episode.segments = [*episode.earlier, episode.segments], []
+        reply = reader.read(sample.tokens)
+        action = Segment("action", as_text(reply), sample.tokens, sample.logprobs)
+        episode.segments += [*self._marked(prompt[len(episode.tokens) :], results), action]
+        return reply
+
+    def _marked(self, tokens: list[int], results: Sequence[Segment]) -> list[Segment]:
+        """`tokens` as segments, in which each of `results` is the last and longest run of its own tokens."""
+        runs: list[tuple[Role, list[int]]] = []
+        for result in reversed(results):
+            own = self._template.text(result.role, result.text).tokens
+            after, _, size = SequenceMatcher(None, tokens[::-1], own[::-1], autojunk=False).find_longest_match()
+            end = len(tokens) - after
+            runs[:0] = [(result.role, tokens[end - size : end]), ("context", tokens[end:])]
+            tokens = tokens[: end - size]
+        runs.insert(0, ("context", tokens))
+        return [Segment(role, self._renderer.vocabulary.decode(run), run) for role, run in runs if run]
+
+    def _sample(self, episode: Trajectory, prompt: list[int], params: SamplingParams) -> SampledSequence | None:
+        if len(prompt) + (params.max_tokens or 1) > self._context:
+            if not episode.turns:
+                episode.error = f"{len(prompt)} tokens and {params.max_tokens} more exceed a context of {self._context}"
+            return None
+        if params.stop is None and self._template.end_tokens:
+            params = replace(params, stop=self._template.end_tokens)
+        [sample] = self._sampler.sample(prompt, 1, params).result().sequences
+        episode.used_tokens += len(prompt) + len(sample.tokens)
+        episode.weight_version = sample.weight_version
+        return sample
 
 
 class Remote:
@@ -88,8 +134,26 @@ class Remote:
             messages.append({"role": role, "content": before + segment.text})
         # Some endpoints refuse an empty message.
         messages = [message | {"content": message["content"] or "(empty)"} for message in messages]
+        if (text := self._ask(episode, lambda: self._endpoint.reply(messages, params, tools))) is not None:
+            episode.segments.append(Segment("action", text))
+        return text
+
+    def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
+        episode.segments += [Segment(*part) for part in parts]
+        return True
+
+    def native(self) -> Policy:
+        return Native(self._write)
+
+    def _write(self, episode: Trajectory, params: SamplingParams, tools: Sequence[Tool]) -> Message | None:
+        episode.segments = episode.segments or [Segment("context", as_text(message)) for message in episode.messages]
+        if reply := self._ask(episode, lambda: self._endpoint.chat(episode.messages, params, tools)):
+            episode.segments.append(Segment("action", as_text(reply)))
+        return reply
+
+    def _ask(self, episode: Trajectory, request: Callable[[], tuple[T, int]]) -> T | None:
         try:
-            text, used_tokens = self._endpoint.reply(messages, params, tools)
+            reply, used_tokens = request()
         except BadRequestError as error:
             episode.error = error.message  # Endpoints have no common way to say that a request is too long.
             return None
@@ -98,10 +162,5 @@ class Remote:
                 raise EnvError(error.message) from None
             raise
         self._has_worked = True
-        episode.segments.append(Segment("action", text))
         episode.used_tokens += used_tokens
-        return text
-
-    def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
-        episode.segments += [Segment(*part) for part in parts]
-        return True
+        return reply

@@ -1,7 +1,7 @@
 """What happened in an episode, token by token."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -10,11 +10,12 @@ import numpy as np
 from ..data import read_records
 from .tasks import Task
 
-FORMAT = 1
+FORMAT = 2
+_SINCE_FORMAT_1 = ("earlier", "role", "frozen", "others", "log", "messages", "tools")
 
 Role = Literal["context", "action", "env_output", "warning"]
 ROLES: tuple[Role, ...] = get_args(Role)
-Ending = Literal["done", "turns", "context", "invalid", "timeout", "crash"]
+Ending = Literal["done", "turns", "context", "invalid", "failed", "timeout", "crash", "lost"]
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
 
@@ -52,11 +53,32 @@ class Trajectory:
     used_tokens: int = 0
     """Prompt and completion tokens over all turns, as an API would bill them."""
     weight_version: str = ""
+    earlier: list[list[Segment]] = field(default_factory=list)
+    """The sequences before that of `segments`. A new one begins where a prompt does not extend the last."""
+    role: str = ""
+    """Whose side of an agent's episode this is."""
+    frozen: bool = False
+    """Whether that role is only played, and neither trained nor evaluated."""
+    others: list["Trajectory"] = field(default_factory=list)
+    """The sides of the episode's other roles."""
+    log: str = ""
+    """The end of what an agent that failed had written to its standard error."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """The chat, where the model was given one with `tools`, and not the system prompt and the opening."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def broke(self) -> bool:
-        """Whether the episode timed out or crashed, in which case its reward says little about the policy."""
-        return self.ending in ("timeout", "crash")
+        """Whether the episode timed out, crashed or was lost, so that its reward says little about the policy."""
+        return self.ending in ("timeout", "crash", "lost")
+
+    @property
+    def sides(self) -> dict[str, "Trajectory"]:
+        return {side.role: side for side in (self, *self.others)}
+
+    @property
+    def sequences(self) -> list["Trajectory"]:
+        return [replace(self, segments=segments, earlier=[]) for segments in (*self.earlier, self.segments)]
 
     @property
     def tokens(self) -> list[int]:
@@ -68,10 +90,13 @@ class Trajectory:
         return np.repeat(np.array(marks, np.float32), [len(segment.tokens) for segment in self.segments])
 
     def count(self, role: Role) -> int:
-        return sum(len(segment.tokens) for segment in self.segments if segment.role == role)
+        """Over all sequences."""
+        return sum(len(each.tokens) for own in (*self.earlier, self.segments) for each in own if each.role == role)
 
     def as_row(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        """In the oldest format that holds it."""
+        row = {name: value for name, value in asdict(self).items() if value or name not in _SINCE_FORMAT_1}
+        return {"format": 1 if row.keys().isdisjoint(_SINCE_FORMAT_1) else FORMAT, **row}
 
 
 def flatten(groups: Iterable[Sequence[Trajectory]]) -> list[Trajectory]:
@@ -98,12 +123,20 @@ def read_trajectories(path: Path | str) -> list[Trajectory]:
     episodes = []
     for record in read_records(Path(path), ()):
         fields = dict(record.fields)
-        if (version := fields.pop("format", None)) != FORMAT:
-            raise record.error("format", f"is {version}, and this release reads trajectories of format {FORMAT}")
+        if (version := fields.pop("format", None)) not in range(1, FORMAT + 1):
+            raise record.error("format", f"is {version}, and this release reads trajectories up to format {FORMAT}")
         try:
-            fields["segments"] = [Segment(**segment) for segment in fields.get("segments", ())]
-            fields["turns"] = [Turn(**turn) for turn in fields.get("turns", ())]
-            episodes.append(Trajectory(**fields))
+            episodes.append(_trajectory(**fields))
         except TypeError as error:
             raise record.error("the row", f"is no trajectory: {error}") from None
     return episodes
+
+
+def _trajectory(segments: Any = (), turns: Any = (), earlier: Any = (), others: Any = (), **fields: Any) -> Trajectory:
+    return Trajectory(
+        segments=[Segment(**segment) for segment in segments],
+        turns=[Turn(**turn) for turn in turns],
+        earlier=[[Segment(**segment) for segment in sequence] for sequence in earlier],
+        others=[_trajectory(**other) for other in others],
+        **fields,
+    )

@@ -148,9 +148,9 @@ def test_a_replay_of_traces(serve, evaluate, tmp_path):
     assert "exists" in tinsmith_command(None, "env", "from-traces", traces, "--out", replay, fail=True)
 
     def answer(body):
-        system, task, *rest = (message["content"] for message in body["messages"])
-        assert "track(order: integer)" in system
-        return f"track({task[15:-1] if rest else -1})"
+        task, *rest = (message["content"] for message in body["messages"])
+        assert body["tools"][0]["function"]["parameters"]["properties"] == {"order": {"type": "integer"}}
+        return logged(int(task[15:-1]) if rest else -1)["messages"][1] | {"content": ""}
 
     met = []
     with scripted_endpoint(answer) as endpoint:
@@ -159,7 +159,7 @@ def test_a_replay_of_traces(serve, evaluate, tmp_path):
             assert (found["scores"]["pass@1"]["mean"], found["scores"]["rubric/precision"]["mean"]) == (1, 0.5)
             met += read_rows(tmp_path / split)
     assert sorted(episode["turns"][1]["answer"] for episode in met) == sorted(f"In van {2 * n}" for n in range(10))
-    assert {"role": "warning", "text": "The log has no result for that call."}.items() <= met[0]["segments"][4].items()
+    assert {"role": "warning", "text": "The log has no result for that call."}.items() <= met[0]["segments"][3].items()
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from openenv.core.env_server import Observation, mcp_types
+from pydantic import ConfigDict
 
 from ...protocol.wire import show
+from ..adapters import NATIVE, NO_CALL
 from ..tasks import SPLITS, Split, split_of
 from ..traces import LoggedCall, Recording
 from .rubrics import Criterion, Rubric
@@ -19,6 +21,10 @@ class Unlogged(Observation):
     warning: str = "The log has no result for that call."
 
 
+class NativeCall(mcp_types.CallToolAction):
+    model_config = ConfigDict(json_schema_extra={NATIVE: True})
+
+
 class Replay(ToolWorld):
     """The task is to make the logged calls. Their order is free, except among calls that are the same."""
 
@@ -29,6 +35,8 @@ class Replay(ToolWorld):
         )
         super().__init__(rubric)
         self._recording = recording
+        if recording.has_chats:
+            self.action_type = NativeCall  # type: ignore[misc]
 
     def list_splits(self) -> list[str]:
         return list(SPLITS)
@@ -48,7 +56,10 @@ class Replay(ToolWorld):
         if not tasks or (index is not None and index not in range(len(tasks))):
             raise ValueError(f"there is no task {show(index)} in the split {show(split)}")
         self._task = random.Random(seed).choice(tasks) if index is None else tasks[index]
-        return super().reset(seed, episode_id, **options)
+        opening = super().reset(seed, episode_id, **options)
+        if self._task.messages:
+            opening.metadata |= {"messages": self._task.messages, "tools": self._recording.tools_of(self._task)}
+        return opening
 
     def begin(self, chance: random.Random, split: Split, difficulty: int) -> str:
         self._left: list[LoggedCall] = list(self._task.calls)
@@ -56,6 +67,8 @@ class Replay(ToolWorld):
         return self._task.request
 
     def act(self, action: mcp_types.CallToolAction) -> Observation:
+        if action.tool_name == NO_CALL:  # As for the agent, the turn is now the user's.
+            return mcp_types.CallToolObservation(tool_name=NO_CALL, done=True)
         for call in [*self._left, *reversed(self._task.calls)]:
             if (call.name, call.arguments) == (action.tool_name, action.arguments):
                 if call in self._left:

@@ -52,11 +52,12 @@ class Gym:
         """Each `round` has seeds of its own."""
         seed = self._config.seed << 24 | round
         params = SamplingParams(max_tokens=self._config.max_tokens, temperature=temperature, seed=seed)
+        policy = policy.native() if self.arena.adapter.native else policy
         return self.arena.play(policy, briefing or self.briefing, tasks, samples, params)
 
 
 def require_a_turn(episodes: Sequence[Trajectory]) -> None:
-    if not any(episode.turns or episode.broke for episode in episodes):
+    if not any(side.turns or side.broke for episode in episodes for side in episode.sides.values()):
         raise BadRequestError(f"the model could not take a first turn in any episode: {episodes[0].error}")
 
 

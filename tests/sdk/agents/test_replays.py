@@ -1,0 +1,132 @@
+"""Logs in each form that agents send, and their replay in each model's own format."""
+
+import json
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import tinsmith_command, write_rows
+from tests.support.endpoints import scripted_endpoint
+from tests.support.templates import tokenizer_for
+from tinsmith import SampledSequence, SampleResponse
+from tinsmith.chat import Renderer
+from tinsmith.data import read_records
+from tinsmith.envs import Served, logs, traces
+from tinsmith.recipes.agents.gym import Gym, GymConfig
+
+SCHEMA = {"type": "object", "properties": {"order": {"type": "integer"}}}
+TRACK = {"name": "track", "description": "Finds an order.", "parameters": SCHEMA}
+TOOLS = [{"type": "function", "function": TRACK}]
+
+
+def chat(n):
+    messages = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": f"Where is {n}?"}]
+    for order in (n, n + 10):
+        function = {"name": "track", "arguments": json.dumps({"order": order})}
+        messages.append({"role": "assistant", "tool_calls": [{"id": f"c{order}", "function": function}]})
+        messages.append({"role": "tool", "tool_call_id": f"c{order}", "content": f"In van {order}"})
+    return [*messages, {"role": "assistant", "content": "Soon."}]
+
+
+def whole(n):
+    return [{"messages": chat(n), "tools": TOOLS}]
+
+
+def each_call(n):
+    replies = {at: {"choices": [{"message": chat(n)[at]}]} for at in (4, 2, 6)}
+    return [{"request": {"messages": chat(n)[:at], "tools": TOOLS}, "response": own} for at, own in replies.items()]
+
+
+def anthropic(n):
+    messages = [{"role": "user", "content": [{"type": "text", "text": f"Where is {n}?"}]}]
+    for order in (n, n + 10):
+        use = {"type": "tool_use", "id": f"c{order}", "name": "track", "input": {"order": order}}
+        result = {"type": "tool_result", "tool_use_id": f"c{order}", "content": f"In van {order}"}
+        messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    tools = [{"name": "track", "description": "Finds an order.", "input_schema": SCHEMA}]
+    return [{"system": "Be kind.", "messages": messages, "tools": tools, "response": {"content": "Soon."}}]
+
+
+def responses(n):
+    items = [{"role": "user", "content": [{"type": "input_text", "text": f"Where is {n}?"}]}]
+    for order in (n, n + 10):
+        call = {"call_id": f"c{order}", "name": "track", "arguments": json.dumps({"order": order})}
+        items += [{"type": "reasoning"}, {"type": "function_call", **call}]
+        items.append({"type": "function_call_output", "call_id": f"c{order}", "output": f"In van {order}"})
+    request = {"instructions": "Be kind.", "tools": [{"type": "function", **TRACK}]}
+    return [request | {"input": f"Where is {n}?", "response": {"output": items[1:3]}}, request | {"input": items}]
+
+
+def recorded(form):
+    return traces.record(read_records([row for n in range(3) for row in form(n)], logs.COLUMNS), 0.2)[0]
+
+
+@pytest.mark.parametrize("form", [each_call, anthropic, responses])
+def test_every_form_of_log_gives_the_same_replay(form):
+    recording = recorded(form)
+    assert recording == recorded(whole) and recording.toolsets == [TOOLS]
+    [task] = recording.tasks["test"]
+    assert task.messages[0] == chat(0)[0] and [call.result[:6] for call in task.calls] == ["In van"] * 2
+
+
+class Scripted:
+    """A sampler that knows only the prompts that the logged agent would have sent, and gives the logged replies."""
+
+    def __init__(self, template):
+        self.tokenizer, self.replies = tokenizer_for(template), {}
+        for messages in (chat(n)[: at + 1] for n in range(3) for at in (2, 4)):
+            messages = json.loads(json.dumps(messages))
+            prompt = (renderer := Renderer(self.tokenizer)).prompt(messages[:-1], TOOLS)
+            self.replies[tuple(prompt)] = renderer.replies(messages, TOOLS, "last")[0].tokens[len(prompt) :]
+
+    def get_tokenizer(self):
+        return self.tokenizer
+
+    def sample(self, prompt, count, params):
+        tokens, future = self.replies[tuple(prompt)], Future()
+        future.set_result(SampleResponse([SampledSequence(tokens, [0.0] * len(tokens), "stop", "")], ""))
+        return future
+
+
+@pytest.fixture(scope="module")
+def replay(serve, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replay")
+    rows = write_rows(folder / "log.jsonl", [row for n in range(3) for row in each_call(n)])
+    tinsmith_command(None, "env", "from-traces", rows, "--out", folder / "replay.json")
+    return serve(str(folder / "replay.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["qwen3", "llama3_1", "gptoss", "gemma3"])
+def test_a_model_is_given_what_the_agent_sent(replay, template):
+    gym, sampler = Gym(GymConfig(env=replay)), Scripted(template)
+    [[episode]] = gym.play(Served(sampler, 10**4), gym.tasks.first("test", 1))
+    assert episode.success and len(episode.turns) == 2
+    prompt = tuple(episode.tokens[: -len(episode.segments[-2].tokens)])
+    assert sampler.replies[prompt] == episode.segments[-2].tokens
+    [result] = [segment for segment in episode.segments if segment.role == "env_output" and segment.tokens]
+    assert result.text == episode.turns[0].answer
+
+
+@pytest.mark.slow
+def test_parallel_calls_a_skill_and_a_reply_without_calls(replay, evaluate, tmp_path):
+    def answer(body):
+        assert body["tools"] == TOOLS and body["messages"][0]["content"] == "Be kind.\n\nBe quick."
+        messages = chat(int(body["messages"][1]["content"][9]))
+        calls = [*messages[2]["tool_calls"], *chat(7)[2]["tool_calls"]]
+        if len(body["messages"]) == 2:
+            return {"content": "", "tool_calls": [call | {"type": "function"} for call in calls]}
+        assert [message["tool_call_id"] for message in body["messages"][3:]] == [call["id"] for call in calls]
+        return "track(order=10)"
+
+    with scripted_endpoint(answer) as endpoint:
+        found = evaluate(replay, endpoint.name, "--system-prompt=Be quick.")["result"]
+    assert found["endings"] == {"done": 1} and found["scores"]["reward"]["mean"] == 0.5
+
+
+@pytest.mark.slow
+def test_format_1_is_still_played_in_text(serve, evaluate):
+    old = Path(__file__).parents[2] / "releases/aa0f021/files/replay.json"
+    with scripted_endpoint(lambda body: "track(2)" * ("track(order" in body["messages"][0]["content"])) as endpoint:
+        assert evaluate(serve(str(old)), endpoint.name)["result"]["scores"]["pass@1"]["mean"] == 1
