@@ -10,7 +10,7 @@ import click
 from ..clients.service import ServiceClient
 from ..data import DataError, read_records
 from ..data.records import ignored
-from ..envs import traces
+from ..envs import logs, traces
 from ..recipes.agents import evaluate, optimize, train
 from ..recipes.agents.scores import Score
 from ..recipes.parts.config import FileSettings
@@ -44,7 +44,7 @@ def _serve(settings: ServeSettings, name: str) -> None:
 def _from_traces(settings: TracesSettings, file: Path, as_json: bool) -> None:
     if settings.out.suffix != ".json":
         raise DataError(f"out is {settings.out}; its name must end in .json")
-    records = read_records(file, traces.COLUMNS, settings.columns, settings.encoding)
+    records = read_records(file, logs.COLUMNS, settings.columns, settings.encoding)
     recording, idle = traces.record(
         [each.without(ignored(settings.columns)) for each in records], settings.held_out_share
     )
@@ -61,7 +61,9 @@ def _from_traces(settings: TracesSettings, file: Path, as_json: bool) -> None:
 
 
 def _eval(config: evaluate.EvalConfig, as_json: bool) -> None:
-    with service_for(config.model, config.against) as service:
+    judges = [source.partition("judge:")[2] for source in config.reward]
+    scorers = [source for source in config.reward if "tinsmith://" in source or "tinker://" in source]
+    with service_for(config.model, config.against, *config.frozen_roles.values(), *judges, *scorers) as service:
         evaluation = evaluate.evaluate(config, service)
     (print_json if as_json else _print_evaluation)(evaluation)
 
@@ -80,7 +82,9 @@ def _optimize(config: optimize.OptimizeConfig, as_json: bool) -> None:
 
 def _train_agent(config: train.AgentConfig, as_json: bool) -> None:
     if not config.sweep_echo:
-        run_recipe(train.train, config, as_json)
+        outcome = run_recipe(train.train, config, as_json)
+        for role, path in () if as_json else outcome.roles.items():
+            click.echo(printable(f"the role {role}: {path}"), err=True)
         return
     with leaving_at_once(), ServiceClient() as service:
         outcomes = train.sweep(config, service)
@@ -99,13 +103,16 @@ def _print_evaluation(evaluation: evaluate.Evaluation) -> None:
     for name, score in evaluation.result.scores.items():
         compared = [_interval(gaps[name]), f"{gaps[name].p_value:.2g}"] if name in gaps else []
         rows.append([name, str(score.tasks), *(_interval(side.scores.get(name)) for side in sides), *compared])
-    rows.append(["parse rate", "", *(f"{side.parse_rate:.3f}" for side in sides)])
+    if evaluation.result.parse_rate is not None:
+        rows.append(["parse rate", "", *(f"{side.parse_rate:.3f}" for side in sides)])
     rows.append(["tokens an episode", "", *(f"{side.tokens_per_episode:.0f}" for side in sides)])
     rows.append(["different openings", "", *(str(side.different_openings) for side in sides)])
     rows.append(["endings", "", *(", ".join(f"{name} {n}" for name, n in side.endings.items()) for side in sides)])
     print_table(["score", "tasks", "mean [95% interval]", *["against", "difference", "p"] * bool(gaps)], rows)
     for error, count in (pair for side in sides for pair in side.errors.items()):
         click.echo(printable(f"{count} episodes: {error}"), err=True)
+    for line in (line for side in sides for line in side.log.splitlines()):
+        click.echo(printable(line), err=True)
 
 
 def _interval(score: Score | None) -> str:
@@ -113,7 +120,7 @@ def _interval(score: Score | None) -> str:
 
 
 _SERVE = "Serve terminal, invoice, a replay's .json or FILE.py:CLASS, and print its URL."
-_FROM_TRACES = "Turn logged conversations with tool calls into an environment."
+_FROM_TRACES = "Turn an agent's logs into an environment."
 env = click.Group(
     "env",
     [
@@ -122,6 +129,8 @@ env = click.Group(
     ],
     help="Serve OpenEnv environments, and make them from logs.",
 )
-evaluation = command_for(evaluate.EvalConfig, "eval", "Score a model in an environment, or compare two.", _eval, JSON)
+evaluation = command_for(evaluate.EvalConfig, "eval", "Score a model on tasks, or compare two.", _eval, JSON)
 optimization = command_for(optimize.OptimizeConfig, "optimize", "Improve a frozen model's skill.", _optimize, JSON)
-agent = command_for(train.AgentConfig, "agent", "GRPO and ECHO in an OpenEnv environment.", _train_agent, JSON)
+agent = command_for(
+    train.AgentConfig, "agent", "GRPO on your own agent, or with ECHO in an OpenEnv environment.", _train_agent, JSON
+)

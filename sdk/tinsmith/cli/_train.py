@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -14,6 +14,7 @@ from ._exits import leaving_at_once
 from .options import JSON, command_for
 from .output import print_json
 
+T = TypeVar("T", bound=Outcome)
 Recipe = Callable[[Any, ServiceClient], Outcome]
 RECIPES: dict[str, tuple[type[Config], Recipe, str]] = {
     "sft": (sft.SftConfig, sft.train, "Fine-tune on replies."),
@@ -28,17 +29,18 @@ RECIPES: dict[str, tuple[type[Config], Recipe, str]] = {
 }
 
 
-def run_recipe(recipe: Recipe, config: Settings, as_json: bool) -> None:
+def run_recipe(recipe: Callable[[Any, ServiceClient], T], config: Settings, as_json: bool) -> T:
     with leaving_at_once(), ServiceClient() as service:
         outcome = recipe(config, service)
     if as_json:
         print_json(outcome)
-        return
+        return outcome
     if outcome.stopped:
         click.echo(f"stopped after step {outcome.steps}: {outcome.stopped}", err=True)
     if outcome.best_path:
         click.echo(f"best on the held-out prompts: {outcome.best_path}", err=True)
     click.echo(outcome.path)
+    return outcome
 
 
 train = click.Group(

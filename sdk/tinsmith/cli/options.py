@@ -17,7 +17,7 @@ FILE = click.Argument(["file"], type=click.Path(path_type=Path))
 
 
 def command_for(
-    kind: type[Settings], name: str, about: str, act: Callable[..., None], *more: click.Parameter
+    kind: type[Settings], name: str, about: str, act: Callable[..., object], *more: click.Parameter
 ) -> click.Command:
     """`act` is given the settings, and the other parameters by name."""
     names = {each.name for each in fields(kind)}

@@ -29,6 +29,8 @@ class Episode:
         self.base_url = opened.base_url or beside
         """For OpenAI's clients. Anthropic's take it without the final `/v1`."""
         self.api_key = opened.key
+        self.ca = service.ca
+        """The certificates to trust at `base_url`, if not the public ones."""
 
     @property
     def environment(self) -> dict[str, str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...envs import Task, Tasks, Trajectory
+from ...envs import Task, Trajectory
+from .sources import TaskSet
 
 WINDOW = 24
 """A level's success rate is the mean over this many of its latest new tasks."""
@@ -15,7 +16,12 @@ POOL = 256
 
 class Curriculum:
     def __init__(
-        self, tasks: Tasks, levels: Sequence[int | None], promote_at: float, replay_share: float, state: dict[str, Any]
+        self,
+        tasks: TaskSet,
+        levels: Sequence[int | None],
+        promote_at: float,
+        replay_share: float,
+        state: dict[str, Any],
     ) -> None:
         """`state` is JSON, and is kept up to date for a resume."""
         self._tasks, self._levels, self._promote_at, self._replay_share = tasks, levels, promote_at, replay_share

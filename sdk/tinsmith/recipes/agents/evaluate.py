@@ -7,16 +7,17 @@ from pathlib import Path
 
 import tinsmith
 from tinsmith.data.files import writing_rows
-from tinsmith.envs import open_policy
 from tinsmith.envs.tasks import Split
 from tinsmith.envs.trajectory import began_alike, flatten
-from tinsmith.recipes.agents.gym import POLICY, Gym, GymConfig, briefing_of, require_a_turn
+from tinsmith.recipes.agents.gym import POLICY, require_a_turn
+from tinsmith.recipes.agents.program import Program
 from tinsmith.recipes.agents.scores import Difference, Summary, compare, summarise
+from tinsmith.recipes.agents.sources import Environment, Source, SourceConfig
 from tinsmith.recipes.parts import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(GymConfig):
+class EvalConfig(SourceConfig):
     model: str = option(about=POLICY)
     against: str | None = option(None, "A second model, which plays the same tasks. It is not given --skill.")
     against_skill: Path | None = option(None, "The second side's skill. Its model is by default the first.")
@@ -25,6 +26,8 @@ class EvalConfig(GymConfig):
     samples: int = option(1, "Episodes of each task: the largest k of pass@k.", low=1)
     temperature: float | None = option(None, "Default: 0 for one sample, and 1 for more.")
     out: Path | None = option(None, "A new JSONL file for the trajectories. The second side's follow the first's.")
+
+    _for_env = (*SourceConfig._for_env, "against_skill", "chat_template", "template", "template_option")
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,19 @@ class Evaluation:
 
 
 def evaluate(config: EvalConfig, service: tinsmith.ServiceClient | None) -> Evaluation:
-    gym = Gym(config)
-    sides = [(open_policy(service, config.model, config.renderer), gym.briefing)]
+    with (Program if config.agent else Environment)(config, service) as source:
+        return _evaluate(config, source)
+
+
+def _evaluate(config: EvalConfig, source: Source) -> Evaluation:
+    sides = [source.named(config.model, config.skill)]
     if config.against or config.against_skill:
-        other = open_policy(service, config.against or config.model, config.renderer)
-        sides.append((other, briefing_of(config, config.against_skill)))
-    tasks, played = gym.tasks.first(config.split, config.tasks, config.difficulty), []
+        sides.append(source.named(config.against or config.model, config.against_skill))
+    tasks, played = source.tasks.first(config.split, config.tasks, config.difficulty), []
     temperature = float(config.samples > 1) if config.temperature is None else config.temperature
     with writing_rows(config.out) if config.out else nullcontext() as write:
-        for policy, briefing in sides:
-            played.append(gym.play(policy, tasks, config.samples, temperature, briefing=briefing))
+        for play in sides:
+            played.append(play(tasks, config.samples, temperature, 0))
             require_a_turn(episodes := flatten(played[-1]))
             if mixed := next((group for group in played[-1] if not began_alike(group)), None):
                 raise tinsmith.BadRequestError(

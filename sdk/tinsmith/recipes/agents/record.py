@@ -9,17 +9,29 @@ from ...envs.session import EnvError
 from ...envs.trajectory import ENDINGS, ROLES, Trajectory, flatten, read_trajectories
 from ...types import Rollout
 from ..parts import Loop, Metrics
-from .scores import Groups, parse_rate
+from .scores import Groups, parse_rate, roles
 
 LOST_STEPS = 3
 
 
 def outcomes(episodes: Sequence[Trajectory]) -> Metrics:
-    return {
+    means = {
         "reward": fmean(episode.reward for episode in episodes),
         "success": fmean(episode.success for episode in episodes),
         "parse_rate": parse_rate(episodes),
     }
+    means |= {f"reward/{role}": fmean(episode.sides[role].reward for episode in episodes) for role in roles(episodes)}
+    return {name: mean for name, mean in means.items() if mean is not None}
+
+
+def warn_of_mishaps(run: Loop, episodes: Sequence[Trajectory]) -> int:
+    """Returns the number of episodes that broke, or in which the agent failed."""
+    broken, failed = [each for each in episodes if each.broke], [each for each in episodes if each.ending == "failed"]
+    for own, what in ((broken, "broke"), (failed, "failed on a reply")):
+        if own:
+            said = f"step {run.step}: {len(own)} episodes {what}, the first by: {own[0].error}\n{own[0].log}"
+            run.report.say("\n".join(map(_harmless, said.strip().splitlines())), warning=True)
+    return len(broken) + len(failed)
 
 
 def keep(run: Loop, groups: Groups, logged: int) -> None:
@@ -28,15 +40,15 @@ def keep(run: Loop, groups: Groups, logged: int) -> None:
     run.log(outcomes(episodes) | {"turns": fmean(len(episode.turns) for episode in episodes)})
     run.log({f"share/{role}": count / max(sum(counts.values()), 1) for role, count in counts.items()})
     run.log({f"ended/{ending}": sum(episode.ending == ending for episode in episodes) for ending in ENDINGS})
-    if broken := [episode.error for episode in episodes if episode.broke]:
-        run.report.say(f"step {run.step}: {len(broken)} episodes broke, the first by: {broken[0]}", warning=True)
-    run.state["lost_steps"] = run.state.get("lost_steps", 0) + 1 if len(broken) == len(episodes) else 0
+    all_lost = warn_of_mishaps(run, episodes) == len(episodes)
+    run.state["lost_steps"] = run.state.get("lost_steps", 0) + 1 if all_lost else 0
     if run.state["lost_steps"] >= LOST_STEPS:  # Going on would only use up the steps.
         run.save()
         raise EnvError(f"every episode of {LOST_STEPS} steps broke; once that is mended, the same command resumes")
     _write(run.config.out / "trajectories" / f"step-{run.step}.jsonl", episodes)
     shown = [(place, group) for place, group in enumerate(groups) if place * len(group) < logged]
-    if rollouts := [_rollout(episode, place) for place, group in shown for episode in group]:
+    sides = [(place, side) for place, group in shown for episode in group for side in episode.sides.values()]
+    if rollouts := [_rollout(side, f"{place} {side.role}".strip()) for place, side in sides]:
         run.report.log_rollouts(run.step, rollouts)
 
 
@@ -49,10 +61,15 @@ def first_held_out(run: Loop, latest: Sequence[Trajectory]) -> Sequence[Trajecto
     return latest
 
 
-def _rollout(episode: Trajectory, group: int) -> Rollout:
-    segments = [(segment.role, segment.text) for segment in episode.segments if segment.text]
+def _rollout(episode: Trajectory, group: str) -> Rollout:
+    segments = [(each.role, each.text) for own in episode.sequences for each in own.segments if each.text]
     segments += [("warning", episode.error)] * bool(episode.error)
-    return Rollout(segments, episode.reward, episode.scores, str(group), episode.weight_version)
+    return Rollout(segments, episode.reward, episode.scores, group, episode.weight_version)
+
+
+def _harmless(line: str) -> str:
+    """An error may quote the model, whose control characters must not reach a terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 
 def _write(path: Path, episodes: Sequence[Trajectory]) -> None:

@@ -31,9 +31,9 @@ class Difference(Score):
 @dataclass(frozen=True)
 class Summary:
     scores: dict[str, Score]
-    """`pass@K`, `reward`, `rubric/NAME`, and the pass@1 of each `kind/NAME`."""
-    parse_rate: float
-    """The share of turns whose action the environment accepted."""
+    """`pass@K`, `reward`, `rubric/NAME`, the reward of each `role/NAME`, and the pass@1 of each `kind/NAME`."""
+    parse_rate: float | None
+    """The share of turns whose action the environment accepted. An agent reads its replies itself, and has none."""
     tokens_per_episode: float
     different_openings: int
     """Distinct first observations.
@@ -42,6 +42,8 @@ class Summary:
     """
     endings: dict[str, int]
     errors: dict[str, int]
+    log: str = ""
+    """What an agent wrote to its standard error in the first episode that went wrong."""
 
 
 def summarise(groups: Groups) -> Summary:
@@ -53,6 +55,7 @@ def summarise(groups: Groups) -> Summary:
         len({episode.opening for episode in episodes}),
         dict(Counter(episode.ending for episode in episodes)),
         dict(Counter(episode.error for episode in episodes if episode.error).most_common(5)),
+        next((episode.log for episode in episodes if episode.log), ""),
     )
 
 
@@ -78,13 +81,23 @@ def by_task(groups: Groups) -> dict[str, dict[int, float]]:
     values["reward"] = {task: fmean(episode.reward for episode in group) for task, group in enumerate(groups)}
     for name in dict.fromkeys(name for episode in episodes for name in episode.scores):
         values[f"rubric/{name}"] = {task: fmean(e.scores.get(name, 0) for e in g) for task, g in enumerate(groups)}
+    for role in roles(episodes):
+        values[f"role/{role}"] = {task: fmean(e.sides[role].reward for e in g) for task, g in enumerate(groups)}
     for kind in sorted({episode.kind for episode in episodes} - {""}):
         own = [task for task, group in enumerate(groups) if any(episode.kind == kind for episode in group)]
         values[f"kind/{kind}"] = {task: values["pass@1"][task] for task in own}
     return values
 
 
-def parse_rate(episodes: Sequence[Trajectory]) -> float:
+def roles(episodes: Sequence[Trajectory]) -> list[str]:
+    """The roles that are trained or evaluated, if there are several."""
+    scored = [role for role, side in episodes[0].sides.items() if not side.frozen]
+    return scored if len(scored) > 1 else []
+
+
+def parse_rate(episodes: Sequence[Trajectory]) -> float | None:
+    if episodes[0].role:
+        return None
     return fmean([turn.action is not None for episode in episodes for turn in episode.turns] or [0])
 
 

@@ -1,34 +1,38 @@
 """`tinsmith train agent`: GRPO over episodes, and ECHO's cross-entropy on what the environment answered."""
 
-import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import tinsmith
-from tinsmith.envs import Served, Trajectory
+from tinsmith.envs import Trajectory
 from tinsmith.envs.template import with_turns
 from tinsmith.envs.trajectory import by_opening, flatten
-from tinsmith.models import context_length, open_sampler
+from tinsmith.models import open_sampler
 from tinsmith.recipes.agents import record
 from tinsmith.recipes.agents.curriculum import Curriculum
-from tinsmith.recipes.agents.gym import Gym, GymConfig, require_a_turn
+from tinsmith.recipes.agents.gym import require_a_turn
+from tinsmith.recipes.agents.program import Program
 from tinsmith.recipes.agents.scores import Groups
+from tinsmith.recipes.agents.sources import POLICY, Environment, Play, Source, SourceConfig
 from tinsmith.recipes.parts import Loop, Metrics, Outcome, option
 from tinsmith.recipes.parts.config import LoopConfig
+from tinsmith.recipes.parts.folder import saved_in
 from tinsmith.recipes.parts.report import Report
 from tinsmith.recipes.rl import metrics
 
 
 @dataclass(frozen=True, kw_only=True)
-class AgentConfig(GymConfig, LoopConfig):
+class AgentConfig(SourceConfig, LoopConfig):
     steps: int = option(40, "Updates.", low=1, free=True)
     seed: int = option(0, "Fixes the adapter and the samples.", high=2**32)
     batch_size: int = option(8, "Tasks in a step.", low=1)
     group_size: int = option(8, "Episodes of each.", low=1)
     learning_rate: float = option(3e-4, "At its peak.")
+    train_role: tuple[str, ...] = option((), "NAME=MODEL is an agent's role with a run of its own, from that model.")
     echo: float = option(0.0, "ECHO's lambda: the weight of the loss on the environment's tokens.")
     sweep_echo: tuple[float, ...] = option((), "Train a run for each such lambda at once, in folders of --out.")
     rewards: bool = option(True, "Without them, only --echo teaches.")
@@ -41,8 +45,13 @@ class AgentConfig(GymConfig, LoopConfig):
         16, "How many of each step's episodes to store with the run, in whole groups.", free=True
     )
 
+    _for_env = (*SourceConfig._for_env, "echo", "sweep_echo", "rewards", "max_difficulty", "promote_at")
+    _for_agent = (*SourceConfig._for_agent, "train_role")
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if any("=" not in pair or pair.startswith(f"{POLICY}=") for pair in self.train_role):
+            raise tinsmith.BadRequestError(f"train_role must be NAME=MODEL, with another name than {POLICY}")
         if not all(self.sweep_echo or [self.echo]) and not (self.rewards and self.group_size > 1):
             raise tinsmith.BadRequestError("nothing would teach: give --echo, or rewards and a group_size of 2 or more")
         if self.echo and self.sweep_echo:
@@ -55,12 +64,34 @@ class AgentConfig(GymConfig, LoopConfig):
         last = self.max_difficulty
         return [self.difficulty] if last is None else range(self.difficulty or 0, last + 1)
 
+    @property
+    def trained_roles(self) -> dict[str, str]:
+        return dict(pair.split("=", 1) for pair in self.train_role)
+
+    def roles_of(self, run: str) -> list[str]:
+        """The roles whose episodes a run learns from. An environment's one role has no name."""
+        return [run] if run != POLICY else self.own_roles if self.agent else [""]
+
+    def _given_roles(self) -> Sequence[str]:
+        return (*self.role, *self.train_role)
+
+
+@dataclass(frozen=True)
+class AgentOutcome(Outcome):
+    roles: dict[str, str] = field(default_factory=dict)
+    """The last checkpoint of each `train_role`."""
+
+
+def of_roles(groups: Groups, roles: Sequence[str]) -> Groups:
+    """A group for each task and role, so that a role's reward is compared only with its own."""
+    return [[episode.sides[role] for episode in group] for group in groups for role in roles]
+
 
 def batch(groups: Groups, echo: float, rewards: bool = True) -> list[tinsmith.Datum]:
     """A step's datums.
 
-    The policy loss is a mean over action tokens, and ECHO's loss over the environment's tokens. An episode that crashed
-    or timed out has an advantage of 0.
+    The policy loss is a mean over action tokens, and ECHO's loss over the environment's tokens. An episode that broke
+    has an advantage of 0.
     """
     episodes = flatten(groups)
     actions = sum(episode.count("action") for episode in episodes if not episode.broke)
@@ -71,7 +102,8 @@ def batch(groups: Groups, echo: float, rewards: bool = True) -> list[tinsmith.Da
         advantages = iter(tinsmith.group_advantages(sound) if rewards and sound else ())
         for episode in group:
             advantage = 0 if episode.broke else next(advantages, 0)
-            data += _datum(episode, advantage / max(actions, 1), echo / max(outputs, 1))
+            for sequence in episode.sequences:
+                data += _datum(sequence, advantage / max(actions, 1), echo / max(outputs, 1))
     return data
 
 
@@ -94,48 +126,64 @@ def env_loss(trainer: tinsmith.TrainingClient, episodes: Sequence[Trajectory]) -
     return {"env_loss": trainer.forward(data, "ppo", skip_unused_logprobs=True).result().metrics["cross_entropy:sum"]}
 
 
-def train(config: AgentConfig, service: tinsmith.ServiceClient, gym: Gym | None = None, label: str = "") -> Outcome:
+def train(
+    config: AgentConfig, service: tinsmith.ServiceClient, source: Source | None = None, label: str = ""
+) -> AgentOutcome:
     if config.sweep_echo:
         raise tinsmith.BadRequestError("sweep_echo makes several runs; call sweep")
-    gym, levels = gym or Gym(config), config.levels
-    gym.arena.check(gym.tasks.at("train", 0, levels[-1]))
-    start = open_sampler(service, config.model)
-    context = context_length(service, start.get_base_model())
-    renderer = with_turns(config.renderer(start.get_tokenizer()))
-    count = gym.tasks.count("selection", config.eval_tasks)
-    held_out = [gym.tasks.at("selection", index, levels[index % len(levels)]) for index in range(count)]
-    system = gym.briefing.text(gym.arena.adapter).encode(errors="replace")
-    digests = {"system prompt": hashlib.sha256(system).hexdigest()} | config.template_digests()
+    with nullcontext(source) if source else (Program if config.agent else Environment)(config, service) as opened:
+        return _train(config, service, opened, label)
+
+
+def _train(config: AgentConfig, service: tinsmith.ServiceClient, source: Source, label: str) -> AgentOutcome:
+    levels, starts = config.levels, {POLICY: config.model, **config.trained_roles}
+    files = source.prepare(source.tasks.at("train", 0, levels[-1]))
+    renderers = {
+        name: with_turns(config.renderer(open_sampler(service, start).get_tokenizer()))
+        for name, start in starts.items()
+    }
+    count = source.tasks.count("selection", config.eval_tasks)
+    held_out = [source.tasks.at("selection", index, levels[index % len(levels)]) for index in range(count)]
+    digests = source.digests | config.template_digests()
 
     with Loop(Report("agent", label), config, service, config.steps, digests) as run:
-        (config.out / "system_prompt.txt").write_bytes(system)
-        run.chat_format = renderer.chat_format()
-        trainer, state = run.trainer(), run.state.setdefault("curriculum", {})
-        curriculum = Curriculum(gym.tasks, levels, config.promote_at, config.replay_share, state)
+        for name, content in files.items():
+            (config.out / name).write_bytes(content)
+        trainers, state = {}, run.state.setdefault("curriculum", {})
+        for name, start in starts.items():
+            run.chat_format = renderers[name].chat_format()
+            trainers[name] = run.trainer(name, start)
+        curriculum = Curriculum(source.tasks, levels, config.promote_at, config.replay_share, state)
 
-        def policy() -> Served:
-            return Served(trainer.save_weights_and_get_sampling_client(), context, lambda _: renderer)
+        def play() -> Play:
+            samplers = {name: trainer.save_weights_and_get_sampling_client() for name, trainer in trainers.items()}
+            return source.in_training(samplers, renderers[POLICY])
 
         def evaluate() -> Metrics:
-            require_a_turn(episodes := flatten(gym.play(policy(), held_out)))
-            return record.outcomes(episodes) | env_loss(trainer, record.first_held_out(run, episodes))
+            require_a_turn(episodes := flatten(play()(held_out, 1, 0, 0)))
+            record.warn_of_mishaps(run, episodes)
+            return record.outcomes(episodes) | env_loss(trainers[POLICY], record.first_held_out(run, episodes))
 
         for step in run.steps(evaluate):
             tasks = curriculum.take(config.batch_size, np.random.default_rng([config.seed, step]))
             run.log({"difficulty": curriculum.level or 0})
-            groups = gym.play(policy(), tasks, config.group_size, temperature=1, round=step)
+            groups = play()(tasks, config.group_size, 1, step)
             curriculum.record(groups)
             record.keep(run, groups, config.logged_rollouts)
 
-            data = batch(by_opening(groups), config.echo, config.rewards)
-            updates = [run.update(trainer, data, "ppo")] if data else []
-            run.log(metrics.of_updates(updates))
-            if config.echo and updates and updates[0]["cross_entropy:sum"]:
-                run.log({"env_loss": updates[0]["cross_entropy:sum"] / config.echo})
-        return run.outcome()
+            for name, trainer in trainers.items():
+                data = batch(of_roles(by_opening(groups), config.roles_of(name)), config.echo, config.rewards)
+                updates = [run.update(trainer, data, "ppo")] if data else []
+                suffix = "" if name == POLICY else f"/{name}"
+                run.log({metric + suffix: value for metric, value in metrics.of_updates(updates).items()})
+                if config.echo and updates and updates[0]["cross_entropy:sum"]:
+                    run.log({"env_loss": updates[0]["cross_entropy:sum"] / config.echo})
+        paths = {role: saved_in(config.out)["checkpoints"][role] for role in config.trained_roles}
+        run.state.setdefault("given", {}).update({path: path for path in paths.values()})
+        return AgentOutcome(**vars(run.outcome()), roles=paths)
 
 
-def sweep(config: AgentConfig, service: tinsmith.ServiceClient) -> dict[float, Outcome]:
+def sweep(config: AgentConfig, service: tinsmith.ServiceClient) -> dict[float, AgentOutcome]:
     """Train a run for each `sweep_echo` value at once.
 
     They share the worker's passes and the environment's capacity.
@@ -143,8 +191,8 @@ def sweep(config: AgentConfig, service: tinsmith.ServiceClient) -> dict[float, O
     runs = {
         echo: replace(config, echo=echo, sweep_echo=(), out=config.out / f"echo-{echo}") for echo in config.sweep_echo
     }
-    gym, threads = Gym(config), ThreadPoolExecutor(len(runs))
-    started = {threads.submit(train, own, service, gym, f"echo {echo}"): echo for echo, own in runs.items()}
+    source, threads = Environment(config, service), ThreadPoolExecutor(len(runs))
+    started = {threads.submit(train, own, service, source, f"echo {echo}"): echo for echo, own in runs.items()}
     threads.shutdown(wait=False)
     for future in as_completed(started):  # One failure does not cut the others short.
         say, error = Report("agent", f"echo {started[future]}").say, future.exception()
