@@ -35,6 +35,7 @@ PRINTS = {
 RUN_ELSEWHERE = {
     "chat.md": "sdk/chat/test_families.py",
     "checkpoints.md": "service/exchange/test_exports.py",
+    "optimize.md": "sdk/agents/test_retrieval.py",
     "rl.md": "sdk/recipes/test_examples.py",
     "serving.md": "service/openai/test_completions.py",
     "tinker.md": "service/tinker/test_tinker_training.py",

@@ -49,12 +49,12 @@ class Arena:
         self, policy: Policy, briefing: Briefing, tasks: Sequence[Task], samples: int, params: SamplingParams
     ) -> list[list[Trajectory]]:
         """Play `samples` episodes of each task. Each turn's seed derives from `params.seed`, whatever the timing."""
-        system, threads = briefing.text(self.adapter), ThreadPoolExecutor(self._limits.concurrency, "episodes")
+        threads = ThreadPoolExecutor(self._limits.concurrency, "episodes")
         tools = self.adapter.functions(briefing.descriptions(self.adapter))
         try:
             groups = [
                 [
-                    threads.submit(self._episode, policy, system, tools, task, _reseeded(params, place, sample))
+                    threads.submit(self._episode, policy, briefing, tools, task, _reseeded(params, place, sample))
                     for sample in range(samples)
                 ]
                 for place, task in enumerate(tasks)
@@ -64,7 +64,7 @@ class Arena:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _episode(
-        self, policy: Policy, system: str, tools: Sequence[Tool], task: Task, params: SamplingParams
+        self, policy: Policy, briefing: Briefing, tools: Sequence[Tool], task: Task, params: SamplingParams
     ) -> Trajectory:
         episode = Trajectory(task)
         try:
@@ -72,6 +72,7 @@ class Arena:
                 episode.opening = "".join(text for _, text in self._render(first))
                 episode.kind = str(first.metadata.get("kind", ""))
                 episode.messages, episode.tools = self.adapter.conversation(first)
+                system = briefing.text(self.adapter, briefing.fetch(episode.opening, task))
                 policy.begin(episode, system, episode.opening)
                 while episode.ending == "turns" and len(episode.turns) < self._limits.max_turns:
                     reply = policy.act(episode, _reseeded(params, len(episode.turns)), tools)

@@ -40,7 +40,7 @@ def test_lucky_rollouts_become_examples(optimize, serve, evaluate, tmp_path):
         for name in ("best_skill.md", "best_briefing.json"):
             flags = ["--tasks=4", "--skill", tmp_path / "out" / name, "--against", endpoint.name]
             assert evaluate(serve(DIGITS), endpoint.name, *flags)["difference"]["pass@1"]["mean"] == 1
-        assert "not empty" in optimize(endpoint.name, fail=True)
+        assert "whose steps is 2" in optimize(endpoint.name, fail=True)
     assert [(line["score"], line["kept"]) for line in found["history"]] == [(0, True), (1, True), (1, False)]
     assert re.fullmatch(r"Task: .\?\nReply: 7\n", (tmp_path / "out/best_skill.md").read_text())
     assert found["test"]["difference"]["pass@1"]["mean"] == 1

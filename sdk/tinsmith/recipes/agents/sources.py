@@ -120,6 +120,7 @@ class Environment(Source):
         self._config, self._service, self._gym = config, service, Gym(config)
         self._system = self._gym.briefing.text(self._gym.arena.adapter).encode(errors="replace")
         self.tasks, self.digests = self._gym.tasks, {"system prompt": hashlib.sha256(self._system).hexdigest()}
+        self.digests["skill"] = self._gym.briefing.digest()  # It also covers what is fetched for each task.
 
     def named(self, model: str, skill: Path | None) -> Play:
         policy = open_policy(self._service, model, self._config.renderer)

@@ -5,27 +5,38 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import Field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from ...errors import BadRequestError, ConflictError, TinsmithError
-from .config import LoopConfig
 
 FORMAT = 1
 
 
+class Resumable(Protocol):
+    """A dataclass of settings."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    @property
+    def out(self) -> Path: ...
+
+    @property
+    def steps(self) -> int | None: ...
+
+
 class Folder:
-    def __init__(self, config: LoopConfig, method: str, digests: Mapping[str, str]) -> None:
+    def __init__(self, config: Resumable, method: str, digests: Mapping[str, str], log: str = "metrics.jsonl") -> None:
         """Locks the folder until `close`. Refuses a folder that is in use, or that holds a run with other settings."""
-        self.path, self._state = config.out, config.out / "state.json"
+        self.path, self._state, self._log = config.out, config.out / "state.json", log
         fixed = {each.name: getattr(config, each.name) for each in fields(config) if not each.metadata["free"]}
         settings = {"method": method, **{f"{name}'s SHA-256": digest for name, digest in digests.items()}, **fixed}
         self._settings: dict[str, Any] = json.loads(json.dumps(settings, default=_name))
         self._steps = config.steps
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._metrics = (self.path / "metrics.jsonl").open("a+b")
+            self._metrics = (self.path / log).open("a+b")
         except OSError as error:
             raise TinsmithError(f"cannot write to {self.path}: {error.strerror}") from None
         try:
@@ -41,7 +52,7 @@ class Folder:
             raise ConflictError(f"another recipe is writing to {self.path}") from None
         if not self._state.exists():
             if self._metrics.seek(0, os.SEEK_END):
-                raise BadRequestError(f"{self.path} has a metrics.jsonl and no state.json; give another --out")
+                raise BadRequestError(f"{self.path} has a {self._log} and no state.json; give another --out")
             return {}
         try:
             saved: dict[str, Any] = json.loads(self._state.read_bytes())
@@ -64,7 +75,7 @@ class Folder:
         self._metrics.seek(0)
         return [json.loads(line) for line in self._metrics]
 
-    def append(self, line: Mapping[str, float]) -> None:
+    def append(self, line: Mapping[str, Any]) -> None:
         self._metrics.write(json.dumps(line).encode() + b"\n")
         self._metrics.flush()
 
