@@ -1,6 +1,7 @@
 """Constrained samples on the engine as a library."""
 
 import json
+import random
 import re
 from contextlib import closing
 
@@ -8,6 +9,17 @@ from tests.support.engines import sample_job
 from tinsmith_worker.sampling.grammars.process import Compiler
 
 PATTERN = r"[a-c]{2,5}( é| tin)?=[0-9]{1,3}"
+
+
+class Late:
+    """Masks that often miss their pass."""
+
+    def __init__(self, constraint, seed):
+        self.matcher, self._constraint, self._random = constraint.matcher, constraint, random.Random(seed)
+
+    def exchange(self, seconds):
+        if self._random.random() < 0.2:
+            self._constraint.exchange(60)
 
 
 def compiler_for(engine):

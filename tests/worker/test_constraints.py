@@ -3,9 +3,9 @@
 import datetime
 import enum
 import functools
+import itertools
 import json
 import os
-import random
 import re
 import signal
 import socket
@@ -22,7 +22,7 @@ import transformers as hf
 from openai.lib._pydantic import to_strict_json_schema
 from tokenizers import Tokenizer, models
 
-from tests.support.constraints import PATTERN, assert_match, compiler_for, constrained, schema_of, texts
+from tests.support.constraints import PATTERN, Late, assert_match, compiler_for, constrained, schema_of, texts
 from tests.support.engines import random_run, run, sample_job, tiny_engine, tokens
 from tests.support.families import FAMILIES
 from tests.support.models import EOS, VOCAB, byte_tokenizer, pieces_tokenizer, save_tiny_model, tiny_model
@@ -158,17 +158,6 @@ def test_raw_logprobs_are_the_models_and_processed_ones_are_the_masks(engine, co
     assert greedy.tokens[0] == allowed[model[allowed].argmax()] != model.argmax()
 
 
-class Late:
-    """Masks that often miss their pass."""
-
-    def __init__(self, constraint, seed):
-        self.matcher, self._constraint, self._random = constraint.matcher, constraint, random.Random(seed)
-
-    def exchange(self, seconds):
-        if self._random.random() < 0.2:
-            self._constraint.exchange(60)
-
-
 def crowd(engine, regex, late=False):
     lora_run = random_run(engine)
     options = [
@@ -279,9 +268,50 @@ def test_a_dead_end_fails_only_the_request_that_reaches_it(engine, regex):
     assert_match(engine, jobs[1].future.result())
 
 
+@functools.cache
+def vocabulary():
+    return masks.Vocabulary(byte_tokenizer().backend_tokenizer.to_str(), VOCAB)
+
+
+def allowed_among(schema, values):
+    start = vocabulary().compile("json_schema", json.dumps(schema))
+
+    def allows(text):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(vocabulary().tokenizer.tokenize_str(text)) and matcher.is_accepting()
+
+    return [value for value in values if allows(json.dumps(value))]
+
+
+@pytest.mark.parametrize("lower", ["minimum", "exclusiveMinimum"])
+@pytest.mark.parametrize("upper", ["maximum", "exclusiveMaximum"])
+def test_a_range_of_numbers_is_exact_at_its_ends(lower, upper):
+    ends = [-(2**63), -1.5, -1, -0.25, 0, 0.1, 1, 1.25, 2**63 - 1]
+    values = [*ends[1:-1], *(round(end + step, 3) for end in ends[1:-1] for step in (-0.001, 0.001)), 2**63]
+    for low, high in itertools.combinations(ends, 2):
+        inside = [
+            v for v in values if low < v < high or (v, lower) == (low, "minimum") or (v, upper) == (high, "maximum")
+        ]
+        assert allowed_among({"type": "number", lower: low, upper: high}, values) == inside
+
+
+def test_dates_and_times_exist():
+    real = ["2024-02-29", "2000-02-29", "2023-02-28", "2023-12-29", "1999-01-31"]
+    days = [*real, "2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"]
+    assert allowed_among({"type": "string", "format": "date"}, days) == real
+    moments = [f"{day}T23:58:{second}Z" for day in days for second in (59, 60)]
+    assert allowed_among({"format": "date-time"}, moments) == moments[: 2 * len(real) : 2]
+    assert allowed_among({"format": "time"}, ["10:00:59Z", "10:00:60Z", None]) == ["10:00:59Z", None]
+
+
+@pytest.mark.slow
+def test_a_schema_that_takes_too_long_is_refused(compiler):
+    with pytest.raises(ConstraintError, match="takes over 2 seconds"):
+        schema_of(compiler, {"allOf": [{"type": "string", "pattern": f"{n}.{{9}}"} for n in range(3000)]})
+
+
 def test_a_sample_whose_masks_use_up_its_time_fails(monkeypatch):
-    vocabulary = masks.Vocabulary(byte_tokenizer().backend_tokenizer.to_str(), VOCAB)
-    progress = masks.Progress(vocabulary, vocabulary.compile("regex", "a*"), [EOS])
+    progress = masks.Progress(vocabulary(), vocabulary().compile("regex", "a*"), [EOS])
     monkeypatch.setattr(masks, "time", type("Clock", (), {"process_time": iter(np.arange(0, 9, 0.4)).__next__}))
     progress.mask_after(None)
     progress.mask_after(*ids("a"))
@@ -301,6 +331,7 @@ REFUSALS = [
     ),
     ("json_schema", {"type": "string", "format": "binary"}, "format: binary"),
     ("json_schema", {"enum": [2**60 + 1]}, "would be rounded"),
+    ("json_schema", {"minimum": 2**60 + 1}, "minimum has"),
     ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
     ("json_schema", {"$ref": "#"}, "no text matches"),
     ("json_schema", {"$ref": "#/$defs/a0", "$defs": CHAIN}, "nested too deeply"),

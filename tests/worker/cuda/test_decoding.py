@@ -1,17 +1,21 @@
 """Decoding as a GPU does it: slots that stay on the device, graphs beside prefills, and a host that looks ahead."""
 
 import functools
+from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from tests.support.constraints import Late, constrained
 from tests.support.engines import random_run, run, sample_job, tokens
 from tests.support.families import FAMILIES
+from tests.support.models import byte_tokenizer
 from tinsmith_worker.engine import Engine, EngineConfig
 from tinsmith_worker.engine.attention.cached_attention import EMPTY_STATE, KvCache, Span
 from tinsmith_worker.engine.kernels.cuda import graphs, parity, resident_slots
+from tinsmith_worker.sampling.grammars.process import Compiler
 
 GPU = torch.cuda.is_available()
 pytestmark = [] if GPU else pytest.mark.slow
@@ -72,6 +76,20 @@ def test_staggered_requests_get_the_plain_results_from_graphs_that_are_captured_
         for own, expected in zip(ours.completions, theirs.completions, strict=True):
             assert own.tokens.tolist() == expected.tokens.tolist()
             np.testing.assert_allclose(own.logprobs, expected.logprobs, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
+def test_masks_and_penalties_follow_the_tokens_that_a_pass_takes_on_the_device(device, family):
+    results = []
+    with closing(Compiler(byte_tokenizer(), 259)) as compiler:
+        regex = compiler.compile("regex", "[a-z][0-9]=?")
+        for engine in (engine_for(family, device), engine_for(family, torch.device("cpu"), ())):
+            steered = {"max_tokens": 5, "frequency_penalty": -2, "repetition_penalty": 0.5, "min_p": 0.1}
+            jobs = [constrained(regex), constrained(Late(regex, 1), seed=1), sample_job([5, 6], **steered)]
+            results.append([own.completions[0] for own in run(engine, *jobs, sample_job([7], max_tokens=5))])
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.tokens.tolist() == theirs.tokens.tolist()
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-4)
 
 
 @pytest.mark.parametrize("first", [1, 3], ids=["a prefill reads a single row", "a single row reads a prefill"])
