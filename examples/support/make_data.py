@@ -12,13 +12,18 @@ os.environ.setdefault("OPENAI_API_KEY", "unused")  # The agent makes its client 
 from agent import TOOLS
 
 COMPLAINTS = ["Where is order {}?", "Order {} has not come.", "Any news of order {}?", "I still need order {}."]
+REPORTS = [
+    "sent from {origin}, held in {depot}, going to {goal}",
+    "going to {goal}, held in {depot}, sent from {origin}",
+    "sent from {origin}, going to {goal}, held in {depot}",
+]
 CITIES = ["Paris", "London", "Rome", "Berlin", "Madrid", "Boston", "Tokyo", "Dublin", "Vienna", "Chicago", "Sydney"]
 chance = random.Random(0)
 
 
 def task(order):
     origin, depot, goal = chance.sample(CITIES, 3)
-    status = ", ".join(chance.sample([f"sent from {origin}", f"held in {depot}", f"going to {goal}"], 3))
+    status = chance.choice(REPORTS).format(origin=origin, depot=depot, goal=goal)
     return {"complaint": chance.choice(COMPLAINTS).format(order), "order": order, "status": status, "depot": depot}
 
 
