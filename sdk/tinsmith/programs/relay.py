@@ -40,6 +40,11 @@ class Traffic:
     out_of_turns: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
+    @property
+    def is_busy(self) -> bool:
+        with self.lock:
+            return self.turns.total() > sum(map(len, self.exchanges.values()))
+
 
 @dataclass
 class Line:

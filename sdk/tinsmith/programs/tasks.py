@@ -4,11 +4,12 @@ import hashlib
 import json
 import logging
 import random
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 from ..data import Data, DataError, Record
+from ..data.records import Columns
 from ..data.sources import open_sources
 from ..data.tables import normalise
 from ..envs.tasks import SPLITS, Split, Task
@@ -31,8 +32,19 @@ class _Row:
 
 
 class TaskFile:
-    def __init__(self, data: Data | None, eval_data: Data | None, seed: int, encoding: str | None = None) -> None:
-        rows, held_out = _read(data, encoding), _read(eval_data, encoding)
+    def __init__(
+        self,
+        data: Data | None,
+        eval_data: Data | None,
+        seed: int,
+        columns: Columns | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        """`columns` gives columns further names, for the split and for rewards. The agent does not see those."""
+        names = {normalise(ours): normalise(theirs) for ours, theirs in (columns or {}).items() if theirs}
+        rows, held_out = _read(data, names, encoding), _read(eval_data, names, encoding)
+        if absent := set(names.values()).difference(*(row.record.fields for row in (*rows, *held_out))):
+            raise DataError(f"no task has the column {show(min(absent))}")
         if any("split" in row.record.fields for row in rows):
             self._splits = _as_marked(rows)
         else:
@@ -87,15 +99,16 @@ def _as_marked(rows: list[_Row]) -> dict[Split, list[_Row]]:
     return splits | {"selection": splits["selection"] or splits["test"], "test": splits["test"] or splits["selection"]}
 
 
-def _read(data: Data | None, encoding: str | None) -> list[_Row]:
+def _read(data: Data | None, names: Mapping[str, str], encoding: str | None) -> list[_Row]:
     """`read_records` would rename a task's fields and drop its empty ones, which the agent expects as they are."""
-    rows = []
+    rows, labels = [], _LABELS | {names.get(label) for label in _LABELS}
     for source in open_sources(data) if data else ():
         for where, given in source.rows(_EveryName(), encoding):
             if not isinstance(task := json.loads(json.dumps(given, default=str)), dict):
                 raise DataError(f"{where}: the task is {show(task)}; it must be an object with named fields")
             if fields := {normalise(name): value for name, value in task.items() if value not in (None, "")}:
-                content = _folded({name: value for name, value in fields.items() if name not in _LABELS} or fields)
+                content = _folded({name: value for name, value in fields.items() if name not in labels} or fields)
+                fields |= {ours: fields[theirs] for ours, theirs in names.items() if theirs in fields}
                 digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()
                 rows.append(_Row(task, Record(where, fields), int.from_bytes(digest[:6]) / 2**48))
     if data and not rows:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -32,6 +33,13 @@ async def ask_async(task):
 
 def answer(task):
     return say(task["question"])
+
+
+def straggle(task):
+    """It leaves a thread that is waiting for a reply."""
+    threading.Thread(target=say, args=["wait"]).start()
+    say("release")
+    return {"reward": 1, "scores": {"pid": os.getpid()}}
 
 
 def misbehave(task):

@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -82,6 +83,23 @@ def test_a_client_made_on_import_reaches_each_episode_in_turn(evaluate, endpoint
     pids = {episode.scores["pid"] for episode in episodes}
     assert len(pids) <= 2
     assert_ended(pids)
+
+
+def test_a_thread_that_outlives_its_episode_does_not_join_the_next(evaluate, endpoint):
+    waiting, over = threading.Semaphore(0), threading.Event()
+
+    def answer(body):
+        if body["messages"][0]["content"] == "wait":
+            waiting.release()
+            over.wait()
+        else:
+            waiting.acquire()
+        return "ok"
+
+    endpoint.answer = answer
+    _, episodes = evaluate(f"{AGENTS}:straggle", "--concurrency=1", "--tasks=2")
+    over.set()
+    assert len({episode.scores["pid"] for episode in episodes}) == 2
 
 
 def test_an_async_function_against_another_model(evaluate):

@@ -32,6 +32,16 @@ def test_held_out_tasks_are_taken_out_of_training(tmp_path):
     assert numbers(TaskFile(marked, None, seed=0)) == {"train": {0, 2}, "selection": {1}, "test": {1}}
 
 
+def test_columns_under_other_names():
+    given = [{"Ask Me": "say 1", "Fold": fold, "Key": fold, "Gold": 1} for fold in ("train", "test")]
+    tasks = TaskFile(given, None, 0, {"split": "fold", "id": "key", "answer": "Gold"})
+    assert tasks.first("test", 9) == given[1:] and tasks.record(given[1]).fields["answer"] == 1
+    with pytest.raises(DataError, match="no task in the train split"):
+        tasks.first("train", 1)
+    with pytest.raises(DataError, match="no task has the column 'silver'"):
+        TaskFile(given, None, 0, {"answer": "Silver"})
+
+
 def test_a_task_reaches_the_agent_as_it_was_written(tmp_path):
     assert TaskFile(None, write_rows(tmp_path / "tasks.jsonl", rows(2)), seed=0).first("test", 5) == rows(2)
 

@@ -21,6 +21,7 @@ from ...programs.relay import Relay, Traffic
 from ...programs.results import NoResult, Result, answer_of, printed_value, result_of
 from ...programs.seats import Sampling, Seat, last_prompt
 from ...programs.tasks import TaskFile
+from ..parts.config import FileSettings
 from ..parts.report import Report
 from .grading import Grader
 from .sources import POLICY, Play, Source, SourceConfig
@@ -44,7 +45,8 @@ class Program(Source):
     def __init__(self, config: SourceConfig, service: ServiceClient | None) -> None:
         super().__init__()
         self._config, self._service = config, service
-        self.tasks = TaskFile(config.data, config.eval_data, config.seed, config.encoding)
+        files = FileSettings(column=config.column)
+        self.tasks = TaskFile(config.data, config.eval_data, config.seed, files.columns, config.encoding)
         self.digests = {"task file": self.tasks.digest}
         self._grader = Grader(config, service, self.tasks.records) if config.reward or config.rubric else None
         self._frozen = {role: Player(self._open(model), frozen=True) for role, model in config.frozen_roles.items()}

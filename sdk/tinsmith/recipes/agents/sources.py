@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
@@ -36,6 +37,7 @@ class SourceConfig(GymConfig):
     agent: str = option("", "In place of --env, your own agent: FILE.py:FUNCTION, or a command.", free=True)
     data: Data | None = option(None, "The agent's tasks, one in each row.", free=True)
     eval_data: Data | None = option(None, "Its held-out tasks, in place of a split column or a share.", free=True)
+    column: tuple[str, ...] = option((), "NAME=YOURS reads a column of theirs as split, id or one that --reward needs.")
     encoding: str | None = option(None, "Of those files. Default: UTF-8, or what a byte-order mark says.")
     role: tuple[str, ...] = option((), "NAME is a role that --model plays, and NAME=MODEL one of a frozen model.")
     reward: tuple[str, ...] = option((), "[WEIGHT:]SOURCE scores the agent's answer, as in train grpo.")
@@ -52,7 +54,7 @@ class SourceConfig(GymConfig):
 
     _for_env: ClassVar[tuple[str, ...]] = ("skill", "system_prompt", "difficulty", "reset", "adapter")
     _for_agent: ClassVar[tuple[str, ...]] = (
-        *("data", "eval_data", "encoding", "role"),
+        *("data", "eval_data", "column", "encoding", "role"),
         *("reward", "rubric", "judge_question", "failure_reward"),
     )
 
@@ -101,13 +103,13 @@ class Source(ExitStack):
     digests: dict[str, str]
     """Of what a resumed run must have unchanged."""
 
+    @abstractmethod
     def named(self, model: str, skill: Path | None) -> Play:
         """With a base model, a checkpoint or an endpoint."""
-        raise NotImplementedError
 
+    @abstractmethod
     def in_training(self, samplers: Mapping[str, SamplingClient], renderer: Renderer) -> Play:
         """With the weights of `POLICY`, whose renderer is given, and of each role that has a run of its own."""
-        raise NotImplementedError
 
     def prepare(self, hardest: Task) -> dict[str, bytes]:
         """Raises if training would be refused this task. Returns the files to keep with a run."""
