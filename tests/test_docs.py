@@ -33,6 +33,7 @@ PRINTS = {
 }
 """The pages that are run together here, and a pattern for each line that they print."""
 RUN_ELSEWHERE = {
+    "episodes.md": "service/episodes/test_episodes.py",
     "chat.md": "sdk/chat/test_families.py",
     "checkpoints.md": "service/exchange/test_exports.py",
     "optimize.md": "sdk/agents/test_retrieval.py",
