@@ -13,10 +13,11 @@ from ..chat import Tool
 from ..types import SamplingParams
 from .adapters import Adapter, Unparsable
 from .briefing import Briefing
+from .openings import PROBED, draw_own, must_divide
 from .policies import Policy
 from .server import Server
 from .session import EnvError, EnvTimeoutError, FatalActionError, InvalidActionError, Observation, Session
-from .tasks import Task
+from .tasks import Task, Tasks
 from .trajectory import Role, Trajectory, Turn
 
 
@@ -39,6 +40,16 @@ class Arena:
         with server.session(probe) as (session, _):
             tools = _tools(session) if fields <= {"tool_name", "arguments"} else []
         self.adapter = adapter(server.action_schema, tools)
+        self._divides = False
+
+    def keep_splits_apart(self, tasks: Tasks, difficulty: int | None) -> None:
+        """Compare the openings of the splits, and if they share any, give each opening to one split from now on."""
+        with self._server.session(tasks.at("train", 0, difficulty)) as (session, _):
+            openings = {
+                split: [self._text(session.reset(task)) for task in tasks.first(split, count, difficulty)]
+                for split, count in PROBED.items()
+            }
+        self._divides = must_divide(openings)
 
     def check(self, task: Task) -> None:
         """Raises if the environment refuses to reset to this task."""
@@ -69,7 +80,8 @@ class Arena:
         episode = Trajectory(task)
         try:
             with self._server.session(task) as (session, first):
-                episode.opening = "".join(text for _, text in self._render(first))
+                first = draw_own(session, task, first, self._text) if self._divides else first
+                episode.opening = self._text(first)
                 episode.kind = str(first.metadata.get("kind", ""))
                 episode.messages, episode.tools = self.adapter.conversation(first)
                 system = briefing.text(self.adapter, briefing.fetch(episode.opening, task))
@@ -104,6 +116,9 @@ class Arena:
     def _render(self, observation: Observation) -> list[tuple[Role, str]]:
         with _adapting():
             return [(role, str(text)) for role, text in self.adapter.render(observation)]
+
+    def _text(self, observation: Observation) -> str:
+        return "".join(text for _, text in self._render(observation))
 
     def _score(self, episode: Trajectory, observation: Observation) -> None:
         episode.reward += observation.reward

@@ -25,6 +25,10 @@ class Tasks:
     def __init__(self, server: Server, extra: Mapping[str, Any] | None = None) -> None:
         self._extra, self._listed = dict(extra or {}), _listed(server)
 
+    @property
+    def are_listed(self) -> bool:
+        return bool(self._listed)
+
     def count(self, split: Split, wanted: int) -> int:
         """`wanted`, or the number of tasks in the split if that is smaller."""
         if self._listed and not self._listed[split][1]:

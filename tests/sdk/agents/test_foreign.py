@@ -8,6 +8,7 @@ from tests.sdk.agents.worlds import Adder
 from tests.support.commands import read_rows, tinsmith_command
 from tests.support.endpoints import scripted_endpoint
 from tinsmith.envs import Tasks, Trajectory
+from tinsmith.envs.tasks import SPLITS
 from tinsmith.envs.trajectory import by_opening
 
 WORLDS = "tests.sdk.agents.worlds"
@@ -42,9 +43,27 @@ def test_an_action_that_fails_a_validator_is_the_policys_fault(serve, evaluate):
 
 def test_pass_at_k_is_refused_where_a_task_begins_in_several_ways(serve, evaluate):
     with scripted_endpoint(lambda _: "1") as endpoint:
-        arguments = serve(f"{WORLDS}:Unseeded"), endpoint.name, "--tasks=1"
+        arguments = serve(f"{WORLDS}:Unseeded"), endpoint.name, "--tasks=1", "--shared-tasks"
         assert "began differently" in evaluate(*arguments, "--samples=4", fail=True)
         assert evaluate(*arguments)["result"]["scores"]["pass@1"]["mean"] == 1
+
+
+@pytest.mark.parametrize("world", ["Quiz", "UnseededQuiz"])
+def test_splits_that_would_share_tasks_get_their_own(serve, evaluate, tmp_path, world):
+    def openings(split, *flags):
+        out = tmp_path / f"{split}{len(flags)}"
+        evaluate(serve(f"{WORLDS}:{world}"), endpoint.name, "--tasks=16", "--split", split, "--out", out, *flags)
+        return {row["opening"] for row in read_rows(out)}
+
+    with scripted_endpoint(lambda _: "1") as endpoint:
+        train, selection, test = map(openings, SPLITS)
+        assert len(train | selection | test) == len(train) + len(selection) + len(test) and len(test) > 1
+        assert train & openings("test", "--shared-tasks")
+
+
+def test_one_task_is_not_reported_as_held_out(serve, evaluate):
+    with scripted_endpoint(lambda _: "1") as endpoint:
+        assert "began in only 1 way," in evaluate(serve(f"{WORLDS}:Single"), endpoint.name, fail=True)
 
 
 def test_episodes_are_compared_only_with_those_that_began_alike():
@@ -81,7 +100,7 @@ def test_an_endpoint_gets_the_tools_unless_it_refuses_them(serve, evaluate, tmp_
 
     url = serve(create_fastapi_app(Adder, mcp_types.CallToolAction, mcp_types.CallToolObservation, 4))
     with scripted_endpoint(answer) as endpoint:
-        evaluate(url, endpoint.name, "--tasks=1", "--max-turns=2", "--out", tmp_path / "out")
+        evaluate(url, endpoint.name, "--tasks=1", "--shared-tasks", "--max-turns=2", "--out", tmp_path / "out")
     assert [turn["answer"] for turn in read_rows(tmp_path / "out")[0]["turns"]] == ["5" if native else "2"] * 2
 
 

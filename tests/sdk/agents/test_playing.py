@@ -114,7 +114,7 @@ def test_an_adapter_of_ones_own_and_bad_actions(serve, evaluate, tmp_path):
     def answer(body):
         return body["model"] if len(body["messages"]) == 2 else "1"
 
-    flags = ["--tasks=1", "--adapter", f"{__file__}:Shouting"]
+    flags = ["--tasks=1", "--shared-tasks", "--adapter", f"{__file__}:Shouting"]
     with scripted_endpoint(answer) as endpoint:
         found = evaluate(serve(DIGITS), f"{endpoint.url}#wrong", *flags, "--out", tmp_path / "out")["result"]
         crashed = evaluate(serve(DIGITS), f"{endpoint.url}#boom", *flags)["result"]
@@ -135,7 +135,7 @@ def test_mcp_tools(serve, evaluate, tmp_path):
 
     url = serve(create_fastapi_app(Adder, mcp_types.CallToolAction, mcp_types.CallToolObservation, 4))
     with scripted_endpoint(answer) as endpoint:
-        evaluate(url, endpoint.name, "--tasks=1", "--max-turns=3", "--out", tmp_path / "out")
+        evaluate(url, endpoint.name, "--tasks=1", "--shared-tasks", "--max-turns=3", "--out", tmp_path / "out")
     good, bad, none = (turn["answer"] for turn in read_rows(tmp_path / "out")[0]["turns"])
     assert good == "5" and "valid integer" in bad and "no valid action" in none
 

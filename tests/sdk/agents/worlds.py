@@ -1,6 +1,7 @@
 """Environments small enough for a tiny model, and ones that misbehave."""
 
 import itertools
+import random
 import time
 
 from fastmcp import FastMCP
@@ -29,7 +30,7 @@ class Digits(World):
         super().__init__(Rubric(Criterion("digit", lambda action, _: action.text[:1].isdigit())))
 
     def begin(self, chance, split, difficulty):
-        return chance.choice("abcd") + "?"
+        return chance.choice({"train": "abcd", "selection": "efgh", "test": "ijkl"}[split]) + "?"
 
     def act(self, action):
         return Heard(heard="ok <|end|>", warning="!")
@@ -50,7 +51,7 @@ class Dying(Digits):
 
     def begin(self, chance, split, difficulty):
         self.kind = split
-        return "a?"
+        return super().begin(chance, split, difficulty)
 
     def act(self, action):
         if self.kind == "train":
@@ -63,7 +64,7 @@ class Moody(Digits):
 
     def begin(self, chance, split, difficulty):
         self.kind = chance.choice(["sound", "crash", "timeout"])
-        return self.kind
+        return f"{self.kind} {split}"
 
     def act(self, action):
         if self.kind == "crash":
@@ -116,6 +117,25 @@ class Unseeded(Digits):
 
     def begin(self, chance, split, difficulty):
         return next(self.openings)
+
+
+class Quiz(Digits):
+    """Forty questions, whatever the split."""
+
+    def begin(self, chance, split, difficulty):
+        return f"{chance.randrange(40)}?"
+
+
+class UnseededQuiz(Quiz):
+    chance = random.Random(0)
+
+    def begin(self, chance, split, difficulty):
+        return super().begin(self.chance, split, difficulty)
+
+
+class Single(Digits):
+    def begin(self, chance, split, difficulty):
+        return "a?"
 
 
 class Hopeless(Digits):

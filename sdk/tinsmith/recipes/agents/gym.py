@@ -23,6 +23,7 @@ class GymConfig(ChatSettings):
     system_prompt: str = option("", "Goes before the environment's instructions, unless --skill has its own.")
     difficulty: int | None = option(None, "Given to reset. Default: none is.")
     reset: str = option("{}", "More arguments of reset, as a JSON object.")
+    shared_tasks: bool = option(False, "Let the splits share openings, as in a game that always begins alike.")
     adapter: str | None = option(None, "FILE.py:CLASS, which renders observations and parses actions.")
     max_turns: int = option(8, "Of an episode.", low=1)
     max_tokens: int = option(128, "Of a turn.", low=1)
@@ -39,6 +40,8 @@ class Gym:
         extra, server = _arguments(config.reset), Server(config.env, config.timeout)
         self.tasks, limits = Tasks(server, extra), Limits(config.max_turns, config.concurrency, config.pass_reward)
         self.arena = Arena(server, self.tasks.at("train", 0, config.difficulty), limits, adapter)
+        if not config.shared_tasks and not self.tasks.are_listed:
+            self.arena.keep_splits_apart(self.tasks, config.difficulty)
 
     def play(
         self,

@@ -52,7 +52,7 @@ class SourceConfig(GymConfig):
         None, "Seconds. Default: 60 for an environment's answer, or 600 for an agent's episode.", 0.01, 1e6, free=True
     )
 
-    _for_env: ClassVar[tuple[str, ...]] = ("skill", "system_prompt", "difficulty", "reset", "adapter")
+    _for_env: ClassVar[tuple[str, ...]] = ("skill", "system_prompt", "difficulty", "reset", "shared_tasks", "adapter")
     _for_agent: ClassVar[tuple[str, ...]] = (
         *("data", "eval_data", "column", "encoding", "role"),
         *("reward", "rubric", "judge_question", "failure_reward"),
