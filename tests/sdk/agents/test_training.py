@@ -157,7 +157,7 @@ def test_an_environment_that_stays_broken_does_not_use_up_the_steps(train, tmp_p
 
 
 def test_an_environment_from_openenv_init(serve, evaluate, service, model, tmp_path, monkeypatch):
-    """It pays by the character, never ends an episode, and has room for one session."""
+    """It has one task, pays by the character, never ends an episode, and has room for one session."""
     from openenv.cli.__main__ import app
     from typer.testing import CliRunner
 
@@ -165,7 +165,8 @@ def test_an_environment_from_openenv_init(serve, evaluate, service, model, tmp_p
     made = CliRunner().invoke(app, ["init", "fresh_env", "--output-dir", str(tmp_path)])
     assert made.exit_code == 0, made.output
     monkeypatch.syspath_prepend(tmp_path)
-    url, flags = serve(import_module("fresh_env.server.app").app), ["--max-turns=1", "--max-tokens=4"]
+    url = serve(import_module("fresh_env.server.app").app)
+    flags = ["--max-turns=1", "--max-tokens=4", "--shared-tasks"]
     before = evaluate(url, model, *flags, "--tasks=2", service=service)["result"]
     assert before["endings"] == {"turns": 2} and before["scores"]["reward"]["mean"] > 0
     sizes = ["--steps=2", "--batch-size=1", "--group-size=4", "--eval-tasks=1", "--echo=0.1", "--json"]
