@@ -3,9 +3,11 @@
 import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
+
+from .schemas import kinds_of
 
 MALFORMED = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
@@ -53,24 +55,14 @@ def tagged_arguments(tag: str, members: str, schema: Mapping[str, Any]) -> dict[
     properties = schema.get("properties")
     properties = properties if isinstance(properties, Mapping) else {}
     pairs = ((found["key"], found["value"]) for found in re.finditer(tag, members, re.S))
-    return {key: text if _takes_text(properties.get(key), schema) else _value(text) for key, text in pairs}
+    others = schema.get("additionalProperties")
+    return {key: _typed(text, kinds_of(properties.get(key, others), schema)) for key, text in pairs}
 
 
-def _takes_text(schema: object, root: Mapping[str, Any], depth: int = 8) -> bool:
-    """Whether the schema allows a string. Without a schema, a value stays a string."""
-    if not isinstance(schema, Mapping) or not depth:
-        return True
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        return _takes_text(target, root, depth - 1)
-    if isinstance(choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"), list):
-        return any(_takes_text(choice, root, depth - 1) for choice in choices[:8])
-    if "type" in schema:
-        kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-        return any(str(kind).lower().startswith("str") for kind in kinds)
-    return isinstance(values := schema.get("enum"), list) and any(isinstance(value, str) for value in values)
+def _typed(text: str, kinds: Set[str]) -> Any:
+    if "null" in kinds and text in ("null", "None"):
+        return None
+    return text if "string" in kinds else _value(text)
 
 
 def _value(text: str) -> Any:

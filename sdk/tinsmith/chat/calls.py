@@ -11,24 +11,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from .arguments import MALFORMED, json_arguments, python_arguments, quoted_arguments, tagged_arguments
 from .markup import Markup
 from .messages import Tool, read_call
-from .probes import KEY, MARKER, NAME, TOOLS, USER, VALUE, atoms, calling, common_end, common_start, loosely
+from .probes import KEY, MARKER, NAME, NUMBER, TOOLS, USER, VALUE, atoms, calling, common_end, common_start, loosely
 
 Call = dict[str, Any]
 Parser = Callable[[str, Mapping[str, Any]], dict[str, Any]]
 """Parses a call's arguments, given their text and the schema of the tool's parameters."""
 
+Style = Literal["json", "python", "quoted", "tagged"]
+"""How arguments are written: `"a": 1`, `a=1`, `a:1` with a token for quotes, or each in tags of its own."""
+
 MAX_TRIES = 1000
 """The most parse attempts for one reply, since each attempt may read the whole reply."""
 
-_WORD = r"[\w.:/-]+"
-_NUMBER = 7_654_321
+WORD = r"[\w.:/-]+"
 _HARMONY = (
-    rf"(?:to=functions\.({_WORD})\s*<\|channel\|>\w+|<\|channel\|>\w+\s+to=functions\.({_WORD}))"
+    rf"(?:to=functions\.({WORD})\s*<\|channel\|>\w+|<\|channel\|>\w+\s+to=functions\.({WORD}))"
     r"\s*(?:<\|constrain\|>)?\s*\w*<\|message\|>\s*\{"
 )
 """gpt-oss may also name the tool after the channel, an order that its template never writes."""
@@ -44,6 +46,7 @@ class CallSyntax(ABC):
     """A pattern for what follows the last call's closer."""
     sample: str
     """The template's text for some calls, which has every token of the syntax."""
+    style: Style
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[list[Call], str]:
         """The calls in a text, and the rest of it. A call that is malformed stays in the rest."""
@@ -99,16 +102,18 @@ class _OneObject(CallSyntax):
         return function, closed.end()
 
 
+def write_calls(markup: Markup, *arguments: dict[str, Any]) -> str:
+    """The template's text for calls of the probe's tool, without the end token. Empty if it refuses them."""
+    ending, chat = markup.call_ending, markup.template.attempt([USER, calling(*arguments)], TOOLS)
+    text = (ending.close(markup.turn_text(chat) or "") or "").removesuffix(ending.token)
+    text = markup.without_empty_reasoning(text)
+    # Where content is a message of its own, an empty one may come first.
+    return text.removeprefix(markup.lead).removeprefix(markup.end_think) if markup.has_channels else text
+
+
 def find_call_syntax(markup: Markup) -> CallSyntax | None:
     """Infer the template's tool-call syntax. None if no candidate parses the template's own output correctly."""
-
-    def written(*arguments: dict[str, Any]) -> str:
-        ending, chat = markup.call_ending, markup.template.attempt([USER, calling(*arguments)], TOOLS)
-        text = (ending.close(markup.turn_text(chat) or "") or "").removesuffix(ending.token)
-        text = markup.without_empty_reasoning(text)
-        # Where content is a message of its own, an empty one may come first.
-        return text.removeprefix(markup.lead).removeprefix(markup.end_think) if markup.has_channels else text
-
+    written = partial(write_calls, markup)
     arguments = {KEY: f"a, b: ({VALUE})", f"{KEY}2": VALUE}
     for syntax in (*_as_one_object(written), *_as_name_then_arguments(written)):
         if syntax.read(written(arguments), TOOLS) == (calling(arguments)["tool_calls"], ""):
@@ -126,7 +131,7 @@ def _as_one_object(written: Callable[..., str]) -> Iterator[CallSyntax]:
     brace = r"\s*(\{)" if is_marked else r'(\{)\s*"(?:name|type)"'
     patterns = _opening(opener) + brace, rf"\s*{_opening(between[len(closer) :])}{brace}", loosely("}" + closer)
     opens, opens_next, closes = map(re.compile, patterns)
-    yield _OneObject(opens, opens_next, closes, loosely(tail[len(closer) :]), one + two, is_marked)
+    yield _OneObject(opens, opens_next, closes, loosely(tail[len(closer) :]), one + two, "json", is_marked)
 
 
 def _around_objects(text: str) -> list[str]:
@@ -151,9 +156,9 @@ def _as_name_then_arguments(written: Callable[..., str]) -> Iterator[CallSyntax]
     closer = common_start(tail, between)
     first = _HARMONY if "to=functions." in opener else _opening(opener)
     opens, opens_next, closes = map(re.compile, (first, rf"\s*{_opening(between[len(closer) :])}", loosely(closer)))
-    framed = [text[len(opener) :].removesuffix(tail).strip() for text in (one, written({KEY: _NUMBER}))]
-    for parser in _parsers(*framed):
-        yield _NameThenArguments(opens, opens_next, closes, loosely(tail[len(closer) :]), one + two, parser)
+    framed = [text[len(opener) :].removesuffix(tail).strip() for text in (one, written({KEY: NUMBER}))]
+    for style, parser in _parsers(*framed):
+        yield _NameThenArguments(opens, opens_next, closes, loosely(tail[len(closer) :]), one + two, style, parser)
 
 
 def _opening(text: str) -> str:
@@ -161,23 +166,23 @@ def _opening(text: str) -> str:
 
     The name may have spaces only if markup precedes it.
     """
-    name = _WORD if text.lstrip().startswith(NAME) else rf"{_WORD}(?: {_WORD}){{0,8}}"
+    name = WORD if text.lstrip().startswith(NAME) else rf"{WORD}(?: {WORD}){{0,8}}"
     return loosely(text).replace(NAME, f"({name})")
 
 
-def _parsers(with_text: str, with_number: str) -> Iterator[Parser]:
+def _parsers(with_text: str, with_number: str) -> Iterator[tuple[Style, Parser]]:
     """Candidate parsers, given how the template writes one argument: as JSON, Python, a JSON dialect, or tags."""
-    yield lambda members, _: json_arguments(members)
-    yield lambda members, _: python_arguments(f"({members})")
+    yield "json", lambda members, _: json_arguments(members)
+    yield "python", lambda members, _: python_arguments(f"({members})")
     if KEY not in with_text or VALUE not in with_text:
         return
     before, _, after = with_text.partition(VALUE)
     if MARKER.fullmatch(quote := atoms(before)[-1]) and quote == after:
-        yield lambda members, _: quoted_arguments(quote, members)
+        yield "quoted", lambda members, _: quoted_arguments(quote, members)
     key_opener, _, between = before.partition(KEY)
-    betweens = {between, with_number.partition(KEY)[2].partition(str(_NUMBER))[0]}
+    betweens = {between, with_number.partition(KEY)[2].partition(str(NUMBER))[0]}
     key = rf"{_exactly(key_opener)}(?P<key>[^<>\n]+?)(?:{'|'.join(map(_exactly, betweens))})"
-    yield partial(tagged_arguments, rf"{key}(?P<value>.*?){_exactly(after)}")
+    yield "tagged", partial(tagged_arguments, rf"{key}(?P<value>.*?){_exactly(after)}")
 
 
 def _exactly(text: str) -> str:

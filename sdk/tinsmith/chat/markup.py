@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import BadRequestError
 from . import probes
 from .messages import END_THINK, THINK
-from .probes import ANSWER, CALL, MARKER, QUESTION, REASONING, REPLY, TOOLS, USER, common_start, loosely, turn
+from .probes import ANSWER, CALL, MARKER, QUESTION, REASONING, REPLY, RESULT, TOOLS, USER, common_start, loosely, turn
 from .template import Template
 from .vocabulary import Vocabulary
 
@@ -71,6 +71,11 @@ class Markup:
         lead = before_answer[len(self.header) :]
         return lead if self.has_channels else self.without_empty_reasoning(lead)
 
+    @property
+    def reasons(self) -> bool:
+        """Whether the template was made for a model that reasons."""
+        return not self.inline or END_THINK in self.template.source
+
     def without_empty_reasoning(self, text: str) -> str:
         return text[found.end() :] if (found := self._empty_reasoning.match(text)) else text
 
@@ -90,6 +95,18 @@ class Markup:
         """The `lead` of content that is followed by a tool call."""
         text = self.turn_text(self.template.attempt([USER, CALL | {"content": ANSWER}], TOOLS)) or ""
         return text.partition(ANSWER)[0] if ANSWER in text else ""
+
+    @cached_property
+    def own_header(self) -> str:
+        """The assistant header, if the template leaves it for the model to write after a tool result. Else empty."""
+        header = self.header.partition(self.ending.token)[2].lstrip()
+        asked = self.template.attempt([USER, CALL, turn("tool", RESULT)], TOOLS, ask=True).partition(RESULT)[2]
+        return header if asked and MARKER.search(header) and header not in asked else ""
+
+    @property
+    def trail(self) -> str:
+        """The text between a reply's content and its end token."""
+        return self.ending.tail.rpartition(self.ending.token)[0] if self.ending.written else self.ending.tail
 
     @cached_property
     def ending(self) -> Ending:
@@ -113,7 +130,7 @@ class Markup:
         if ending.written:
             markers = self._markers(called)
             return ending if ending.token in markers or not markers else Ending(markers[-1], True)
-        answered = self.template.attempt([USER, CALL, turn("tool", probes.RESULT)], TOOLS).rpartition(probes.VALUE)[2]
+        answered = self.template.attempt([USER, CALL, turn("tool", RESULT)], TOOLS).rpartition(probes.VALUE)[2]
         opener = ending.token != self.vocabulary.eos and self._first_marker(answered.removeprefix(called))
         return ending._replace(token=opener or ending.token)
 

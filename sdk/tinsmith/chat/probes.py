@@ -8,6 +8,7 @@ from .messages import Message, Tool
 QUESTION, FOLLOW_UP = "TinsmithQuestion", "TinsmithFollowUp"
 ANSWER, REASONING, RESULT = "TinsmithAnswer", "TinsmithReasoning", "TinsmithResult"
 NAME, DESCRIPTION, KEY, VALUE = "TinsmithName", "TinsmithDescription", "TinsmithKey", "TinsmithValue"
+NUMBER = 7_654_321
 
 MARKER = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]")
 _ATOM = re.compile(rf"{MARKER.pattern}|\w+|.", re.S)

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .calls import CallSyntax
+from .layout import Layout, find_layout
 from .markup import Markup
 from .messages import Message, Tool
-from .probes import CALL, MARKER, RESULT, TOOLS, USER, loosely, turn
+from .probes import loosely
 
 _HARMONY_PREAMBLE = r"<\|channel\|>(?:commentary|final\s*<\|constrain\|>\w+)<\|message\|>"
 """Opens content in channels that gpt-oss generates but its template never writes."""
@@ -29,15 +31,19 @@ class Grammar:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         self.markup, self.calls, vocabulary = markup, calls, markup.vocabulary
-        trail = markup.ending.tail.rpartition(markup.ending.token)[0] if markup.ending.written else markup.ending.tail
-        marks = [markup.think, markup.end_think, markup.lead, trail, calls.sample if calls else ""]
-        marks.append("<|constrain|>" if markup.has_channels else _own_header(markup))
+        marks = [markup.think, markup.end_think, markup.lead, markup.trail, calls.sample if calls else ""]
+        marks.append("<|constrain|>" if markup.has_channels else markup.own_header)
         kept = {token for text in marks for token in vocabulary.markers(text)}
         self.hidden = (vocabulary.special - kept).union(end_tokens)
         """Tokens to leave out of the text that is read."""
         self.strays = re.compile("|".join(re.escape(vocabulary.added[each]) for each in kept & vocabulary.special))
         """Matches the special tokens that are not hidden. They are stripped from the output if they mark nothing."""
-        self.response_template = load_response_template(_response_template(markup, calls, trail))
+        self.response_template = load_response_template(_response_template(markup, calls))
+
+    @cached_property
+    def layout(self) -> Layout:
+        assert self.calls
+        return find_layout(self.markup, self.calls.style)
 
     def decode(self, tokens: Sequence[int], continues: bool = False) -> str:
         vocabulary, shown = self.markup.vocabulary, [token for token in tokens if token not in self.hidden]
@@ -47,16 +53,19 @@ class Grammar:
 class ReplyReader:
     """An incremental parser for one reply. Feed it text decoded by its grammar; a delta is never taken back."""
 
-    def __init__(self, grammar: Grammar, tools: Sequence[Tool], opened: bool, continues: bool) -> None:
-        """`opened`: the prompt ends inside the reasoning. `continues`: the prompt ends with a prefilled reply."""
+    def __init__(
+        self, grammar: Grammar, tools: Sequence[Tool], opened: bool, continues: bool, closed: bool = False
+    ) -> None:
+        """The prompt ends inside the reasoning (`opened`), right after it (`closed`), or in a prefill (`continues`)."""
         from transformers.utils.chat_parsing import ResponseParser
 
         self.grammar, self._tools, self.opened, self.continues = grammar, tools, opened, continues
+        self.closed = closed
         self._parser = ResponseParser(grammar.response_template, grammar.markup.think * opened + "…" * continues)
 
     def again(self) -> "ReplyReader":
         """A fresh reader, for another sample of the same prompt."""
-        return ReplyReader(self.grammar, self._tools, self.opened, self.continues)
+        return ReplyReader(self.grammar, self._tools, self.opened, self.continues, self.closed)
 
     def read(self, tokens: Sequence[int]) -> Message:
         """Parse a whole sample, without changing this reader's state."""
@@ -85,23 +94,16 @@ class ReplyReader:
         return Delta(content, reasoning)
 
 
-def _own_header(markup: Markup) -> str:
-    """The assistant header, if the template leaves it for the model to write after a tool result. Otherwise empty."""
-    header = markup.header.partition(markup.ending.token)[2].lstrip()
-    asked = markup.template.attempt([USER, CALL, turn("tool", RESULT)], TOOLS, ask=True).partition(RESULT)[2]
-    return header if asked and MARKER.search(header) and header not in asked else ""
-
-
-def _response_template(markup: Markup, calls: CallSyntax | None, trail: str) -> dict[str, Any]:
-    """`trail` is the text between content and end token. Matches of the content's `close_pattern` are dropped."""
+def _response_template(markup: Markup, calls: CallSyntax | None) -> dict[str, Any]:
+    """Matches of the content's `close_pattern` are dropped."""
     if markup.has_channels:
         leads = [f" ?{loosely(lead)}" for lead in {markup.lead, markup.preamble_lead} - {"", markup.think}]
         start, dropped = " ?", [*leads, loosely(markup.end_think), _HARMONY_PREAMBLE]
     else:
-        header = re.escape(_own_header(markup))
+        header = re.escape(markup.own_header)
         # Reasoning tags count only at the start of a reply, since the reply may mention them later.
         start, dropped = rf"\A(?:{header})?\s*", [rf"\A{each}" for each in (header, re.escape(markup.lead)) if each]
-    dropped += [rf"{re.escape(trail)}\Z"] * bool(trail)
+    dropped += [rf"{re.escape(markup.trail)}\Z"] * bool(markup.trail)
     opens, closes = rf"{start}{loosely(markup.think)}\s*", rf"\s*{loosely(markup.end_think)}\s*"
     fields: dict[str, Any] = {"reasoning": {"open_pattern": opens, "close_pattern": closes}}
     fields["content"] = {"close_pattern": "|".join(dropped)} if dropped else {}

@@ -115,7 +115,7 @@ class Renderer:
         if prefill:
             begun = markup.think * opened + prefill
             opened = begun.rfind(markup.think.strip()) > begun.rfind(markup.end_think.strip())
-        return ReplyReader(self.grammar(bool(schemas)), schemas, opened, continues=bool(prefill))
+        return ReplyReader(self.grammar(bool(schemas)), schemas, opened, bool(prefill), markup.closes_reasoning(prompt))
 
     def text(self, tokens: Sequence[int], reader: ReplyReader | None = None) -> str:
         """A sample as one text without special tokens, in which any model's reasoning stands in <think> tags.

@@ -22,6 +22,11 @@ _RESERVED = {
     *("messages", "tools", "add_generation_prompt", "chat_template", "conversations"),
     *("continue_final_message", "return_assistant_tokens_mask"),
 }
+_DESCRIBED_CALLS = {
+    "<|tool_call|>": ["<|tool_call|>[", ", ", "]"],
+    "<tool_call>": ["<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"],
+}
+"""Granite 3 and SmolLM3 name these tags in their prompts, and expect this before, between and after their calls."""
 
 
 class ChatRefusedError(BadRequestError):
@@ -93,7 +98,7 @@ class Template:
         """The source, prefixed with the preludes that such a chat needs. Preludes are Jinja, so they export too."""
         lacks_tools = has_tools and not self.knows_tools
         lacks_system = (has_system or lacks_tools) and not self._knows_system
-        return _adapted(self.source, lacks_tools, lacks_system, self._needs_parts)
+        return _adapted(self.source, self._tools_prelude if lacks_tools else "", lacks_system, self._needs_parts)
 
     def reads(self, name: str) -> bool:
         return name in self._words
@@ -113,14 +118,14 @@ class Template:
     @cached_property
     def _needs_parts(self) -> bool:
         def works(parts: bool) -> bool:
-            source = _adapted(self.source, False, False, parts)
+            source = _adapted(self.source, "", False, parts)
             return self._writes(source, [USER, REPLY], (), probes.QUESTION, probes.ANSWER)
 
         return not works(False) and works(True)
 
     @cached_property
     def _knows_system(self) -> bool:
-        source = _adapted(self.source, False, False, self._needs_parts)
+        source = _adapted(self.source, "", False, self._needs_parts)
         return self._writes(source, [SYSTEM, USER], (), SYSTEM["content"])
 
     @cached_property
@@ -153,6 +158,15 @@ class Template:
             if self._writes(source, messages, TOOLS, probes.DESCRIPTION, probes.VALUE, probes.RESULT):
                 return kind
         return None
+
+    @cached_property
+    def _tools_prelude(self) -> str:
+        """A template that lists tools and shows results keeps doing so, if its prompt says how to call one."""
+        source, chat = self.adapted(False, False), [USER, REPLY, turn("tool", probes.RESULT)]
+        for tag, marks in _DESCRIBED_CALLS.items():
+            if self._writes(source, chat, TOOLS, probes.DESCRIPTION, probes.RESULT, tag):
+                return f"{{%- set tinsmith_marks = {json.dumps(marks)} -%}}\n{_prelude('calls')}"
+        return _prelude("tools")
 
     @cached_property
     def _takes_one_preamble(self) -> bool:
@@ -251,8 +265,8 @@ def _with_text_arguments(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _adapted(source: str, tools: bool, system: bool, parts: bool) -> str:
-    return _behind(_prelude("tools") * tools + _prelude("system") * system + _prelude("parts") * parts, source)
+def _adapted(source: str, tools_prelude: str, system: bool, parts: bool) -> str:
+    return _behind(tools_prelude + _prelude("system") * system + _prelude("parts") * parts, source)
 
 
 def _behind(prelude: str, source: str) -> str:
