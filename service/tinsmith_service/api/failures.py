@@ -1,7 +1,8 @@
 """Maps an error to an HTTP status, headers and body."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,6 +15,8 @@ from tinsmith.protocol.wire import show
 from tinsmith.v1.common_pb2 import ErrorCode
 
 from ..core.errors import SampleLostError
+
+MAX_FIELD_LENGTH = 200
 
 _STATUSES: dict[type[TinsmithError], int] = {
     errors.BadRequestError: 400,
@@ -29,16 +32,39 @@ _STATUSES: dict[type[TinsmithError], int] = {
 }
 
 
-def name_the_field(error: RequestValidationError) -> BadRequestError:
+class FieldError(BadRequestError):
+    """One field of a JSON body is at fault."""
+
+    def __init__(self, message: str, field: str, fault: Literal["unknown", "missing", "invalid"]) -> None:
+        super().__init__(message)
+        self.field, self.fault = field, fault
+
+
+def name_the_field(error: RequestValidationError) -> FieldError:
     first = max(error.errors()[:20], key=lambda each: len(each["loc"]))  # Of a union, the branch that got furthest.
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"][1:]).lstrip(".")
-    field = show(field) if field else "the body"
+    place, *steps = first["loc"]
+    path = _within(error.body, steps, first["type"] == "missing") if place == "body" and error.body else steps
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
+    shown, field = show(field) if field else "the body", field[:MAX_FIELD_LENGTH]
     if first["type"] == "extra_forbidden":
-        return BadRequestError(f"unknown field {field}")
+        return FieldError(f"unknown field {shown}", field, "unknown")
     if first["type"] == "missing":
-        return BadRequestError(f"{field} is missing")
+        return FieldError(f"{shown} is missing", field, "missing")
     reason = first["msg"].removeprefix("Value error, ")
-    return BadRequestError(f"{field} is {show(first['input'])}: {reason[:1].lower()}{reason[1:500]}")
+    return FieldError(f"{shown} is {show(first['input'])}: {reason[:1].lower()}{reason[1:500]}", field, "invalid")
+
+
+def _within(value: Any, steps: list[str | int], is_missing: bool) -> Iterator[str | int]:
+    """The steps that lead through the body. Pydantic's path also names the branches that it took in unions."""
+    for count, step in enumerate(steps, 1):
+        is_last = count == len(steps)
+        if isinstance(value, list) and isinstance(step, int):
+            found = step < len(value)
+        else:
+            found = isinstance(value, dict) and step in value and (is_last or value.get("type") != step)
+        if found or (is_last and is_missing):
+            yield step
+            value = value[step] if found else None
 
 
 def status_of(error: TinsmithError) -> int:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from tinsmith.errors import TinsmithError
 
-from . import downloads, openai, rest, tinker
+from . import anthropic, downloads, openai, rest, tinker
 from .failures import unrouted
 from .gate import Gate
 from .rpcs import UNCOUNTED
@@ -38,7 +38,7 @@ def create_app(gate: Gate) -> FastAPI:
     app = FastAPI(title="Tinsmith", openapi_url=None, redirect_slashes=False)
     app.state.gate = gate
     app.add_exception_handler(HTTPException, unrouted)
-    for front_end in (tinker, openai, downloads, rest):
+    for front_end in (tinker, openai, anthropic, downloads, rest):
         front_end.install(app)
     app.include_router(router)
 

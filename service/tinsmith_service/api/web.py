@@ -31,7 +31,13 @@ from .rpcs import PLAIN, CallLimits
 T = TypeVar("T")
 
 HUNG_UP = 499
-EPISODE_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+EPISODE_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+)
 """All that an episode's key can do."""
 
 

@@ -16,6 +16,7 @@ from tinsmith import SamplingParams
 PROMPT = "Tin is é"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is tin?"}]
 ENDLESS = {"ignore_eos": True}
+PENALTIES = {"frequency_penalty": -1.5, "presence_penalty": -2}
 
 
 def draw(sampler, prompt, n=1, top=0, **params):
@@ -53,7 +54,7 @@ def complete_both_ways(api, **options):
     return whole
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"temperature": 0.7, "top_p": 0.8}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"temperature": 0.7, "top_p": 0.8}, PENALTIES], ids=str)
 def test_choices_are_the_sdks_samples(api, checkpoint, sampler, tokenizer, options):
     prompt = tokenizer.encode(PROMPT)
     expected = draw(sampler, prompt, 3, max_tokens=16, seed=5, **options)
@@ -66,6 +67,15 @@ def test_choices_are_the_sdks_samples(api, checkpoint, sampler, tokenizer, optio
         assert choice.logprobs.text_offset[0] == len(PROMPT)
     drawn = sum(len(sequence.tokens) for sequence in expected)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), drawn)
+
+
+def test_bias_and_the_extensions_that_steer_a_choice(api, checkpoint, sampler, tokenizer):
+    for options in {"min_p": 0.5}, {"repetition_penalty": 0.2}, {"logit_bias": {tokenizer.encode("a")[0]: 5}}:
+        plain, steered = (
+            draw(sampler, tokenizer.encode(PROMPT), 1, max_tokens=16, seed=5, **each)[0] for each in ({}, options)
+        )
+        [choice] = complete_both_ways(api, model=checkpoint, prompt=PROMPT, seed=5, extra_body=options).choices
+        assert choice.text == text_of(tokenizer, steered) != text_of(tokenizer, plain)
 
 
 def test_every_way_to_give_prompts_and_name_a_model(api, model, checkpoint, tokenizer):

@@ -42,7 +42,7 @@ def test_hanging_up_before_the_first_token(service, connect, model, tenant_name,
             wait_for(lambda: reserved(service, tenant_name) == 30)
             with pytest.raises(openai.RateLimitError) as raised:
                 api.completions.create(**body, stream=True)
-            assert raised.value.response.headers["retry-after"] == "1"
+            assert raised.value.response.headers["retry-after"] == "1" and raised.value.code == "rate_limit_exceeded"
             assert "x-should-retry" not in raised.value.response.headers
             if stream:
                 with connection.getresponse() as response:
@@ -72,3 +72,10 @@ def test_a_failure_after_the_stream_began_is_an_event(service, api, new_run):
     with pytest.raises(openai.APIError) as streamed:
         next(stream)
     assert streamed.value.body == whole.value.body
+    with pytest.raises(openai.APIError) as responded:
+        list(api.responses.create(model=path, input="Hi", stream=True))
+    assert responded.value.body == whole.value.body
+    message = {"model": path, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "stream": True}
+    *_, name, data = api.post("/messages", cast_to=str, body=message).strip().splitlines()
+    assert name == "event: error"
+    assert json.loads(data.removeprefix("data: "))["error"]["message"] == whole.value.body["message"]

@@ -17,6 +17,7 @@ from tinsmith.v1.checkpoints_pb2 import UpdateCheckpointRequest
 from tinsmith_service.api.gate import Gate
 from tinsmith_service.api.http import create_app
 from tinsmith_service.api.openai import bodies
+from tinsmith_service.api.openai.responses.body import ResponseBody
 from tinsmith_service.core import Core, Wakeups
 from tinsmith_service.embedded.service import LocalCalls
 from tinsmith_store.process.settings import Retention
@@ -25,6 +26,7 @@ from tinsmith_store.tables import Sampler
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
+UNIQUE = {"name": "set", "schema": {"type": "array", "uniqueItems": True}, "strict": True}
 BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
 
 
@@ -37,8 +39,10 @@ def chat(api, model, **options):
 
 
 BAD = [
-    (text, {"frequency_penalty": 0.5}, "'frequency_penalty' is 0.5: this service does not offer that"),
-    (text, {"logit_bias": {"1": 2}}, "logit_bias"),
+    (text, {"min_tokens": 5}, "'min_tokens' is 5: this service does not offer that"),
+    (text, {"frequency_penalty": 2.5}, "'frequency_penalty' is 2.5"),
+    (text, {"logit_bias": {"tin": 2}}, "logit_bias"),
+    (text, {"logit_bias": {"259": 2}}, "a token id in logit_bias is 259"),
     (text, {"suffix": "end"}, "suffix"),
     (text, {"best_of": 3}, "best_of is 3"),
     (text, {"max_token": 3}, "unknown field 'max_token'"),
@@ -65,7 +69,10 @@ BAD = [
     (text, {"n": 500, "max_tokens": 200, "logprobs": 100}, "the reply could hold 10100000 logprobs"),
     (text, {"model": "a\0b"}, "NUL"),
     (text, {"model": "tinsmith://nonsense"}, "not a checkpoint path"),
-    (chat, {"tools": [TOOL], "tool_choice": "required"}, "'tool_choice' is"),
+    (chat, {"tool_choice": "required"}, "there are no tools"),
+    (chat, {"tool_choice": "any"}, "'tool_choice' is 'any'"),
+    (chat, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "names 'g'"),
+    (chat, {"thinking_token_budget": 5}, "needs a model that reasons"),
     (chat, {"tools": [{"type": "function", "function": {}}]}, r"tools\[0\] has no name"),
     (chat, {"tools": [{"type": "web_search"}]}, r"tools\[0\].type"),
     (chat, {"reasoning_effort": "low"}, "no option 'reasoning_effort'"),
@@ -75,7 +82,9 @@ BAD = [
         {"messages": [*HELLO, {"role": "assistant", "tool_calls": [BROKEN_CALL]}]},
         "arguments is '{', which is not",
     ),
-    (chat, {"response_format": {"type": "json_object"}}, "response_format"),
+    (chat, {"response_format": {"type": "json_schema"}}, "'response_format.json_schema' is missing"),
+    (chat, {"response_format": {"type": "json_object"}, "stop": "}"}, "a stop string could end"),
+    (chat, {"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "uniqueItems"),
     (chat, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
     (chat, {"max_completion_tokens": 3}, "differ"),
     (chat, {"messages": []}, "messages"),
@@ -91,14 +100,38 @@ def test_bad_requests_are_refused_by_name_before_any_stream(api, model, stream):
     for route, options, cause in BAD:
         with pytest.raises(openai.BadRequestError) as raised:
             route(api, **{"model": model, "stream": stream} | options)
-        assert raised.value.code == "bad_request" and re.search(cause, raised.value.body["message"])
+        assert raised.value.type == "invalid_request_error" and re.search(cause, raised.value.body["message"])
+
+
+def test_errors_have_openais_codes(connect, api, model):
+    for ask, status, code, param in [
+        (lambda: chat(api, model, max_tokens=CONTEXT), 400, "context_length_exceeded", None),
+        (lambda: text(api, model, prompt="x" * 300), 400, "context_length_exceeded", None),
+        (lambda: api.responses.create(model=model, input="x" * 10_000), 400, "context_length_exceeded", None),
+        (lambda: chat(api, model, messages=[{"content": "Hi"}]), 400, "missing_required_parameter", "messages[0].role"),
+        (lambda: chat(api, model, tin=1), 400, "unknown_parameter", "tin"),
+        (lambda: chat(api, model, n=0), 400, "invalid_value", "n"),
+        (lambda: api.post("/chat/completions", cast_to=object, content=b"{"), 400, "bad_request", None),
+        (lambda: chat(api, "gpt-4o"), 404, "model_not_found", "model"),
+        (lambda: chat(connect("tml-wrong"), model), 401, "invalid_api_key", None),
+    ]:
+        with pytest.raises(openai.APIStatusError) as raised:
+            ask()
+        error = raised.value
+        assert (error.status_code, error.code, error.param, error.type) == (
+            status,
+            code,
+            param,
+            "invalid_request_error",
+        )
 
 
 def test_neutral_and_harmless_options_change_nothing(api, model):
     shared = {"user": "ada", "frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "stop": None, "n": None}
     plain = text(api, model, seed=1).choices
     assert text(api, model, seed=1, best_of=1, suffix=None, repetition_penalty=1.0, **shared).choices == plain
-    extras = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "store": False, "metadata": {}}
+    extras = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "store": True, "metadata": {}}
+    extras |= {"reasoning_effort": "none", "prompt_cache_retention": "24h", "service_tier": "flex"}
     assert chat(api, model, seed=1, **extras, **shared).choices == chat(api, model, seed=1).choices
 
 
@@ -106,6 +139,7 @@ def test_neutral_and_harmless_options_change_nothing(api, model):
     ("ours", "theirs"),
     [
         (bodies.CompletionBody, openai.types.completion_create_params.CompletionCreateParamsStreaming),
+        (ResponseBody, openai.types.responses.response_create_params.ResponseCreateParamsStreaming),
         (bodies.ChatBody, openai.types.chat.completion_create_params.CompletionCreateParamsStreaming),
     ],
 )
@@ -153,6 +187,7 @@ def test_a_quota_says_whether_to_retry(service, connect, model, tenant_name):
         with pytest.raises(openai.RateLimitError, match=cause) as raised:
             text(api, model, **options)
         assert raised.value.response.headers["x-should-retry"] == "false"
+        assert raised.value.code == raised.value.type == "insufficient_quota"
     assert len(text(api.with_options(max_retries=5), model, prompt=["Hello"] * 2).choices) == 2
     with service.client() as client:
         [usage] = client.create_admin_client().get_usage(tenant_name).result()

@@ -20,7 +20,7 @@ from tinsmith.v1 import text_pb2 as pb
 from tinsmith_service.api.openai.bodies import CompletionBody
 from tinsmith_service.api.openai.forms import TextForm
 from tinsmith_service.api.openai.order import completion_order
-from tinsmith_service.api.openai.reply import Reply
+from tinsmith_service.api.openai.reply import ChoicesReply
 from tinsmith_service.core.text import Stops, Transcript
 
 KINDS = ["bytes", "smol", "pieces"]
@@ -188,7 +188,7 @@ def test_tokens_that_are_spelled_alike_keep_the_best_logprob_and_minus_infinity_
             logprobs=pack_tensor(np.float32([[-1, -2, -np.inf]])),
         ),
     )
-    [choice] = json.loads(Reply(TextForm(order), "").whole([sampling_pb2.SampleResponse(sequences=[sequence])]))[
+    [choice] = json.loads(ChoicesReply(TextForm(order), "").whole([sampling_pb2.SampleResponse(sequences=[sequence])]))[
         "choices"
     ]
     assert choice["logprobs"]["token_logprobs"] == [-2]

@@ -1,4 +1,4 @@
-"""OpenAI's completion routes, for base models and checkpoints."""
+"""OpenAI's API, for base models and checkpoints."""
 
 from fastapi import FastAPI
 

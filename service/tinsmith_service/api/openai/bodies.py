@@ -1,32 +1,39 @@
 """Request bodies of the OpenAI-style routes. As at OpenAI, null selects an option's default."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+
+from tinsmith.errors import BadRequestError
 
 from ...core.text.chats import MAX_MESSAGES
-from ...core.validation.sampling import MAX_SAMPLES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from ...core.validation.sampling import MAX_BIASES, MAX_SAMPLES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
 
 MAX_PARTS = 100
 MAX_TOOLS = 1000
+TEXT_ONLY = "this service takes text only, and no images, audio or files"
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Length = Annotated[Int32, Field(ge=0)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Schema = dict[str, Any]
+ToolChoice = Literal["none", "auto", "required"] | Annotated[T, Field(discriminator="type")] | None
 Harmless = Annotated[T | None, Field(description="Accepted, and has no bearing on the reply.")]
 
 
-def _only(*neutral: Any) -> Any:
+def only(*neutral: Any, why: str = "this service does not offer that") -> Any:
     """A field for an unsupported option. It accepts only null and the no-op values that many clients send anyway."""
     advice = "leave it out" + (f" or give {' or '.join(map(json.dumps, neutral))}" if neutral else "")
 
     def check(value: object) -> object:
         if value is not None and value not in neutral:
-            raise ValueError(f"this service does not offer that; {advice}")
+            raise ValueError(f"{why}; {advice}")
         return value
 
     field: Any = Field(None, description=f"Not offered: {advice}.", json_schema_extra={"enum": [None, *neutral]})
@@ -34,18 +41,22 @@ def _only(*neutral: Any) -> Any:
     return field
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def offered(*values: str | None, why: str) -> BeforeValidator:
+    """Says why any other value is refused."""
+
+    def check(value: object) -> object:
+        if value not in values:
+            raise ValueError(why)
+        return value
+
+    return BeforeValidator(check)
 
 
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-def _require_text(kind: object) -> object:
-    if kind != "text":
-        raise ValueError("this service takes text only, and no images, audio or files")
-    return kind
+def or_text(listed: Any, as_item: Callable[[str], object]) -> BeforeValidator:
+    """Lets a string stand for a list of one item. Unlike a union, this keeps errors about the list precise."""
+    return BeforeValidator(
+        lambda value: [as_item(value)] if isinstance(value, str) else value, json_schema_input_type=str | listed
+    )
 
 
 def _as_prompts(value: Any) -> list[str] | list[list[int]]:
@@ -59,17 +70,17 @@ def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     raise ValueError("it must be a string, a list of token ids, or a list of either")
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
     """Send one more chunk before `[DONE]`, with no choices and the usage."""
-    include_obfuscation: Any = _only(False)
+    include_obfuscation: Harmless[bool] = None
 
 
-class Body(_Strict):
+class Body(Strict):
     model: str = Field(min_length=1)
     """A base model's name or a checkpoint's path."""
     n: int | None = Field(None, ge=1, le=MAX_SAMPLES)
@@ -84,7 +95,7 @@ class Body(_Strict):
     """The same request with the same seed draws the same tokens. Default: random."""
     stop: Annotated[
         Annotated[list[str], Field(max_length=MAX_STOP_STRINGS)] | None,
-        BeforeValidator(_listed, json_schema_input_type=str | list[str] | None),
+        or_text(list[str] | None, str),
     ] = None
     """A choice ends before the first of these strings."""
     stop_token_ids: list[Int32] | None = Field(None, max_length=MAX_STOP_TOKENS)
@@ -96,13 +107,18 @@ class Body(_Strict):
     stream: bool | None = None
     """Send server-sent events as tokens are drawn."""
     stream_options: StreamOptions | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    """Draw from the tokens that are at least this fraction as likely as the likeliest. Default 0."""
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    """Subtracted from a token's logit for each time that the choice has drawn it."""
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """Subtracted from the logit of each token that the choice has drawn."""
+    repetition_penalty: float | None = None
+    """Above 1, makes the tokens of the prompt and the choice less likely. Default 1."""
+    logit_bias: dict[TokenId, float] | None = Field(None, max_length=MAX_BIASES)
+    """From -100 to 100, added to the logits of the tokens with these ids."""
     user: Harmless[str] = None
-    frequency_penalty: Any = _only(0)
-    presence_penalty: Any = _only(0)
-    repetition_penalty: Any = _only(1)
-    min_p: Any = _only(0)
-    min_tokens: Any = _only(0)
-    logit_bias: Any = _only({})
+    min_tokens: Any = only(0)
 
 
 class CompletionBody(Body):
@@ -119,40 +135,76 @@ class CompletionBody(Body):
     """Put the prompt before each choice's text and logprobs."""
     best_of: Int32 | None = None
     """Not offered: leave it out or give `n`."""
-    suffix: Any = _only("")
+    suffix: Any = only("")
 
 
-class TextPart(_Strict):
-    type: Annotated[Literal["text"], BeforeValidator(_require_text)]
+class TextPart(Strict):
+    type: Annotated[Literal["text"], offered("text", why=TEXT_ONLY)]
     text: str
+    cache_control: Harmless[Any] = None
+    prompt_cache_breakpoint: Harmless[Any] = None
+    annotations: Harmless[Any] = None
 
 
-class CalledFunction(_Strict):
+class CalledFunction(Strict):
     name: str
     arguments: str | dict[str, Any]
     """A JSON object, or its text."""
     parsed_arguments: Harmless[Any] = None
 
 
-class ToolCall(_Strict):
+class ToolCall(Strict):
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
     index: Harmless[int] = None
 
 
-class Tool(_Strict):
+class Tool(Strict):
     type: Literal["function"]
     function: dict[str, Any]
-    """`name`, `description`, and `parameters` as a JSON schema. The model is shown it, and is not held to it."""
+    """`name`, `description`, and `parameters` as a JSON schema. With `strict`, every call fits the schema."""
+    cache_control: Harmless[Any] = None
 
 
-class Turn(_Strict):
+class Name(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: Name
+
+
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+class SomeTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class NamedSchema(Strict):
+    name: Harmless[str] = None
+    description: Harmless[str] = None
+    schema_: Schema | None = Field(None, alias="schema")
+    strict: bool | None = None
+    """Refuse a keyword that cannot be enforced. Otherwise it is skipped."""
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Turn(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     """The chat template gets `developer` as `system`."""
     content: Annotated[
         Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True)] | None,
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart] | None),
+        or_text(list[TextPart] | None, lambda text: {"type": "text", "text": text}),
     ] = None
     """Text, or parts that are joined with nothing between them. A reply with calls or reasoning may lack it."""
     reasoning_content: str | None = None
@@ -165,11 +217,22 @@ class Turn(_Strict):
     prefix: bool | None = None
     """Whether a last message of the assistant is continued. Default: true, unless it has calls."""
     # Clients often send an earlier reply back unchanged, which then includes these fields.
-    refusal: Any = _only()
-    annotations: Any = _only([])
-    audio: Any = _only()
-    function_call: Any = _only()
+    refusal: str | None = None
+    """Stands for the content of a reply that has none."""
+    audio: Any = only()
+    function_call: Any = only()
+    annotations: Harmless[Any] = None
     parsed: Harmless[Any] = None
+    provider_specific_fields: Harmless[Any] = None
+    cache_control: Harmless[Any] = None
+
+    @property
+    def text(self) -> str | None:
+        return self.refusal if self.content is None else "".join(part.text for part in self.content)
+
+    def as_message(self) -> dict[str, Any]:
+        shown = {"role", "reasoning_content", "reasoning", "tool_calls", "tool_call_id", "name", "prefix"}
+        return self.model_dump(include=shown) | {"content": self.text}
 
 
 class ChatBody(Body):
@@ -185,10 +248,16 @@ class ChatBody(Body):
     """With `logprobs`, also those of this many of the likeliest tokens in its place."""
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
     """The functions that the model may call."""
+    tool_choice: ToolChoice[NamedTool | SomeTools] = None
+    """Whether a call is allowed (`auto`, the default) or forced, and of which tools. `none` hides the tools."""
     parallel_tool_calls: bool | None = None
-    """With false, only a reply's first call is returned."""
+    """With false, a reply has at most one call."""
+    response_format: ResponseFormat | None = None
+    """Holds a reply without calls to a JSON object, or to a schema."""
     reasoning_effort: str | None = None
-    """The chat template's option of that name."""
+    """The chat template's option of that name. `none` turns reasoning off."""
+    thinking_token_budget: Length | None = None
+    """Turns reasoning on, and ends it after this many tokens. 0 turns it off."""
     chat_template: str | None = None
     """Jinja source, in place of the template of the checkpoint or the base model."""
     chat_template_kwargs: dict[str, Any] | None = None
@@ -196,17 +265,24 @@ class ChatBody(Body):
     metadata: Harmless[dict[str, Any]] = None
     prompt_cache_key: Harmless[str] = None
     safety_identifier: Harmless[str] = None
-    audio: Any = _only()
-    function_call: Any = _only("none", "auto")
-    functions: Any = _only([])
-    modalities: Any = _only(["text"])
-    moderation: Any = _only()
-    prediction: Any = _only()
-    prompt_cache_options: Any = _only({})
-    prompt_cache_retention: Any = _only("in_memory")
-    response_format: Any = _only({"type": "text"})
-    service_tier: Any = _only("auto", "default")
-    store: Any = _only(False)
-    tool_choice: Any = _only("none", "auto")
-    verbosity: Any = _only("medium")
-    web_search_options: Any = _only()
+    prediction: Harmless[Any] = None
+    prompt_cache_options: Harmless[Any] = None
+    prompt_cache_retention: Harmless[str] = None
+    service_tier: Harmless[str] = None
+    store: Harmless[bool] = None
+    audio: Any = only()
+    function_call: Any = only("none", "auto")
+    functions: Any = only([])
+    modalities: Any = only(["text"])
+    moderation: Any = only()
+    verbosity: Any = only("medium")
+    web_search_options: Any = only()
+
+
+def chat_body(fields: dict[str, Any]) -> ChatBody:
+    """For the routes that translate their requests into chats."""
+    try:
+        return ChatBody.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadRequestError(f"as a chat, the request has invalid {first['loc'][0]}: {first['msg']}") from None

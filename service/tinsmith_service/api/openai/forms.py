@@ -78,7 +78,7 @@ class ChatForm(Form):
         if passage.reasoning:
             message["reasoning_content"] = passage.reasoning
         if passage.calls:
-            message["content"], message["tool_calls"] = passage.text or None, list(map(_tool_call, passage.calls))
+            message["content"], message["tool_calls"] = passage.text or None, list(map(tool_call, passage.calls))
         return {
             "index": index,
             "message": message,
@@ -87,7 +87,7 @@ class ChatForm(Form):
         }
 
     def chunk(self, index: int, passage: Passage) -> shapes.ChatChunkChoice:
-        calls = [{"index": place, **_tool_call(call)} for place, call in enumerate(passage.calls)]
+        calls = [{"index": place, **tool_call(call)} for place, call in enumerate(passage.calls)]
         more = {"reasoning_content": passage.reasoning, "tool_calls": calls}
         delta = {"content": passage.text} | {name: value for name, value in more.items() if value}
         logprobs = self._logprobs(passage.scored)
@@ -110,7 +110,7 @@ class ChatForm(Form):
         return {"token": self._label(token), "bytes": list(self._bytes_of(token)), "logprob": logprob}
 
 
-def _tool_call(call: Mapping[str, Any]) -> shapes.ToolCall:
+def tool_call(call: Mapping[str, Any]) -> shapes.ToolCall:
     """The id is nine letters and digits, the only form that Mistral's chat templates accept."""
     name, arguments = call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {"id": f"c{secrets.token_hex(4)}", "type": "function", "function": {"name": name, "arguments": arguments}}

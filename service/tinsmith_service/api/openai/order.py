@@ -10,22 +10,22 @@ import numpy as np
 from tinsmith.chat import Message, Renderer, Tool
 from tinsmith.chat.reading import ReplyReader
 from tinsmith.errors import BadRequestError
-from tinsmith.protocol.wire import pack_json, pack_tensor
+from tinsmith.protocol.wire import pack_tensor
 from tinsmith.v1.common_pb2 import Tensor
 from tinsmith.v1.sampling_pb2 import SampleRequest, SamplingParams
-from tinsmith.v1.text_pb2 import ChatFormat, TokenizeRequest
+from tinsmith.v1.text_pb2 import TokenizeRequest
 
 from ...core.errors import ContextLengthError
 from ...core.text import Stops, Tokenizer
 from ...core.validation.checks import in_range, sequence_length
 from ...core.validation.sampling import MAX_LOGPROBS, MAX_SAMPLES
-from .bodies import Body, ChatBody, CompletionBody
+from .bodies import Body, CompletionBody
 
 DEFAULT_MAX_TOKENS = 16
 MAX_ENTRIES = 1 << 21
 """The limit on logprobs and echoed tokens in one reply. In JSON, each is many times larger than in a tensor."""
 MAX_STOP_BYTES = 16 << 20
-"""The limit on stop strings and stop tokens, summed over prompts, since each prompt's request has its own copy."""
+"""The limit on stops and logit biases, summed over prompts, since each prompt's request has its own copy."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Order:
-    """What a request asks for, in terms that both routes share."""
+    """What a request asks for, in terms that all routes share."""
 
     body: Body
     tokenizer: Tokenizer
@@ -59,7 +59,10 @@ class Order:
     """Parses chat replies into content, reasoning and tool calls. None if the replies are wanted as raw text."""
     end_tokens: Sequence[int] = ()
     """The tokens that end a reply in the chat template."""
-    max_calls: int | None = None
+    grammar: str | None = None
+    """What every sample must match."""
+    clips: bool = False
+    """Whether a `max_tokens` beyond the end of the context means that end, and is no error."""
     chat: Chat | None = None
     """None for text completions."""
 
@@ -80,7 +83,7 @@ class Order:
         body, tensors = self.body, list(map(self._pack, range(len(self.prompts))))
         self._require_bounded_reply()
         params = SamplingParams(
-            max_tokens=self.max_tokens,
+            max_tokens=self._clipped(),
             seed=body.seed,
             temperature=body.temperature,
             top_k=body.top_k or None,
@@ -88,7 +91,14 @@ class Order:
             stop_strings=body.stop,
             stop_tokens=[*(body.stop_token_ids or ()), *(() if body.ignore_eos else self.end_tokens)],
             ignore_eos=bool(body.ignore_eos),
+            min_p=body.min_p,
+            frequency_penalty=body.frequency_penalty,
+            presence_penalty=body.presence_penalty,
+            repetition_penalty=body.repetition_penalty,
+            logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
         )
+        if self.grammar:
+            params.grammar = self.grammar
         common = SampleRequest(
             sampler_id=sampler_id, num_samples=self.n, params=params, topk_sample_logprobs=self.top or 0
         )
@@ -96,11 +106,21 @@ class Order:
             common.include_prompt_logprobs, common.topk_prompt_logprobs = True, self.top or 0
         elif self.max_tokens == 0:  # The core refuses a request for nothing, so ask for one logprob.
             common.include_prompt_logprobs, common.prompt_logprobs_last_n = True, 1
-        in_range("the size in bytes of the stops of all prompts", params.ByteSize() * len(tensors), 0, MAX_STOP_BYTES)
+        in_range(
+            "the size in bytes of the stops and biases of all prompts",
+            params.ByteSize() * len(tensors),
+            0,
+            MAX_STOP_BYTES,
+        )
         requests = [SampleRequest(prompt=tensor) for tensor in tensors]
         for request in requests:
             request.MergeFrom(common)
         return requests
+
+    def _clipped(self) -> int | None:
+        if not self.clips or self.max_tokens is None:
+            return self.max_tokens
+        return min(self.max_tokens, *(self.tokenizer.model.context_length - len(each.tokens) for each in self.prompts))
 
     def _pack(self, index: int) -> Tensor:
         field = f"prompt[{index}]" if len(self.prompts) > 1 else "prompt"
@@ -113,7 +133,8 @@ class Order:
         return tensor
 
     def _require_fit(self, field: str, length: int) -> None:
-        context, wanted = self.tokenizer.model.context_length, 1 if self.max_tokens is None else self.max_tokens
+        context = self.tokenizer.model.context_length
+        wanted = 1 if self.max_tokens is None or self.clips else self.max_tokens
         if length > context:
             raise ContextLengthError(f"{field} has {length} tokens; the context length is {context}")
         if length + wanted > context:
@@ -148,28 +169,3 @@ def completion_order(body: CompletionBody, tokenizer: Tokenizer) -> Order:
     ]
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     return Order(body, tokenizer, prompts, max_tokens, body.logprobs, bool(body.echo))
-
-
-def chat_order(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> Order:
-    if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
-        raise BadRequestError("max_tokens and max_completion_tokens differ; give one of them")
-    if body.top_logprobs and not body.logprobs:
-        raise BadRequestError("top_logprobs needs logprobs to be true")
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    options = pack_json((body.chat_template_kwargs or {}) | effort, "chat_template_kwargs")
-    renderer = tokenizer.chats.renderer(remembered, ChatFormat(template=body.chat_template or "", options=options))
-    tokenizer.require_fit(sum(len(part.text) for turn in body.messages for part in turn.content or ()))
-    messages = [turn.model_dump(exclude={"parsed"}) for turn in body.messages]
-    # For `tool_choice="none"`, hide the tools: that is the surest way to keep the model from calling them.
-    tools = [] if body.tool_choice == "none" else [tool.model_dump() for tool in body.tools or ()]
-    return Order(
-        body,
-        tokenizer,
-        [Prompt(renderer.prompt(messages, tools))],
-        body.max_completion_tokens or body.max_tokens,
-        top=(body.top_logprobs or 0) if body.logprobs else None,
-        reader=renderer.reader(messages, tools) if tools or body.skip_special_tokens is not False else None,
-        end_tokens=renderer.end_tokens,
-        max_calls=1 if body.parallel_tool_calls is False else None,
-        chat=Chat(renderer, messages, tools),
-    )

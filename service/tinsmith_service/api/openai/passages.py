@@ -33,6 +33,8 @@ class Passage(NamedTuple):
     finish_reason: FinishReason | None = None
     reasoning: str = ""
     calls: Sequence[dict[str, Any]] = ()
+    stop: str = ""
+    """The stop string that ended the choice, if one did."""
 
     def then(self, following: "Passage") -> "Passage":
         """Prepends this passage, an echoed prompt with only text and logprobs, to `following`."""
@@ -42,7 +44,7 @@ class Passage(NamedTuple):
 class ChoiceReader:
     def __init__(self, order: Order, continues: bool, offset: int) -> None:
         self._scores, self._offset = order.top is not None, offset
-        self._reply, self._max_calls = order.reader and order.reader.again(), order.max_calls
+        self._reply = order.reader and order.reader.again()
         spelling = order.tokenizer.spelling
         hidden = frozenset() if order.body.skip_special_tokens is False else spelling.special
         if self._reply:
@@ -64,7 +66,7 @@ class ChoiceReader:
         said = said.then(self._reply.finish()) if self._reply else said
         ended: FinishReason = "tool_calls" if said.calls else "stop"
         reason: FinishReason = ended if stopped or transcript.stopped else "length"
-        return Passage(said.content, scored, reason, said.reasoning, said.calls[: self._max_calls])
+        return Passage(said.content, scored, reason, said.reasoning, said.calls, transcript.stopped)
 
 
 def read_prompt(order: Order, prompt: Prompt, response: SampleResponse | None) -> Passage:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tinsmith.chat.vocabulary import Vocabulary
 from tinsmith.errors import TinsmithError
 from tinsmith.protocol.wire import unpack_tensor
 from tinsmith.v1.sampling_pb2 import SampleOutcome, SampleResponse
@@ -48,7 +47,7 @@ class Recording:
             text = await in_turn(partial(chat.renderer.prompt_text, chat.messages, chat.tools), renders=True)
         if text is None or (parent := await self._core.episodes.find_parent(self._caller, text)) is None:
             return Asked(prompt, text)
-        encode = partial(_vocabulary(order).encode_after, text[: parent.characters], text[parent.characters :])
+        encode = partial(order.tokenizer.vocabulary.encode_after, text[: parent.characters], text[parent.characters :])
         rest, _ = await in_turn(encode)
         return Asked(replace(prompt, tokens=parent.tokens + rest), text, parent)
 
@@ -72,13 +71,9 @@ def _calls(order: Order, asked: Asked, response: SampleResponse) -> list[Call]:
     calls = []
     for reply in response.sequences:
         if tokens := unpack_tensor(reply.tokens).tolist():  # A request may only score its prompt.
-            texts = set() if asked.text is None else {asked.text + _vocabulary(order).decode_after(tokens)}
+            texts = set() if asked.text is None else {asked.text + order.tokenizer.vocabulary.decode_after(tokens)}
             if (chat := order.chat) and not (order.reader and order.reader.continues):
                 texts.update(as_sent_back(chat.renderer, chat.messages, chat.tools, tokens))
             histories = sorted(map(History.of, texts))
             calls.append(Call(asked.parent, asked.prompt.tokens, reply, response.weight_version, histories))
     return calls
-
-
-def _vocabulary(order: Order) -> Vocabulary:
-    return order.tokenizer._vocabulary

@@ -1,4 +1,4 @@
-"""Serializes a request's reply as JSON, whole or in chunks. This is CPU-bound, so large replies need a thread."""
+"""The reply of a text or chat completion."""
 
 import secrets
 import time
@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 
 from pydantic_core import to_json
 
+from tinsmith.errors import TinsmithError
 from tinsmith.v1.sampling_pb2 import SampledSequence, SampleResponse
 
 from . import shapes
+from .errors import describe
+from .events import event
 from .forms import Form
 from .passages import ChoiceReader, Passage, read_prompt
 
 
-class Reply:
+class ChoicesReply:
     def __init__(self, form: Form, sampler_id: str) -> None:
         self._form, self.order = form, form.order
         self._head: shapes.Head = {
@@ -23,7 +26,7 @@ class Reply:
             "system_fingerprint": sampler_id,
         }
         options = self.order.body.stream_options
-        self.streams_usage = bool(options and options.include_usage)
+        self._streams_usage = bool(options and options.include_usage)
         self._readers: dict[int, ChoiceReader] = {}
 
     def whole(self, responses: Sequence[SampleResponse]) -> bytes:
@@ -37,20 +40,21 @@ class Reply:
         rest = to_json({**self._head, "object": self._form.whole_object, "usage": self._usage(responses)})
         return b'%s,"choices":[%s]}' % (rest.removesuffix(b"}"), b",".join(choices))
 
-    def opening_chunks(self, prompt: int, response: SampleResponse | None) -> list[bytes]:
-        """Returns a prompt's first chunks. `response` is required if the request asks for the prompt's logprobs."""
+    def opening(self, prompt: int, response: SampleResponse | None) -> bytes:
         echo = self._begin(prompt, response)
         openings = (self._form.opening(index, echo) for index in self._indices(prompt))
-        return [self._chunk([opening]) for opening in openings if opening]
+        return b"".join(self._chunk([opening]) for opening in openings if opening)
 
-    def chunks(self, prompt: int, sample: int, part: SampledSequence) -> list[bytes]:
-        """Returns no chunk while all the new text is held back, such as the possible start of a stop string."""
+    def events(self, prompt: int, sample: int, part: SampledSequence) -> bytes:
         index = self._indices(prompt)[sample]
         passage = self._readers[index].read(part)
-        return [self._chunk([self._form.chunk(index, passage)])] if any(passage) else []
+        return self._chunk([self._form.chunk(index, passage)]) if any(passage) else b""
 
-    def usage_chunk(self, responses: Sequence[SampleResponse]) -> bytes:
-        return self._chunk([], self._usage(responses))
+    def closing(self, responses: Sequence[SampleResponse]) -> bytes:
+        return (self._chunk([], self._usage(responses)) if self._streams_usage else b"") + b"data: [DONE]\n\n"
+
+    def failure(self, error: TinsmithError) -> bytes:
+        return event({"error": describe(error)}, "error")
 
     def _indices(self, prompt: int) -> range:
         return range(prompt * self.order.n, (prompt + 1) * self.order.n)
@@ -66,7 +70,7 @@ class Reply:
 
     def _chunk(self, choices: list[Mapping[str, object]], usage: shapes.CompletionUsage | None = None) -> bytes:
         chunk = {**self._head, "object": self._form.chunk_object, "choices": choices}
-        return to_json(chunk | {"usage": usage} if self.streams_usage else chunk)
+        return event(chunk | {"usage": usage} if self._streams_usage else chunk)
 
     def _usage(self, responses: Sequence[SampleResponse]) -> shapes.CompletionUsage:
         given = sum(len(prompt.tokens) for prompt in self.order.prompts)

@@ -1,60 +1,61 @@
-"""The OpenAI-style routes, and the steps that take a completion from request body to reply."""
+"""The OpenAI-style routes."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Path, Response
 
-from tinsmith.errors import APIConnectionError, RateLimitError, TinsmithError
-from tinsmith.v1.sampling_pb2 import SampleRequest, SampleResponse
-from tinsmith.v1.text_pb2 import ChatFormat
+from tinsmith.errors import TinsmithError
 
-from ...core.common import in_thread_if_large
-from ...core.sampling.outcomes import response_of, size_of
-from ...core.sampling.requests import StartedSample
-from ...core.text import Tokenizer
 from ..rpcs import BULKY_JSON
-from ..web import Context, KeyedRoute, RequestContext, takes
+from ..web import Context, takes
 from . import models, shapes
+from .answering import OR_EVENTS, ServingRoute, answer
 from .bodies import ChatBody, CompletionBody
-from .events import EventStream
-from .forms import ChatForm, Form, TextForm
-from .order import Order, chat_order, completion_order
-from .reply import Reply
-from .starting import B, start
-
-_OR_EVENTS: dict[int | str, dict[str, Any]] = {
-    200: {
-        "description": "The reply; with `stream`, its chunks as server-sent events, and then `[DONE]`.",
-        "content": {EventStream.media_type: {}},
-    }
-}
+from .chats import chat_order
+from .errors import OpenAIFailure, describe
+from .forms import ChatForm, TextForm
+from .order import completion_order
+from .reply import ChoicesReply
+from .responses.body import ResponseBody
+from .responses.reply import ModelResponse, ResponseReply
+from .starting import start
 
 
-class _Route(KeyedRoute):
-    def error_response(self, error: TinsmithError) -> Response:
-        response = super().error_response(error)
-        if not isinstance(error, RateLimitError | APIConnectionError):  # OpenAI's clients repeat every 429 and 5xx.
-            response.headers["x-should-retry"] = "false"
-        return response
+class _Route(ServingRoute):
+    def error_body(self, error: TinsmithError) -> OpenAIFailure:
+        return {"error": describe(error)}
 
 
-router = APIRouter(prefix="/v1", tags=["OpenAI-style serving"], route_class=_Route)
+router = APIRouter(
+    prefix="/v1",
+    tags=["OpenAI-style serving"],
+    route_class=_Route,
+    responses={"default": {"description": "It failed.", "model": OpenAIFailure}},
+)
 
 
-@router.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_OR_EVENTS)
+@router.post("/chat/completions", response_model=shapes.ChatCompletion, responses=OR_EVENTS)
 @takes(BULKY_JSON)
 async def create_chat_completion(context: Context, body: ChatBody) -> Response:
     """Draws the next reply of a conversation from a base model or a checkpoint. Hanging up frees the work."""
-    return await _complete(context, body, chat_order, ChatForm)
+    started = await start(context, body, chat_order)
+    return await answer(context, started, ChoicesReply(ChatForm(started.order), started.sampler_id))
 
 
-@router.post("/completions", response_model=shapes.TextCompletion, responses=_OR_EVENTS)
+@router.post("/completions", response_model=shapes.TextCompletion, responses=OR_EVENTS)
 @takes(BULKY_JSON)
 async def create_completion(context: Context, body: CompletionBody) -> Response:
     """Continues or scores prompts with a base model or a checkpoint. Hanging up frees the work."""
-    return await _complete(context, body, lambda body, tokenizer, _: completion_order(body, tokenizer), TextForm)
+    started = await start(context, body, lambda body, tokenizer, _: completion_order(body, tokenizer))
+    return await answer(context, started, ChoicesReply(TextForm(started.order), started.sampler_id))
+
+
+@router.post("/responses", response_model=ModelResponse, responses=OR_EVENTS)
+@takes(BULKY_JSON)
+async def create_response(context: Context, body: ResponseBody) -> Response:
+    """A chat completion in the form of OpenAI's Responses API. Nothing is stored."""
+    started = await start(context, body.as_chat(), chat_order)
+    return await answer(context, started, ResponseReply(started.order, body))
 
 
 @router.get("/models")
@@ -69,23 +70,3 @@ async def get_served_model(
 ) -> shapes.ServedModel:
     """One base model, one of the tenant's checkpoints, or a public checkpoint."""
     return await models.find_served(context, model)
-
-
-async def _complete(
-    context: RequestContext, body: B, read: Callable[[B, Tokenizer, ChatFormat], Order], form: type[Form]
-) -> Response:
-    started = await start(context, body, read)
-    reply = Reply(form(started.order), started.sampler_id)
-    if body.stream:
-        return EventStream(reply, started.feeds, partial(context.core.sampling.waiting_for, started.samples[0]))
-    try:
-        responses = await context.wait(_responses(started.samples))
-    finally:
-        for sample in started.samples:
-            sample.outcome.cancel()
-    size = sum(map(size_of, responses)) + started.order.n * sum(map(SampleRequest.ByteSize, started.requests))
-    return Response(await in_thread_if_large(size, partial(reply.whole, responses)), media_type="application/json")
-
-
-async def _responses(started: Sequence[StartedSample]) -> list[SampleResponse]:
-    return [response_of(await sample.outcome) for sample in started]

@@ -53,7 +53,7 @@ def _document(app: FastAPI) -> dict[str, Any]:
         for operation in operations.values():
             operation["responses"].pop("422", None)  # FastAPI's own shape, which is never sent.
             if path.startswith("/v1/"):
-                operation["responses"]["default"] = failed
+                operation["responses"].setdefault("default", failed)
     known = document["components"]["schemas"] | _shapes()
     document["components"] = {
         "schemas": _used(document["paths"], known, {}),

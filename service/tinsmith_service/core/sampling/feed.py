@@ -43,6 +43,12 @@ class Feed:
             self._take(index, offset, part)
         self._news.set()
 
+    async def beginning(self) -> None:
+        """Waits for the first tokens, and raises the error of a sample that fails before it has any."""
+        await self._news.wait()
+        if self._outcome.done() and not self._parts:
+            await self.ending()
+
     async def ending(self) -> SampleResponse:
         """Waits for the whole response, without consuming the streamed parts."""
         return response_of(await self._outcome)

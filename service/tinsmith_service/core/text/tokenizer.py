@@ -36,14 +36,14 @@ class Tokenizer:
         self.spelling = Spelling(self.backend)
         named = {name: value for name, value in config.items() if name.endswith("_token")}
         named = {name: value["content"] if isinstance(value, dict) else value for name, value in named.items()}
-        self._vocabulary = Vocabulary(
+        self.vocabulary = Vocabulary(
             lambda text, special: self._encode(text, special).ids,
             lambda tokens: self.backend.decode(list(tokens), skip_special_tokens=False),
             {id_: token.content for id_, token in self.backend.get_added_tokens_decoder().items()},
             self.spelling.special,
             {name: text for name, text in named.items() if isinstance(text, str)},
         )
-        self.chats = Chats(model, self._vocabulary, _template_in(files, config))
+        self.chats = Chats(model, self.vocabulary, _template_in(files, config))
 
     def tokenize(self, request: pb.TokenizeRequest, remembered: pb.ChatFormat | None = None) -> pb.TokenizeResponse:
         """`remembered` is the chat format of a run or checkpoint."""
@@ -82,7 +82,7 @@ class Tokenizer:
         return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _encode_plain(self, text: str) -> tokenizers.Encoding:
-        return self._encode(text, not self._vocabulary.has_bos(text))
+        return self._encode(text, not self.vocabulary.has_bos(text))
 
     def _tokenize_chat(self, request: pb.TokenizeRequest, renderer: Renderer) -> pb.TokenizeResponse:
         if not request.replies:

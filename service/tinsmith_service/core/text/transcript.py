@@ -18,6 +18,10 @@ class Stops:
     def first(self, text: str) -> int | None:
         return min((at for string in self._strings if (at := text.find(string)) >= 0), default=None)
 
+    def at(self, text: str, start: int) -> str:
+        """The stop string that begins there. If several do, the shortest was complete first."""
+        return min((string for string in self._strings if text.startswith(string, start)), key=len)
+
     def safe_length(self, text: str) -> int:
         """The length of the longest prefix of `text` in which no stop string can begin, whatever text follows."""
         if not self._beginnings:
@@ -34,8 +38,8 @@ class Transcript:
         self._held, self._to_drop = "", 0
         self.position = 0
         """Where the next token begins, in characters."""
-        self.stopped = False
-        """Whether a stop string has appeared. The stop string and everything after it are left out."""
+        self.stopped = ""
+        """The stop string that has appeared, if any. It and everything after it are left out."""
 
     def add(self, token: int, stops_sample: bool = False) -> str:
         """Returns the new text that later tokens can no longer change."""
@@ -61,7 +65,7 @@ class Transcript:
         self.position += len(news)
         text = self._held + news
         if (end := self._stops.first(text)) is not None:
-            self.stopped = True
+            self.stopped = self._stops.at(text, end)
         else:
             end = len(text) if final else self._stops.safe_length(text)
         certain, self._held = text[self._to_drop : end], text[end:]
