@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 from collections import Counter
@@ -12,6 +13,7 @@ import pytest
 
 from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.endpoints import scripted_endpoint
+from tinsmith.envs import Adapter, Briefing
 from tinsmith.envs.tasks import SPLITS
 from tinsmith.errors import BadRequestError
 
@@ -190,3 +192,15 @@ def test_the_docs_example_through_the_real_command(evaluate):
             server.terminate()
     assert url.startswith("http://127.0.0.1:")
     assert [scores[f"kind/{desk}"]["mean"] for desk in ("billing", "shipping", "repairs")] == [1, 0, 0]
+
+
+@pytest.mark.usefixtures("worlds")
+def test_the_guides_warm_start_has_the_environments_prompts():
+    examples = Path(__file__).parents[3] / "examples/agents"
+    tickets = runpy.run_path(str(examples / "tickets.py"))
+    system = Briefing().text(Adapter(tickets["Route"].model_json_schema()))
+    question = tickets["Tickets"]().reset(0).task.partition('"')[0]
+    held_out = re.compile("|".join([*tickets["GOODS"]["selection"], *tickets["GOODS"]["test"]]))
+    chats = [[message["content"] for message in row["messages"]] for row in read_rows(examples / "tickets.jsonl")]
+    assert all(own == system and task.startswith(question) and not held_out.search(task) for own, task, _ in chats)
+    assert {desk for *_, desk in chats} == set(tickets["TROUBLES"])
