@@ -20,5 +20,5 @@ def names(text, item):
 async def run(task):
     """The clerk earns half for a note that names the item, and half if the packer then gets it right."""
     note = await ask("clerk", f"{task['message']}\nWhat is ordered?", max_tokens=6)
-    packed = names(await ask("packer", f"Note: {note}\nWhat do you pack?", max_tokens=4), task["item"])
+    packed = names(await ask("packer", f"Note: {note}\nWhat is ordered?", max_tokens=6), task["item"])
     return {"reward": {"clerk": (names(note, task["item"]) + packed) / 2, "packer": packed}, "success": packed}

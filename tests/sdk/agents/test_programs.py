@@ -1,5 +1,7 @@
 """`--agent`: real processes and the real OpenAI client, against a scripted endpoint and against the service."""
 
+import json
+import re
 import shlex
 import signal
 import subprocess
@@ -251,3 +253,26 @@ def test_each_role_is_compared_only_with_itself(train, primed, model, client, tm
     metrics = outcome["metrics"]
     assert metrics["reward"] == metrics["reward/one"] < 10 < metrics["reward/two"] and "reward/user" not in metrics
     assert max(metrics["sampler_gap"], metrics.get("sampler_gap/two", 0)) < 1e-4
+
+
+def test_the_guides_agent_pays_for_the_depot_that_holds_the_order(evaluate, endpoint, tmp_path):
+    def answer(body):
+        said = body["messages"][-1]["content"]
+        held = re.search(r"held in (\w+),", said)  # It misses a depot that comes last.
+        name, arguments = "call", {"city": held and held[1]}
+        if order := re.search(r"\d+", said):
+            name, arguments = "track", {"order": int(order[0])}
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "c", "type": "function", "function": function}],
+        }
+
+    example, endpoint.answer = Path(__file__).parents[3] / "examples/support", answer
+    subprocess.run([sys.executable, example / "make_data.py"], cwd=tmp_path, check=True)
+    _, episodes = evaluate(f"{example}/agent.py:run", "--concurrency=2", tasks=read_rows(tmp_path / "tasks.jsonl")[:8])
+    assert [each.success for each in episodes] == [
+        not each.task["status"].endswith(each.task["depot"]) for each in episodes
+    ]
+    assert {each.success for each in episodes} == {True, False}
