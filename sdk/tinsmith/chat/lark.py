@@ -20,6 +20,8 @@ CHARACTERS_PER_TOKEN = 4
 ANY = "/(?s:.*)/"
 NOTHING = '""'
 
+_LONG_COUNT = re.compile(r"\{(\d*,)?\d{3,},?\}")
+
 
 class Lark:
     """Methods take and return expressions of the grammar."""
@@ -66,14 +68,17 @@ class Lark:
 
     def until(self, regex: str, closer: str, max_tokens: int | None = None) -> str:
         """Matches text that fits `regex` and does not spell the closer's first marker, and then the closer."""
-        free = f"({regex}) & {without(quote(first_marker(closer)))}"
         start = next((each for each in self._split(closer)[:1] if isinstance(each, str)), "")
-        if max_tokens is not None and not start:
-            self.define(f"{(name := self.new_name())}[max_tokens={max_tokens}]", self.terminal(free))
-            return f"{name} {self.text(closer)}"
-        if max_tokens is not None:  # llguidance would cut off the closer with the text, so characters are counted.
-            free += f" & /(?s:.{{0,{CHARACTERS_PER_TOKEN * max_tokens}}})/"
-        return f"{self.terminal(f'({free}) {quote(start)}')} {self.text(closer[len(start) :])}"
+        if max_tokens is not None and start:  # llguidance would cut off the closer too, so characters are counted.
+            regex, max_tokens = f"({regex}) & /(?s:.{{0,{CHARACTERS_PER_TOKEN * max_tokens}}})/", None
+        marker = first_marker(closer)
+        # A negation, a long count and a suffix together exhaust the lexer.
+        lacking = _without_start(marker) if start and _LONG_COUNT.search(regex) else without(quote(marker))
+        text = self.terminal(f"(({regex}) & {lacking}) {quote(start)}")
+        if max_tokens is not None:
+            self.define(f"{(name := self.new_name())}[max_tokens={max_tokens}]", text)
+            text = name
+        return f"{text} {self.text(closer[len(start) :])}"
 
     def _named(self, body: str, is_terminal: bool) -> str:
         self.spend(len(body))
@@ -97,6 +102,12 @@ def quote(text: str) -> str:
 
 def without(regex: str) -> str:
     return f"~({ANY} {regex} {ANY})"
+
+
+def _without_start(marker: str) -> str:
+    """Text without the marker's first two characters in a row."""
+    first, *second = (f"\\x{{{ord(character):x}}}" for character in marker[:2])
+    return f"/([^{first}]|{first}+[^{first}{second[0]}])*/" if second else f"/[^{first}]*/"
 
 
 def first_marker(text: str) -> str:

@@ -233,3 +233,10 @@ def test_calls_that_a_template_only_describes(tag, written):
     tokens = bench.tokenizer.encode(f"{written}<|im_end|>")
     assert renderer.read(tokens, ASKED, TOOLS) == twice and bench.takes(Demand(TOOLS, must_call=True), tokens)
     require_valid(bench.draw(Demand(KIT, must_call=True), 0)["tool_calls"])
+
+
+def test_a_long_limit_on_text_before_a_spelled_tag():
+    """Written in the plain way, it would exhaust llguidance's lexer."""
+    demand = Demand(read_tools([strict("f", {"a": {"type": "string", "maxLength": 4000}})]), reasoning_tokens=4000)
+    reply = assistant("", reasoning_content="1 < 2", tool_calls=[call("f", a="1 <b> 2")])
+    assert bench_for("qwen3_5_think").allows(demand, reply) and bench_for("smollm2").allows(demand, reply)
