@@ -57,13 +57,18 @@ class ArgumentRules:
             return self._json({**self._sorted(self._root), "type": "object"})
         member = {"python": self._json_member, "tagged": self._tagged_member, "quoted": self._quoted_member}
         branches = self._branches({**self._root, "type": "object"})
+        is_indirect = any(each.get("properties") != self._root.get("properties") for each in branches)
+        if is_indirect and self._strict and self._layout.style == "tagged":
+            raise self._refusal("a $ref or anyOf in place of properties")  # The reader would not know the types.
         return self._lark.rule(*(self._members(each, member[self._layout.style]) for each in branches))
 
     def _members(self, schema: Schema, member: Member) -> str:
         """An object's members, in the order of its properties."""
         lark, separator = self._lark, self._layout.separator
         required, others = set(schema.get("required", ())), schema.get("additionalProperties")
-        properties = dict(self._sorted(schema).get("properties", {}))
+        properties = {
+            key: each for key, each in self._sorted(schema).get("properties", {}).items() if each is not False
+        }
         properties |= dict.fromkeys(sorted(required - properties.keys()), others)
         if not properties and "properties" not in schema and others is not False:
             return lark.optional(f"{member('', None, others)} ({member(separator, None, others)})*")

@@ -190,6 +190,8 @@ FAN["d3"] = {"type": "string", "enum": []}
         (strict("f", {"a": {"type": "array", "items": {"$ref": "#"}}}), "outside \\$defs"),
         (strict("f", {"a": {"$ref": "#/$defs/Lost"}}), "leads nowhere"),
         (strict("f", {"a": {"type": "string", "maxLength": "x"}}), "no JSON schema"),
+        (strict("f", {}, anyOf=[{"properties": {"a": SMALL}}]), "properties both inside and beside"),
+        ({"name": "f", "parameters": {"anyOf": [BIN]}, "strict": True}, "in place of properties"),
         (strict("f(", {}), "needs a name of letters"),
         (strict("f", {"a": {"$ref": "#/$defs/d0"}}, **{"$defs": FAN}), "too large"),
     ],

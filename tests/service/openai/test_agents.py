@@ -194,6 +194,18 @@ def test_a_reply_that_is_sent_back_is_the_same_conversation(service, checkpoint,
     assert list(second.prompt[: len(asked)]) == asked
 
 
+def test_an_agent_with_the_sdks_default_model_and_settings_runs_in_an_episode(service, checkpoint):
+    import agents
+
+    async def run(episode):
+        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+            config = agents.RunConfig(model_provider=agents.MultiProvider(openai_client=client))
+            return await agents.Runner.run(agents.Agent("Buyer", output_type=Order), QUESTION, run_config=config)
+
+    with service.client() as client, client.create_sampling_client(checkpoint).open_episode(seed=0) as episode:
+        assert isinstance(asyncio.run(run(episode)).final_output, Order)
+
+
 @pytest.mark.parametrize("template", ["qwen3_coder", "llama3_1", "mistral_large_4"])
 def test_a_random_model_makes_the_call_that_is_forced(service, template):
     """Mistral's markers are spelled out here, since the tokenizer lacks them."""

@@ -12,7 +12,7 @@ import pytest
 from openai.types import Model
 from sqlalchemy import select, update
 
-from tests.support.models import CONTEXT
+from tests.support.models import CHAT_TEMPLATE, CONTEXT
 from tinsmith.v1.checkpoints_pb2 import UpdateCheckpointRequest
 from tinsmith_service.api.gate import Gate
 from tinsmith_service.api.http import create_app
@@ -75,7 +75,11 @@ BAD = [
     (chat, {"thinking_token_budget": 5}, "needs a model that reasons"),
     (chat, {"tools": [{"type": "function", "function": {}}]}, r"tools\[0\] has no name"),
     (chat, {"tools": [{"type": "web_search"}]}, r"tools\[0\].type"),
-    (chat, {"reasoning_effort": "low"}, "no option 'reasoning_effort'"),
+    (
+        chat,
+        {"reasoning_effort": "low", "chat_template": CHAT_TEMPLATE + "{# </think> #}"},
+        "no option 'reasoning_effort'",
+    ),
     (chat, {"chat_template_kwargs": {"messages": []}}, "'messages' cannot be an option"),
     (
         chat,
@@ -131,7 +135,7 @@ def test_neutral_and_harmless_options_change_nothing(api, model):
     plain = text(api, model, seed=1).choices
     assert text(api, model, seed=1, best_of=1, suffix=None, repetition_penalty=1.0, **shared).choices == plain
     extras = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "store": True, "metadata": {}}
-    extras |= {"reasoning_effort": "none", "prompt_cache_retention": "24h", "service_tier": "flex"}
+    extras |= {"reasoning_effort": "low", "verbosity": "low", "prompt_cache_retention": "24h", "service_tier": "flex"}
     assert chat(api, model, seed=1, **extras, **shared).choices == chat(api, model, seed=1).choices
 
 

@@ -181,7 +181,7 @@ class MessageBody(CountBody):
     inference_geo: Harmless[str] = None
     diagnostics: Harmless[Any] = None
     container: Any = only()
-    context_management: Any = only({}, {"edits": []})
+    context_management: Any = only({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]})
     mcp_servers: Any = only([])
 
     def _fields(self) -> dict[str, Any]:

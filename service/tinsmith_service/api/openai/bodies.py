@@ -270,12 +270,12 @@ class ChatBody(Body):
     prompt_cache_retention: Harmless[str] = None
     service_tier: Harmless[str] = None
     store: Harmless[bool] = None
+    verbosity: Harmless[str] = None
     audio: Any = only()
     function_call: Any = only("none", "auto")
     functions: Any = only([])
     modalities: Any = only(["text"])
     moderation: Any = only()
-    verbosity: Any = only("medium")
     web_search_options: Any = only()
 
 

@@ -55,10 +55,12 @@ def _reasoning_options(body: ChatBody, renderer: Renderer) -> dict[str, Any]:
     effort, budget, has_switch = body.reasoning_effort, body.thinking_token_budget, renderer.reads(_SWITCH)
     if effort == "none" or budget == 0:
         return {_SWITCH: False} if has_switch else {_EFFORT: effort} if effort and renderer.reads(_EFFORT) else {}
-    if budget and not (has_switch or renderer.markup.reasons):
-        raise BadRequestError("a budget for thinking needs a model that reasons, and this chat template does not")
+    if not (has_switch or renderer.reads(_EFFORT) or renderer.markup.reasons):
+        if budget:
+            raise BadRequestError("a budget for thinking needs a model that reasons, and this chat template does not")
+        return {}  # Frameworks send an effort unasked, and it has no bearing on a model that does not reason.
     options: dict[str, Any] = {_SWITCH: True} if has_switch and (effort or budget) else {}
-    # The renderer refuses an effort that could change nothing.
+    # The renderer refuses an effort if the model reasons and its template has neither option.
     return options | ({_EFFORT: effort} if effort and (renderer.reads(_EFFORT) or not has_switch) else {})
 
 

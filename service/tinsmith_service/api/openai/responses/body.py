@@ -138,7 +138,7 @@ class TextFormat(NamedSchema):
 
 class TextOptions(Strict):
     format: TextFormat | None = None
-    verbosity: Any = only("medium")
+    verbosity: Harmless[str] = None
 
 
 class ReasoningOptions(Strict):
