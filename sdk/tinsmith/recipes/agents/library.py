@@ -32,7 +32,7 @@ class Library:
     ) -> None:
         """Begins with what the `given` briefing fetches. A `corpus` replaces its passages."""
         self._settings, self._say, self._successes = settings, say, list[tuple[float, Entry]]()
-        self._passages, self._memories = (each and each.index for each in (given.passages, given.memories))
+        self._passages, self._memories = (each.index if each else None for each in (given.passages, given.memories))
         inherited = self._passages or self._memories
         if corpus or settings.memory or inherited:
             self._embedder = _embedder(settings, inherited)
@@ -48,9 +48,7 @@ class Library:
             self._memories = self._index(self._memories.entries, self._memories)
         # Outdated passages must not stay just because the new ones score no higher.
         self.start = replace(
-            given,
-            passages=given.passages and self._passages and Nearest(self._passages, given.passages.count),
-            memories=given.memories and self._memories and Nearest(self._memories, given.memories.count),
+            given, passages=_moved(given.passages, self._passages), memories=_moved(given.memories, self._memories)
         )
 
     def remember(self, training: Sequence[Trajectory], adapter: Adapter) -> None:
@@ -84,6 +82,11 @@ class Library:
         if old and (old.embedder, old.entries) == (self._embedder, entries):
             return old
         return Index.build(self._embedder, entries)
+
+
+def _moved(nearest: Nearest | None, index: Index | None) -> Nearest | None:
+    """The same count, from another index."""
+    return Nearest(index, nearest.count) if nearest and index else None
 
 
 def _embedder(settings: LibrarySettings, inherited: Index | None) -> Embedder:
