@@ -1,5 +1,6 @@
 """Constrained decoding in the engine, with real grammars in their processes."""
 
+import asyncio
 import datetime
 import enum
 import functools
@@ -9,8 +10,10 @@ import os
 import re
 import signal
 import socket
+import threading
 import uuid
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -32,7 +35,7 @@ from tests.worker.engine.test_look_ahead import assert_nothing_is_held, assert_s
 from tests.worker.engine.test_plain import build
 from tinsmith_worker.engine import ConstraintError, Engine, EngineConfig
 from tinsmith_worker.engine.sampling import draw
-from tinsmith_worker.sampling.grammars import masks
+from tinsmith_worker.sampling.grammars import cache, masks
 from tinsmith_worker.sampling.grammars.process import Compiler
 
 START = 257
@@ -295,6 +298,42 @@ def test_a_range_of_numbers_is_exact_at_its_ends(lower, upper):
         assert allowed_among({"type": "number", lower: low, upper: high}, values) == inside
 
 
+def test_keywords_that_restrict_nothing_are_accepted():
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}}
+    assert allowed_among(record, [{"a": None}, {"a": 1}]) == [{"a": None}]
+    assert allowed_among({"type": "array", "uniqueItems": False}, [[1, 1], 1]) == [[1, 1]]
+
+
+def test_cancelled_requests_do_not_raise_the_number_of_a_tenants_compilers(engine, monkeypatch):
+    started, free = [], threading.Event()
+
+    def compile_slowly(_, kind, text):
+        started.append(text)
+        if text != "neighbour":
+            free.wait(60)
+        raise ConstraintError("too slow")
+
+    async def main():
+        grammars = cache.Grammars(SimpleNamespace(engine=engine))
+
+        async def use(tenant, text):
+            async with grammars.compiled(tenant, "regex", text):
+                pass
+
+        for number in range(2 * cache.MOST_IDLE):
+            request = asyncio.create_task(use("a", str(number)))
+            await asyncio.sleep(0.001)
+            request.cancel()
+        with pytest.raises(ConstraintError):
+            await use("b", "neighbour")
+        count = len(started)
+        free.set()
+        return count
+
+    monkeypatch.setattr(Compiler, "compile", compile_slowly)
+    assert asyncio.run(main()) <= cache.MOST_COMPILING + 1
+
+
 def test_dates_and_times_exist():
     real = ["2024-02-29", "2000-02-29", "2023-02-28", "2023-12-29", "1999-01-31"]
     days = [*real, "2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"]
@@ -329,7 +368,7 @@ REFUSALS = [
         {"$schema": "http://json-schema.org/draft-07/schema#", "dependentRequired": {}},
         "dependentRequired",
     ),
-    ("json_schema", {"type": "string", "format": "binary"}, "format: binary"),
+    ("json_schema", {"type": "string", "format": "regex"}, "format: regex"),
     ("json_schema", {"enum": [2**60 + 1]}, "would be rounded"),
     ("json_schema", {"minimum": 2**60 + 1}, "minimum has"),
     ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),

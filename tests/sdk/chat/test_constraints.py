@@ -1,10 +1,14 @@
 """Reply grammars under every real template: they allow what the template writes, and only what reads back as valid."""
 
+import datetime
+import ipaddress
 import json
 import random
 from functools import cache
+from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 
 import tinsmith
@@ -175,6 +179,39 @@ def test_a_tree_in_gemmas_dialect():
     tree = {"kids": [{"kids": [{}]}]}
     assert bench_for("gemma4").allows(demand, assistant("", tool_calls=[call("f", counts={"a": 1, "b": 2}, tree=tree)]))
     assert not bench_for("gemma4").allows(demand, assistant("", tool_calls=[call("f", counts={"a": 0}, tree=tree)]))
+
+
+UUID = "3fa85f64-5717-4562-b3fc-2c963f66afa6"
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3_5_think", "gemma4"])
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (pydantic.UUID4, [UUID], [UUID.replace("-4", "-1"), UUID.replace("-b", "-c")]),
+        (pydantic.HttpUrl, ["https://tin.example:8700/a/b?c=%20#d"], ["tin", "http://a b"]),
+        (datetime.timedelta, ["P2DT3H", "PT90S"], ["P", "P1DT"]),
+        (ipaddress.IPv4Address, ["192.0.2.255"], ["192.0.2.256"]),
+        (bytes, ["any text"], []),
+        (Path, ["a/b.txt"], []),
+        (pydantic.SecretStr, ["any text"], []),
+    ],
+)
+def test_pydantics_strings(name, kind, good, bad):
+    demand = Demand(read_tools([strict("f", {"a": pydantic.TypeAdapter(kind).json_schema()})]))
+    replies = {value: assistant("", tool_calls=[call("f", a=value)]) for value in good + bad}
+    assert [value for value, reply in replies.items() if bench_for(name).allows(demand, reply)] == good
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3_5_think"])
+def test_a_pattern_that_looks_ahead_is_skipped_unless_the_tool_is_strict(name):
+    ahead, plain = ({"type": "string", "pattern": each} for each in (r"^(?!\.)[a-z.]+$", r"^\\b\(?!$"))
+    bench, given = bench_for(name), strict("f", {"a": ahead, "b": plain})
+    with pytest.raises(ValueError, match="look-around"):
+        bench.start(Demand(read_tools([given])), ASKED)
+    demand = Demand(read_tools([given["function"] | {"strict": False}]), must_call=True)
+    assert bench.allows(demand, assistant("", tool_calls=[call("f", a="tin", b="\\b!")]))
+    assert not bench.allows(demand, assistant("", tool_calls=[call("f", a="tin", b="tin")]))
 
 
 FAN = {f"d{level}": {"anyOf": [{"$ref": f"#/$defs/d{level + 1}"}] * 200} for level in range(3)}

@@ -15,8 +15,6 @@ from .process import Compiler, GrammarProcess
 MOST_IN_USE, MOST_COMPILING = 64, 4
 """For each tenant, so that no tenant waits for another."""
 MOST_IDLE = 32
-THREADS = 64
-"""They only wait for processes, and in the default pool that would hold up the loading of weights."""
 
 
 class _Key(NamedTuple):
@@ -31,10 +29,11 @@ _Compiling = asyncio.Task[GrammarProcess | str]
 
 class Grammars:
     def __init__(self, thread: EngineThread) -> None:
-        self._thread, self._waiters = thread, ThreadPoolExecutor(THREADS, "grammars")
+        self._thread = thread
         self._compiler = Compiler(thread.engine.tokenizer, thread.engine.model.vocab_size)
         self._turns: dict[str, Turns] = defaultdict(lambda: Turns(MOST_IN_USE))
-        self._compiling: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MOST_COMPILING))
+        self._waiters: dict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(MOST_COMPILING))
+        """A thread waits for its compiler even after the request is cancelled, so that still counts to the limit."""
         self._known: dict[_Key, _Compiling] = {}
         """The most recently used come last."""
 
@@ -54,11 +53,11 @@ class Grammars:
             self._evict()
 
     async def _compile(self, key: _Key) -> GrammarProcess | str:
-        async with self._compiling[key.tenant]:
-            try:
-                return await asyncio.wrap_future(self._waiters.submit(self._compiler.compile, key.kind, key.text))
-            except ConstraintError as error:
-                return str(error)
+        compiling = self._waiters[key.tenant].submit(self._compiler.compile, key.kind, key.text)
+        try:
+            return await asyncio.wrap_future(compiling)
+        except ConstraintError as error:
+            return str(error)
 
     def _evict(self) -> None:
         idle = [key for key in self._known if key not in self._turns[key.tenant]]

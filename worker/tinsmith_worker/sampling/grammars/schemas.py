@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from typing import Any
 
 WHITESPACE = r" |\n[ \t]{0,20}"
@@ -18,6 +19,15 @@ _DATE = rf"([1-9]\d{{3}}-((0[^2]|1\d)-\d\d|02-([01]\d|2[0-8]))|({_LEAP_YEAR})-02
 _CLOCK = r"\d\d:\d\d:[0-5]"
 _CALENDAR = {"date": f"^{_DATE}", "time": f"^{_CLOCK}", "date-time": f"^{_DATE}.{_CLOCK}"}
 """llguidance's formats have a year 0, a 29 February in every year and a leap second in every minute."""
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_PYDANTIC_FORMATS = {
+    **dict.fromkeys(("binary", "password", "path"), ""),
+    **{f"uuid{version}": _UUID.replace("VERSION", version) for version in "1345678"},
+}
+"""llguidance does not know these, so each is replaced by its pattern, which is empty if any string will do."""
+_SAY_NOTHING = {"uniqueItems": False, "propertyNames": {"type": "string"}}
+"""Zod writes the second for every record."""
+_ESCAPE_OR_LOOK = re.compile(r"\\.|\(\?<?[=!]")
 
 
 def narrowed(schema: Any) -> str:
@@ -26,26 +36,42 @@ def narrowed(schema: Any) -> str:
         raise ValueError("a JSON schema must be an object, and so must its x-guidance")
     if "whitespace_flexible" not in options:
         options.setdefault("whitespace_pattern", WHITESPACE)
-    _narrow(schema)
+    _narrow(schema, bool(options.get("lenient")))
     return json.dumps(schema)
 
 
-def _narrow(schema: Any) -> None:
+def _narrow(schema: Any, lenient: bool) -> None:
     if isinstance(schema, list):
         for each in schema:
-            _narrow(each)
+            _narrow(each, lenient)
     elif isinstance(schema, dict):
         for keyword, value in schema.items():
             if keyword in ("const", "enum"):
                 json.loads(json.dumps(value), parse_int=lambda digits: _require_exact("const or enum", int(digits)))
             elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
-                _narrow(list(value.values()))
+                _narrow(list(value.values()), lenient)
             elif keyword not in ("default", "examples"):
-                _narrow(value)
+                _narrow(value, lenient)
         schema.pop("$schema", None)  # Under an older draft, the keywords of newer ones would be ignored.
         _narrow_bounds(schema)
-        if (pattern := _CALENDAR.get(str(schema.get("format")))) and isinstance(schema.get("allOf", []), list):
-            schema.setdefault("allOf", []).append({"pattern": pattern})
+        _narrow_format(schema)
+        for keyword, value in _SAY_NOTHING.items():
+            if schema.get(keyword) == value:
+                del schema[keyword]
+        if lenient and _is_irregular(str(schema.get("pattern"))):  # llguidance skips keywords, but never a pattern.
+            del schema["pattern"]
+
+
+def _narrow_format(schema: dict[str, Any]) -> None:
+    if (name := str(schema.get("format"))) in _PYDANTIC_FORMATS:
+        del schema["format"]
+    if (pattern := _CALENDAR.get(name) or _PYDANTIC_FORMATS.get(name)) and isinstance(schema.get("allOf", []), list):
+        schema.setdefault("allOf", []).append({"pattern": pattern})
+
+
+def _is_irregular(pattern: str) -> bool:
+    """Whether it has look-around, a word boundary or a backreference."""
+    return any(each[0] == "(" or each[1] in "bBk123456789" for each in _ESCAPE_OR_LOOK.findall(pattern))
 
 
 def _narrow_bounds(schema: dict[str, Any]) -> None:
