@@ -291,6 +291,32 @@ def test_a_response_that_is_cut_off_is_incomplete(checkpoint):
     assert response.usage.output_tokens_details.reasoning_tokens == 4
 
 
+@pytest.mark.parametrize("system", ["", "Be brief."])
+@pytest.mark.parametrize("show", [None, False])
+def test_the_model_sees_the_schema_of_its_answer(service, system, show):
+    schema, asked = {"type": "boolean", "description": "Is it étain?"}, [user(QUESTION)]
+    named, lead = {"name": "tin", "schema": schema}, [{"role": "system", "content": system}] * bool(system)
+    form = {"type": "json_schema", "json_schema": named}
+    bodies = {
+        "chat/completions": {"messages": lead + asked, "response_format": form},
+        "responses": {"instructions": system, "input": asked, "text": {"format": {"type": "json_schema", **named}}},
+        "messages": {"messages": asked, "max_tokens": 1, "output_format": {"type": "json_schema", "schema": schema}},
+    }
+    bodies["messages"] |= {"system": system} if system else {}
+    shown = 'Give your answer as JSON that fits this schema:\n{"type": "boolean", "description": "Is it étain?"}'
+    if show is None:
+        lead = [{"role": "system", "content": f"{system}\n\n{shown}".strip()}]
+
+    with service.client() as client:
+        sampler = client.create_sampling_client(base_model=service.model)
+        expected = tinsmith.chat_prompt(sampler.get_tokenizer(), lead + asked).to_ints()
+        for route, body in bodies.items():
+            with sampler.open_episode(max_tokens=1) as episode:
+                key, body = {"x-api-key": episode.api_key}, body | {"model": "any", "show_schema": show}
+                httpx.post(f"{episode.base_url}/{route}", json=body, headers=key, timeout=60).raise_for_status()
+                assert list(episode.finish().calls[0].prompt) == expected
+
+
 def test_every_route_makes_the_same_prompt(service, claude):
     chat, function = [{"role": "system", "content": "Be brief."}, *CHAT[:3]], TOOLS[0]["function"]
     items = [CHAT[0], {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]}]

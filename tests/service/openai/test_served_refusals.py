@@ -43,6 +43,7 @@ BAD = [
     (text, {"frequency_penalty": 2.5}, "'frequency_penalty' is 2.5"),
     (text, {"logit_bias": {"tin": 2}}, "logit_bias"),
     (text, {"logit_bias": {"259": 2}}, "a token id in logit_bias is 259"),
+    (text, {"logit_bias": dict.fromkeys(range(4097), 1)}, "it has 4097 tokens"),
     (text, {"suffix": "end"}, "suffix"),
     (text, {"best_of": 3}, "best_of is 3"),
     (text, {"max_token": 3}, "unknown field 'max_token'"),
@@ -72,14 +73,8 @@ BAD = [
     (chat, {"tool_choice": "required"}, "there are no tools"),
     (chat, {"tool_choice": "any"}, "'tool_choice' is 'any'"),
     (chat, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "names 'g'"),
-    (chat, {"thinking_token_budget": 5}, "needs a model that reasons"),
     (chat, {"tools": [{"type": "function", "function": {}}]}, r"tools\[0\] has no name"),
     (chat, {"tools": [{"type": "web_search"}]}, r"tools\[0\].type"),
-    (
-        chat,
-        {"reasoning_effort": "low", "chat_template": CHAT_TEMPLATE + "{# </think> #}"},
-        "no option 'reasoning_effort'",
-    ),
     (chat, {"chat_template_kwargs": {"messages": []}}, "'messages' cannot be an option"),
     (
         chat,
@@ -87,7 +82,6 @@ BAD = [
         "arguments is '{', which is not",
     ),
     (chat, {"response_format": {"type": "json_schema"}}, "'response_format.json_schema' is missing"),
-    (chat, {"response_format": {"type": "json_object"}, "stop": "}"}, "a stop string could end"),
     (chat, {"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "uniqueItems"),
     (chat, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
     (chat, {"max_completion_tokens": 3}, "differ"),
@@ -137,6 +131,18 @@ def test_neutral_and_harmless_options_change_nothing(api, model):
     extras = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "store": True, "metadata": {}}
     extras |= {"reasoning_effort": "low", "verbosity": "low", "prompt_cache_retention": "24h", "service_tier": "flex"}
     assert chat(api, model, seed=1, **extras, **shared).choices == chat(api, model, seed=1).choices
+
+
+def test_an_effort_is_accepted_by_a_model_that_always_reasons(api, model):
+    always = {"seed": 1, "chat_template": CHAT_TEMPLATE + "{# </think> #}"}
+    assert chat(api, model, reasoning_effort="low", **always).choices == chat(api, model, **always).choices
+
+
+def test_a_stop_string_goes_with_a_format(api, model):
+    form = {"type": "json_schema", "json_schema": {"name": "metal", "schema": {"const": "tin ore"}}}
+    for stop, content in ("Observation:", '"tin ore"'), (" ore", '"tin'):
+        [choice] = chat(api, model, response_format=form, stop=stop, max_tokens=30).choices
+        assert (choice.message.content.strip(), choice.finish_reason) == (content, "stop")
 
 
 @pytest.mark.parametrize(

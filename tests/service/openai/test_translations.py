@@ -3,12 +3,17 @@
 import re
 
 import httpx
+import pydantic
 import pytest
 
 from tests.support.chats import assistant, user
+from tinsmith_service.api.anthropic.body import CountBody
+from tinsmith_service.api.openai.bodies import ChatBody
+from tinsmith_service.api.openai.responses.body import ResponseBody
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 RESULT = {"type": "tool_result", "tool_use_id": "c"}
+TOOL = {"name": "f", "input_schema": {}}
 UNIQUE = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
 
 
@@ -54,6 +59,26 @@ def test_a_message_is_refused(post, options, kind, cause):
     answer = post("/messages", {"messages": [user("Hi")], "max_tokens": 5, "stream": True} | options)
     assert answer.status_code == (404 if kind == "not_found_error" else 400) and answer.json()["type"] == "error"
     assert answer.json()["error"]["type"] == kind and re.search(cause, answer.json()["error"]["message"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        (ResponseBody, {"input": "Hi", "include": [1] * 5000}),
+        (CountBody, {"messages": [user("Hi")], "tools": [TOOL | {"input_examples": [1] * 5000}]}),
+        (ChatBody, {"messages": [user("Hi")], "logit_bias": {f"t{n}": 1 for n in range(5000)}}),
+    ],
+)
+def test_a_long_list_of_mistakes_is_one_error(shape, body):
+    """Bodies are validated on the event loop, where millions of errors would take a minute."""
+    with pytest.raises(pydantic.ValidationError) as raised:
+        shape.model_validate(body | {"model": "any"})
+    assert raised.value.error_count() == 1
+
+
+def test_a_budget_for_thinking_is_accepted_by_a_model_that_does_not_think(post):
+    body = {"messages": [user("Hi")], "max_tokens": 5, "thinking": {"type": "enabled", "budget_tokens": 2}}
+    assert [block["type"] for block in post("/messages", body).json()["content"]] == ["text"]
 
 
 def test_a_wrong_key_in_anthropics_shape(post):

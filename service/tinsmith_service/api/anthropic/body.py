@@ -90,7 +90,7 @@ class ClientTool(_Cacheable):
     input_schema: Schema
     strict: bool | None = None
     """Every call fits the schema."""
-    input_examples: list[dict[str, Any]] | None = None
+    input_examples: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     eager_input_streaming: Harmless[bool] = None
     defer_loading: Any = only(False)
     allowed_callers: Any = only(["direct"])
@@ -136,6 +136,7 @@ class CountBody(_Cacheable):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
     """The older place of `output_config.format`."""
+    show_schema: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     speed: Harmless[str] = None
 
@@ -150,6 +151,7 @@ class CountBody(_Cacheable):
             "messages": [*system, *_messages(self.messages)],
             "tools": [tool.as_tool() for tool in self.tools or ()],
             "reasoning_effort": config.effort,
+            "show_schema": self.show_schema,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
         if choice := self.tool_choice:

@@ -59,6 +59,13 @@ def or_text(listed: Any, as_item: Callable[[str], object]) -> BeforeValidator:
     )
 
 
+def _few_biases(value: object) -> object:
+    """Pydantic would count a dict's entries only after it has reported an error for each of them."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"it has {len(value)} tokens, and the limit is {MAX_BIASES}")
+    return value
+
+
 def _as_prompts(value: Any) -> list[str] | list[list[int]]:
     """Validates `prompt` by hand, since a pydantic union would report an error for every element in every branch."""
     prompts = value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
@@ -115,7 +122,7 @@ class Body(Strict):
     """Subtracted from the logit of each token that the choice has drawn."""
     repetition_penalty: float | None = None
     """Above 1, makes the tokens of the prompt and the choice less likely. Default 1."""
-    logit_bias: dict[TokenId, float] | None = Field(None, max_length=MAX_BIASES)
+    logit_bias: Annotated[dict[TokenId, float] | None, BeforeValidator(_few_biases)] = None
     """From -100 to 100, added to the logits of the tokens with these ids."""
     user: Harmless[str] = None
     min_tokens: Any = only(0)
@@ -188,7 +195,8 @@ class SomeTools(Strict):
 
 class NamedSchema(Strict):
     name: Harmless[str] = None
-    description: Harmless[str] = None
+    description: str | None = None
+    """The model sees it with the schema."""
     schema_: Schema | None = Field(None, alias="schema")
     strict: bool | None = None
     """Refuse a keyword that cannot be enforced. Otherwise it is skipped."""
@@ -254,6 +262,8 @@ class ChatBody(Body):
     """With false, a reply has at most one call."""
     response_format: ResponseFormat | None = None
     """Holds a reply without calls to a JSON object, or to a schema."""
+    show_schema: bool | None = None
+    """Put the schema of `response_format` at the end of the system prompt. Default true."""
     reasoning_effort: str | None = None
     """The chat template's option of that name. `none` turns reasoning off."""
     thinking_token_budget: Length | None = None

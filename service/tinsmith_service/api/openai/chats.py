@@ -1,9 +1,10 @@
 """Translates a chat request into an order: its prompt, the reader of its replies, and the grammar that they obey."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
-from tinsmith.chat import Renderer, Tool, read_tools
+from tinsmith.chat import Message, Renderer, Tool, read_tools
 from tinsmith.chat.constraints import Demand, reply_grammar
 from tinsmith.chat.reading import ReplyReader
 from tinsmith.errors import BadRequestError
@@ -12,10 +13,11 @@ from tinsmith.v1.text_pb2 import ChatFormat
 
 from ...core.text import Tokenizer
 from ..failures import FieldError
-from .bodies import ChatBody, NamedTool, SomeTools
+from .bodies import ChatBody, NamedSchema, NamedTool, SomeTools
 from .order import Chat, Order, Prompt
 
 _SWITCH, _EFFORT = "enable_thinking", "reasoning_effort"
+_SCHEMA_LEAD = "Give your answer as JSON that fits this schema:"
 
 
 def chat_order(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> Order:
@@ -23,7 +25,7 @@ def chat_order(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> 
         raise BadRequestError("max_tokens and max_completion_tokens differ; give one of them")
     if body.top_logprobs and not body.logprobs:
         raise BadRequestError("top_logprobs needs logprobs to be true")
-    renderer, messages = _renderer(body, tokenizer, remembered), [turn.as_message() for turn in body.messages]
+    renderer, messages = _renderer(body, tokenizer, remembered), _messages(body)
     tokenizer.require_fit(sum(len(message["content"] or "") for message in messages))
     # For `tool_choice="none"`, hide the tools: that is the surest way to keep the model from calling them.
     tools = [] if body.tool_choice == "none" else read_tools([{"function": each.function} for each in body.tools or ()])
@@ -41,6 +43,30 @@ def chat_order(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> 
     )
 
 
+def _messages(body: ChatBody) -> list[Message]:
+    """The model sees the schema of its answer, since a program may say nowhere else what the fields mean.
+
+    It stands in the system prompt, so that each turn's prompt extends the one before.
+    """
+    messages, form = [turn.as_message() for turn in body.messages], _format(body)
+    if form is None or form.schema_ is None or body.show_schema is False:
+        return messages
+    own = messages.pop(0) if messages[0]["role"] in ("system", "developer") else {"role": "system", "content": ""}
+    parts = own["content"], form.description, f"{_SCHEMA_LEAD}\n{json.dumps(form.schema_, ensure_ascii=False)}"
+    return [own | {"content": "\n\n".join(filter(None, parts))}, *messages]
+
+
+def _format(body: ChatBody) -> NamedSchema | None:
+    """None for free text. It has no schema if any JSON object will do."""
+    if (form := body.response_format) is None or form.type == "text":
+        return None
+    if form.type == "json_object":
+        return NamedSchema.model_validate({})
+    if form.json_schema is None:
+        raise FieldError("'response_format.json_schema' is missing", "response_format.json_schema", "missing")
+    return form.json_schema
+
+
 def _renderer(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> Renderer:
     def with_options(options: dict[str, Any]) -> Renderer:
         given = ChatFormat(template=body.chat_template or "", options=pack_json(options, "chat_template_kwargs"))
@@ -51,32 +77,25 @@ def _renderer(body: ChatBody, tokenizer: Tokenizer, remembered: ChatFormat) -> R
 
 
 def _reasoning_options(body: ChatBody, renderer: Renderer) -> dict[str, Any]:
-    """Templates have a switch, a level of effort, both or neither."""
+    """Templates have a switch, a level of effort, both or neither. Frameworks send an effort to any model, unasked."""
     effort, budget, has_switch = body.reasoning_effort, body.thinking_token_budget, renderer.reads(_SWITCH)
-    if effort == "none" or budget == 0:
-        return {_SWITCH: False} if has_switch else {_EFFORT: effort} if effort and renderer.reads(_EFFORT) else {}
-    if not (has_switch or renderer.reads(_EFFORT) or renderer.markup.reasons):
-        if budget:
-            raise BadRequestError("a budget for thinking needs a model that reasons, and this chat template does not")
-        return {}  # Frameworks send an effort unasked, and it has no bearing on a model that does not reason.
-    options: dict[str, Any] = {_SWITCH: True} if has_switch and (effort or budget) else {}
-    # The renderer refuses an effort if the model reasons and its template has neither option.
-    return options | ({_EFFORT: effort} if effort and (renderer.reads(_EFFORT) or not has_switch) else {})
+    if effort is None and budget is None:
+        return {}
+    is_on = effort != "none" and budget != 0
+    options: dict[str, Any] = {_SWITCH: is_on} if has_switch else {}
+    if effort and renderer.reads(_EFFORT) and (is_on or not has_switch):
+        options[_EFFORT] = effort
+    return options
 
 
 def _grammar(body: ChatBody, tools: list[Tool], reader: ReplyReader) -> str | None:
     """None if every sample would do."""
     demand = replace(_demand_for_calls(body, tools), reasoning_tokens=_reasoning_tokens(body, reader))
-    if (form := body.response_format) and form.type != "text":
-        if form.type == "json_schema" and not form.json_schema:
-            raise FieldError("'response_format.json_schema' is missing", "response_format.json_schema", "missing")
-        named = form.json_schema if form.type == "json_schema" else None
-        schema = named.schema_ if named and named.schema_ is not None else {"type": "object"}
-        demand = replace(demand, schema=schema, strict=bool(named and named.strict))
+    if form := _format(body):
+        schema = {"type": "object"} if form.schema_ is None else form.schema_
+        demand = replace(demand, schema=schema, strict=bool(form.strict))
     if demand == Demand(tools) and not any(tool["function"].get("strict") for tool in tools):
         return None
-    if body.stop and not demand.allows_text:
-        raise BadRequestError("a stop string could end the reply before its forced call or its JSON; leave it out")
     return reply_grammar(reader, demand)
 
 
@@ -100,8 +119,8 @@ def _chosen(choices: list[NamedTool], tools: list[Tool]) -> list[Tool]:
 
 def _reasoning_tokens(body: ChatBody, reader: ReplyReader) -> int | None:
     """The limit that a grammar must enforce, because neither the prompt nor `max_tokens` does."""
-    budget = 0 if body.reasoning_effort == "none" else body.thinking_token_budget
+    # Frameworks send that effort unasked, so it is not worth a grammar where the template has no reasoning.
+    is_off = body.reasoning_effort == "none" and reader.grammar.markup.reasons
+    budget = 0 if is_off else body.thinking_token_budget
     most = body.max_completion_tokens or body.max_tokens
-    if budget is None or reader.closed or not reader.grammar.markup.reasons or (most and budget >= most):
-        return None
-    return budget
+    return None if budget is None or reader.closed or (most and budget >= most) else budget

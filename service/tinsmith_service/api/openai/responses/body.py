@@ -1,5 +1,6 @@
 """The body of a request to the Responses API, and the chat that it stands for."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -23,6 +24,7 @@ from ..bodies import (
 )
 
 MAX_ITEMS = 10 * MAX_MESSAGES
+MAX_INCLUDED = 100
 UNENCRYPTED = "plain:"
 """Marks the copy of reasoning in `encrypted_content`, which is all that some frameworks keep of a streamed item."""
 _STATELESS = "responses are not stored, so send the whole conversation as input"
@@ -172,8 +174,9 @@ class ResponseBody(Strict):
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
+    show_schema: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    include: list[Annotated[str, AfterValidator(_includable)]] | None = None
+    include: list[Annotated[str, AfterValidator(_includable)]] | None = Field(None, max_length=MAX_INCLUDED)
     """There is nothing more to include, since reasoning is always returned in full."""
     metadata: Harmless[dict[str, Any]] = None
     store: Harmless[bool] = None
@@ -199,9 +202,10 @@ class ResponseBody(Strict):
     truncation: Any = only("disabled")
 
     def as_chat(self) -> ChatBody:
-        same = {"model", "temperature", "top_p", "stream", "parallel_tool_calls"}
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        same = {"model", "temperature", "top_p", "stream", "parallel_tool_calls", "show_schema"}
         fields = self.model_dump(include=same) | {
-            "messages": self._messages(),
+            "messages": [*system, *map(_message, _turns(self.input))],
             "max_tokens": self.max_output_tokens,
             "tools": [tool.as_tool() for tool in self.tools or ()],
             "tool_choice": _tool_choice(self.tool_choice),
@@ -211,33 +215,40 @@ class ResponseBody(Strict):
         if form := self.text and self.text.format:
             fields["response_format"] = {
                 "type": form.type,
-                "json_schema": {"schema": form.schema_, "strict": form.strict},
+                "json_schema": {"description": form.description, "schema": form.schema_, "strict": form.strict},
             }
         return chat_body(fields)
 
-    def _messages(self) -> list[dict[str, Any]]:
-        """The items of one reply, its reasoning, text and calls, become one turn."""
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        for before, item in zip([None, *self.input], self.input, strict=False):
-            if isinstance(item, InputResult):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
-            elif isinstance(item, InputMessage) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _joined(item.content)})
-            else:
-                goes_on = messages and messages[-1]["role"] == "assistant"
-                if not goes_on or (isinstance(item, InputMessage) and isinstance(before, InputMessage)):
-                    messages.append({"role": "assistant", "content": "", "tool_calls": [], "prefix": False})
-                _extend(messages[-1], item)
-        return messages
+
+def _turns(items: list[Item]) -> list[list[Item]]:
+    """The items of one reply, its reasoning, text and calls, become one turn."""
+    turns = [items[:1]]
+    for before, item in pairwise(items):
+        both_messages = isinstance(before, InputMessage) and isinstance(item, InputMessage)
+        if _is_reply(before) and _is_reply(item) and not both_messages:
+            turns[-1].append(item)
+        else:
+            turns.append([item])
+    return turns
 
 
-def _extend(turn: dict[str, Any], item: InputMessage | InputReasoning | InputCall) -> None:
-    if isinstance(item, InputCall):
-        turn["tool_calls"].append({"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}})
-    elif isinstance(item, InputReasoning):
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + item.text
-    else:
-        turn["content"] += _joined(item.content)
+def _is_reply(item: Item) -> bool:
+    return item.role == "assistant" if isinstance(item, InputMessage) else not isinstance(item, InputResult)
+
+
+def _message(turn: list[Item]) -> dict[str, Any]:
+    if isinstance(first := turn[0], InputResult):
+        return {"role": "tool", "tool_call_id": first.call_id, "content": _joined(first.output)}
+    if isinstance(first, InputMessage) and not _is_reply(first):
+        return {"role": first.role, "content": _joined(first.content)}
+    calls = (item for item in turn if isinstance(item, InputCall))
+    return {
+        "role": "assistant",
+        "content": "".join(_joined(item.content) for item in turn if isinstance(item, InputMessage)),
+        "reasoning_content": "".join(item.text for item in turn if isinstance(item, InputReasoning)),
+        "tool_calls": [{"id": c.call_id, "function": {"name": c.name, "arguments": c.arguments}} for c in calls],
+        "prefix": False,
+    }
 
 
 def _joined(parts: list[InputText]) -> str:
