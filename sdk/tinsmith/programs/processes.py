@@ -118,7 +118,7 @@ class Process(ExitStack):
             return self.failure or self._exchange(task, seconds)
         finally:
             self._line.traffic = None
-            if traffic.is_busy:  # A thread of the agent's lives on, and its next call would join the next episode.
+            if not traffic.close():  # A thread of the agent's lives on, and its next call would join the next episode.
                 self.failure = self.failure or Exit(error="the agent left a call under way")
 
     def _exchange(self, message: Any, seconds: float) -> Exit:

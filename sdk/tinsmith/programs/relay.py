@@ -12,16 +12,25 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
 
 from .upstreams import Upstream
 
 _PATH = re.compile(r"/([\w-]+)/v1(/[^?]*).*")
 _SAMPLING = ("/chat/completions", "/completions", "/responses", "/messages")
-_OTHERS = ("/models", "/messages/count_tokens")
+_COUNTING = "/messages/count_tokens"
 _AGENTS_FAULT = (400, 413, 422)
+_JSON, _EVENTS = "application/json", "text/event-stream"
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+    kind: str = _JSON
+    fault: str = ""
+    """How the model's server failed, if it did."""
 
 
 @dataclass
@@ -38,12 +47,33 @@ class Traffic:
     faults: dict[bytes, str] = field(default_factory=dict)
     """The requests that a server failed to answer, unless it answered a retry."""
     out_of_turns: bool = False
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    _is_over: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    @property
-    def is_busy(self) -> bool:
-        with self.lock:
-            return self.turns.total() > sum(map(len, self.exchanges.values()))
+    def begin_turn(self, role: str) -> bool:
+        """False if the role has none left."""
+        with self._lock:
+            allowed = self.turns[role] < self.max_turns
+            self.out_of_turns |= not allowed
+            self.turns[role] += allowed
+            return allowed
+
+    def end_turn(self, role: str, sent: bytes, request: dict[str, Any], answer: Answer) -> None:
+        with self._lock:
+            if self._is_over:  # The end of an episode fails the calls that its agent left behind.
+                return
+            if answer.status == 200:
+                self.exchanges.setdefault(role, []).append((request, answer.body))
+                self.faults.pop(sent, None)
+            else:
+                self.turns[role] -= 1
+                self.faults |= {sent: answer.fault} if answer.fault else {}
+
+    def close(self) -> bool:
+        """Ends the episode. False if a call is still under way."""
+        with self._lock:
+            self._is_over = True
+            return self.turns.total() == sum(map(len, self.exchanges.values()))
 
 
 @dataclass
@@ -85,67 +115,70 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
     disable_nagle_algorithm = True
+    _has_begun = False
 
     def do_POST(self) -> None:
-        sent, path = self._body(), _PATH.fullmatch(self.path)
-        line = self.server.lines.get(path[1]) if path else None
-        if not (path and line and (traffic := line.traffic)):
-            return self._refuse(403, "no episode is under way at this URL")
-        if path[2] not in (*_SAMPLING, *_OTHERS):
-            return self._refuse(404, f"an episode has no {path[2]}; give that client a base URL and a key of its own")
-        try:
-            request = {**json.loads(sent)} if self.command == "POST" else None
-        except (ValueError, TypeError, RecursionError):
-            return self._refuse(400, "the request's body must be a JSON object")
-        named = str((request or {}).get("model"))
-        role = named if named in traffic.upstreams else next(iter(traffic.upstreams))
-        is_turn = request is not None and path[2] in _SAMPLING
-        with traffic.lock:
-            refused = is_turn and traffic.turns[role] >= traffic.max_turns
-            traffic.out_of_turns |= refused
-            traffic.turns[role] += is_turn and not refused
-        if refused:
-            return self._refuse(400, f"{role} has had its {traffic.max_turns} turns, which --max-turns sets")
-        return self._forward(traffic, role, path[2], request, sent if is_turn else None)
+        answer = self._answer(self._body())
+        if not self._has_begun:
+            self._begin(answer.status, answer.kind, len(answer.body))
+        elif answer.status != 200:
+            answer = answer._replace(body=b"event: error\ndata: %s\n\n" % answer.body)
+        self._write(answer.body)
 
     do_GET = do_POST
 
-    def _forward(
-        self, traffic: Traffic, role: str, path: str, request: dict[str, Any] | None, turn: bytes | None
-    ) -> None:
-        """The traffic is up to date before the agent has the end of its reply, after which it may end the episode."""
-        status, kind, body, fault, begun = 502, "application/json", b"", "", False
+    def _answer(self, sent: bytes) -> Answer:
+        """The traffic is up to date before the agent has any of its reply, after which it may end the episode."""
+        path = _PATH.fullmatch(self.path)
+        if not (path and (line := self.server.lines.get(path[1])) and (traffic := line.traffic)):
+            return _refusal(403, "no episode is under way at this URL")
+        if path[2] == "/models":
+            models = [{"id": role, "object": "model"} for role in traffic.upstreams]
+            return Answer(200, json.dumps({"object": "list", "data": models}).encode())
+        if path[2] not in (*_SAMPLING, _COUNTING):
+            return _refusal(404, f"an episode has no {path[2]}; give that client a base URL and a key of its own")
         try:
-            with traffic.upstreams[role].send(path, request) as reply:
-                status, kind = reply.status, reply.headers.get("Content-Type", kind)
-                if begun := kind.startswith("text/event-stream"):
-                    self._note(traffic, role, request, turn, b"")
-                    self._begin(status, kind)
-                    while piece := reply.read1():
-                        if not self._write(piece):
-                            break
-                    return
-                body = reply.read()
-            if status != 200 and status not in _AGENTS_FAULT:
-                fault = f"the model's server answered {status}: {body[:300].decode(errors='replace')}"
-        except (OSError, HTTPException) as error:
-            fault = f"the model's server failed: {error}"
-            status, body = 502, _error(fault)
-        if status == 200:
-            self._note(traffic, role, request, turn, body)
-        elif turn:
-            with traffic.lock:
-                traffic.turns[role] -= 1
-                traffic.faults |= {turn: fault} if fault else {}
-        if not begun:
-            self._begin(status, kind, len(body))
-            self._write(body)
+            request = {**json.loads(sent)}
+        except (ValueError, TypeError, RecursionError):
+            return _refusal(400, "the request's body must be a JSON object")
+        role = named if (named := str(request.get("model"))) in traffic.upstreams else next(iter(traffic.upstreams))
+        if path[2] == _COUNTING:
+            return self._forward(traffic.upstreams[role], path[2], request)
+        if not traffic.begin_turn(role):
+            return _refusal(400, f"{role} has had its {traffic.max_turns} turns, which --max-turns sets")
+        traffic.end_turn(role, sent, request, answer := self._forward(traffic.upstreams[role], path[2], request))
+        return answer
 
-    def _note(self, traffic: Traffic, role: str, request: Any, turn: bytes | None, reply: bytes) -> None:
-        if turn:
-            with traffic.lock:
-                traffic.exchanges.setdefault(role, []).append((request, reply))
-                traffic.faults.pop(turn, None)
+    def _forward(self, upstream: Upstream, path: str, request: dict[str, Any]) -> Answer:
+        try:
+            with upstream.send(path, request) as reply:
+                status, kind = reply.status, reply.headers.get("Content-Type", _JSON)
+                body = self._events(reply) if status == 200 and kind.startswith(_EVENTS) else reply.read()
+        except (OSError, HTTPException) as error:
+            return _failure(str(error))
+        if body is None:
+            return _refusal(400, "the agent hung up")
+        if status == 200 and (reported := _reported_error(body)):
+            return _failure(reported)
+        if status == 200 or status in _AGENTS_FAULT:
+            return Answer(status, body, kind)
+        fault = f"the model's server answered {status}: {body[:300].decode(errors='replace')}"
+        return Answer(status, body, kind, fault)
+
+    def _events(self, reply: HTTPResponse) -> bytes | None:
+        """A whole stream, since only its end shows whether it failed. None if the agent hung up.
+
+        Comments pass at once, since they keep the agent's client from timing out.
+        """
+        body = bytearray()
+        while piece := reply.read1():
+            body += piece
+            if piece.startswith(b":"):
+                if not self._has_begun:
+                    self._begin(200, _EVENTS)
+                if not self._write(b": waiting\n\n"):
+                    return None
+        return bytes(body)
 
     def _body(self) -> bytes:
         if self.headers.get("Transfer-Encoding", "").lower() != "chunked":
@@ -156,11 +189,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.rfile.readline()
         return body
 
-    def _refuse(self, status: int, message: str) -> None:
-        self._begin(status, "application/json", len(body := _error(message)))
-        self._write(body)
-
     def _begin(self, status: int, kind: str, length: int | None = None) -> None:
+        self._has_begun = True
         self.send_response(status)
         self.send_header("Content-Type", kind)
         if length is not None:
@@ -179,6 +209,20 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _error(message: str) -> bytes:
+def _reported_error(body: bytes) -> str:
+    """The error in a reply of status 200, which a stream gives as its last event."""
+    for text in re.findall(rb"^data:(.*)", body, re.M)[-2:] or [body]:  # `[DONE]` may follow.
+        with suppress(ValueError, AttributeError, RecursionError):
+            if (event := json.loads(text)).get("error") or event.get("type") in ("error", "response.failed"):
+                return json.dumps(event.get("error") or event)[:300]
+    return ""
+
+
+def _failure(cause: str) -> Answer:
+    return _refusal(502, fault := f"the model's server failed: {cause}")._replace(fault=fault)
+
+
+def _refusal(status: int, message: str) -> Answer:
     """In a form that both OpenAI's and Anthropic's clients read."""
-    return json.dumps({"type": "error", "error": {"type": "invalid_request_error", "message": message}}).encode()
+    error = {"type": "invalid_request_error" if status < 500 else "api_error", "message": message}
+    return Answer(status, json.dumps({"type": "error", "error": error}).encode())

@@ -25,11 +25,11 @@ class Upstream:
     seconds: float
     ca: bytes | None = None
 
-    def send(self, path: str, body: dict[str, Any] | None) -> HTTPResponse:
+    def send(self, path: str, body: dict[str, Any]) -> HTTPResponse:
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json", "User-Agent": "tinsmith"}
         if path.startswith("/messages"):
             headers |= {"x-api-key": self.key, "anthropic-version": "2023-06-01"}
-        request = Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
+        request = Request(self.url + path, json.dumps(body).encode(), headers)
         opener = _opener(self.ca, urlsplit(self.url).hostname in LOOPBACK)
         reply: HTTPResponse = opener.open(request, timeout=self.seconds)
         return reply
@@ -51,9 +51,7 @@ class Foreign(Upstream):
         key = os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
         return cls(url.rstrip("/"), key, seconds, model=model, temperature=temperature, max_tokens=max_tokens)
 
-    def send(self, path: str, body: dict[str, Any] | None) -> HTTPResponse:
-        if body is None:
-            return super().send(path, None)
+    def send(self, path: str, body: dict[str, Any]) -> HTTPResponse:
         limits = {name: min(body[name], self.max_tokens) for name in _LIMITS if isinstance(body.get(name), int)}
         body = body | limits | {"model": self.model}
         if self.temperature is not None:
