@@ -146,6 +146,13 @@ def test_an_agents_own_mistakes_lose_nothing_and_an_overflow_is_told(sampler, co
     assert record.overflowed and len(record.calls) == 1
 
 
+def test_an_episodes_cap_refuses_no_call_that_would_fit_without_it(sampler, connect):
+    with sampler.open_episode(max_tokens=CONTEXT, seed=1) as episode:
+        say(connect(episode), [user("Tin?")], max_tokens=None)
+        record = episode.finish()
+    assert not record.overflowed and len(record.calls) == 1
+
+
 @pytest.mark.parametrize("cause", ["this one is full", "storage_bytes", "tokens_per_day", "ttl_seconds"])
 def test_a_record_that_is_not_whole_is_lost_with_its_cause(service, client, model, connect, cause):
     tenant = f"t-{uuid.uuid4().hex[:12]}"

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tinsmith.errors import TinsmithError
 from tinsmith.protocol.wire import unpack_tensor
 from tinsmith.v1.sampling_pb2 import SampleOutcome, SampleResponse
 
 from ...core.episodes.histories import History, as_sent_back
 from ...core.episodes.records import Call, Parent
+from ...core.errors import public_error
 from ...core.sampling.outcomes import response_of, size_of
 from ...core.sampling.requests import StartedSample
 from ..web import RequestContext
@@ -36,9 +36,9 @@ class Recording:
     async def noting_failure(self) -> AsyncIterator[None]:
         try:
             yield
-        except TinsmithError as error:
-            await self._core.episodes.note_failure(self._caller, error)
-            raise
+        except Exception as cause:
+            await self._core.episodes.note_failure(self._caller, error := public_error(cause))
+            raise error from None
 
     async def continued(self, order: Order, prompt: Prompt, size: int) -> Asked:
         """The prompt, with an earlier call's own tokens in place of the part that repeats that call."""

@@ -136,12 +136,11 @@ class Episodes:
 
         The agent's reward would otherwise blame the model for it.
         """
-        own = update(Episode).where(Episode.id == _id(caller), ~Episode.finished, Episode.loss.is_(None))
-        with self._db.write() as session:
-            if isinstance(error, ContextLengthError):
-                session.execute(own.values(overflowed=True))
-            elif not isinstance(error, BadRequestError | RateLimitError | APIConnectionError):
-                session.execute(own.values(loss=error.message))
+        overflowed = isinstance(error, ContextLengthError)
+        if overflowed or not isinstance(error, BadRequestError | RateLimitError | APIConnectionError):
+            own = update(Episode).where(Episode.id == _id(caller), ~Episode.finished, Episode.loss.is_(None))
+            with self._db.write() as session:
+                session.execute(own.values(overflowed=True) if overflowed else own.values(loss=error.message))
 
 
 def _find(session: Session, caller: Caller, episode_id: str, lock: bool = True) -> Episode:
