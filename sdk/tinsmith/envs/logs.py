@@ -31,20 +31,35 @@ def logged_messages(row: Record) -> list[tuple[str, Logged]]:
     else:
         given = request.structure(name)
     items = list(objects(row, name, given))
-    if (system := request.find("system", "instructions")) and items and items[0][1].get("role") != "system":
+    has_own = not items or items[0][1].get("role") == "system"
+    if system := request.find("instructions") if has_own else request.find("system", "instructions"):
         items.insert(0, (system, {"role": "system", "content": request.fields[system]}))
     if column := row.find(*REPLIES):
         items += objects(row, column, _reply(row.fields[column]))
 
     chat: list[tuple[str, Logged]] = []
+    is_anthropic = any(block.get("type") == "tool_use" for _, item in items for block in _blocks(item.get("content")))
     for field, item in items:
         for message in _translated(item):
+            if is_anthropic and message.get("role") != "assistant":
+                message["content"] = _paragraphs(message["content"])
             # Responses gives each of a reply's calls as an item of its own.
             if item.get("type") == "function_call" and chat and (last := chat[-1][1]).get("role") == "assistant":
                 last["tool_calls"] = [*(last.get("tool_calls") or ()), *message["tool_calls"]]
             else:
                 chat.append((field, message))
     return chat
+
+
+def logged_tools(request: Record) -> Any:
+    """Anthropic's and Responses' tools get the fields that serving gives them, in its order, which a prompt shows."""
+    listed = request.structure("tools") if "tools" in request.fields else []
+    return [tool if "function" in tool else _function(tool) for tool in _blocks(listed)] or listed
+
+
+def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
+    given = {"parameters": tool.get("input_schema"), "examples": tool.get("input_examples"), **tool}
+    return {name: given.get(name) for name in ("name", "description", "parameters", "strict", "examples")}
 
 
 def objects(row: Record, field: str, value: object) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -73,14 +88,28 @@ def _translated(item: Mapping[str, Any]) -> Iterator[Logged]:
     elif kind == "function_call_output":
         yield {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
     elif kind != "reasoning":
-        blocks = content if isinstance(content, list) and all(isinstance(each, dict) for each in content) else []
+        blocks = _blocks(content)
         uses, results = ([each for each in blocks if each.get("type") == own] for own in ("tool_use", "tool_result"))
         for result in results:
-            yield {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": result.get("content")}
+            text = _paragraphs(result.get("content")) or ""
+            if result.get("is_error") and isinstance(text, str) and not text.startswith("Error"):
+                text = f"Error: {text}"
+            yield {"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": text}
         unsaid = ("tool_use", "tool_result", "thinking", "redacted_thinking")
         if (said := [each for each in blocks if each.get("type") not in unsaid]) or not results:
             calls = [_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
             yield {**item, "content": said if blocks else content, "tool_calls": calls or item.get("tool_calls")}
+
+
+def _blocks(content: object) -> list[dict[str, Any]]:
+    return content if isinstance(content, list) and all(isinstance(each, dict) for each in content) else []
+
+
+def _paragraphs(content: object) -> object:
+    """Anthropic's blocks of text, joined as serving joins them. Other content stays as it is."""
+    if (blocks := _blocks(content)) and all(block.get("type") == "text" for block in blocks):
+        return "\n\n".join(str(block.get("text")) for block in blocks)
+    return content
 
 
 def _call(identity: object, name: object, arguments: object) -> dict[str, Any]:

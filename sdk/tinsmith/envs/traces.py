@@ -14,12 +14,13 @@ from ..data.files import read_text
 from ..errors import BadRequestError
 from ..protocol.wire import show
 from .calls import call_text
-from .logs import logged_messages, logged_request, objects
+from .logs import logged_messages, logged_request, logged_tools, objects
 from .tasks import SPLITS, Split
 
 FORMAT = 2
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
 _ROLES = {"developer": "system", "function": "tool"} | {own: own for own in ("system", "user", "assistant", "tool")}
 
 
@@ -149,9 +150,10 @@ def _conversation(row: Record) -> tuple[str, list[LoggedTask]]:
 
 
 def _content(row: Record, where: str, content: object) -> str:
-    if isinstance(content, list) and all(
-        isinstance(each, dict) and each.get("type") in _TEXT_PARTS for each in content
-    ):
+    kinds = [isinstance(each, dict) and each.get("type") for each in content] if isinstance(content, list) else [None]
+    if media := [kind for kind in kinds if kind in _MEDIA_PARTS]:
+        raise row.error(f"{where}.content", f"has a part of the type {show(media[0])}; Tinsmith takes text only")
+    if isinstance(content, list) and all(kind in _TEXT_PARTS for kind in kinds):
         content = "".join(str(part.get("text")) for part in content)
     text = json.dumps(content, ensure_ascii=False) if isinstance(content, dict | list | bool) else content
     return "" if text is None else row.as_text(text, f"{where}.content")
@@ -170,7 +172,7 @@ def _call(row: Record, where: str, logged: Any) -> LoggedCall:
 
 
 def _declared(request: Record) -> list[Tool]:
-    listed = request.structure("tools") if "tools" in request.fields else []
+    listed = logged_tools(request)
     try:
         tools = read_tools(listed)
     except BadRequestError as error:

@@ -10,10 +10,12 @@ from tests.support.commands import tinsmith_command, write_rows
 from tests.support.endpoints import scripted_endpoint
 from tests.support.templates import tokenizer_for
 from tinsmith import SampledSequence, SampleResponse
-from tinsmith.chat import Renderer
-from tinsmith.data import read_records
+from tinsmith.chat import Renderer, read_messages, read_tools
+from tinsmith.data import DataError, read_records
 from tinsmith.envs import Served, logs, traces
 from tinsmith.recipes.agents.gym import Gym, GymConfig
+from tinsmith_service.api.anthropic.body import CountBody
+from tinsmith_service.api.openai.responses.body import ResponseBody
 
 SCHEMA = {"type": "object", "properties": {"order": {"type": "integer"}}}
 TRACK = {"name": "track", "description": "Finds an order.", "parameters": SCHEMA}
@@ -68,6 +70,36 @@ def test_every_form_of_log_gives_the_same_replay(form):
     assert recording == recorded(whole) and recording.toolsets == [TOOLS]
     [task] = recording.tasks["test"]
     assert task.messages[0] == chat(0)[0] and [call.result[:6] for call in task.calls] == ["In van"] * 2
+
+
+def test_a_replay_has_the_prompt_that_serving_makes_of_the_request():
+    def blocks(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    def as_served(row, body):
+        chat = body.model_validate(row | {"model": "any"}).as_chat()
+        messages = read_messages([turn.as_message() for turn in chat.messages])
+        [task] = traces._conversation(record := read_records([row], logs.COLUMNS)[0])[1]
+        assert task.messages == messages[: len(task.messages)] and task.calls[0].result == messages[-3]["content"]
+        assert json.dumps(traces._declared(record)) == json.dumps(read_tools(chat.tools))
+
+    [row] = anthropic(0)
+    del row["response"]
+    row["system"], row["messages"][0]["content"] = blocks("Be kind.", "Be brief."), blocks("Hello.", "Where is 0?")
+    row["messages"][2]["content"][0] |= {"content": blocks("No van.", "No depot."), "is_error": True}
+    row["tools"][0]["cache_control"] = {"type": "ephemeral"}
+    as_served(row, CountBody)
+
+    row = responses(0)[1] | {"tools": [{"strict": True, "type": "function", **dict(reversed(TRACK.items()))}]}
+    row["input"] = [{"role": "system", "content": "Be brief."}, *(each for each in row["input"] if len(each) > 1)]
+    as_served(row, ResponseBody)
+
+
+def test_an_image_is_not_replayed_as_text():
+    [row] = whole(0)
+    row["messages"][1]["content"] = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    with pytest.raises(DataError, match=r"row 1: messages\[1\].content has a part of the type 'image_url'"):
+        traces.record(read_records([row], logs.COLUMNS), 0.2)
 
 
 class Scripted:
