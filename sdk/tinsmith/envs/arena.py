@@ -13,7 +13,7 @@ from ..chat import Tool
 from ..types import SamplingParams
 from .adapters import Adapter, Unparsable
 from .briefing import Briefing
-from .openings import PROBED, draw_own, must_divide
+from .openings import PROBED, PROBED_APART, draw_own, must_divide, require_apart
 from .policies import Policy
 from .server import Server
 from .session import EnvError, EnvTimeoutError, FatalActionError, InvalidActionError, Observation, Session
@@ -44,12 +44,21 @@ class Arena:
 
     def keep_splits_apart(self, tasks: Tasks, difficulty: int | None) -> None:
         """Compare the openings of the splits, and if they share any, give each opening to one split from now on."""
-        with self._server.session(tasks.at("train", 0, difficulty)) as (session, _):
-            openings = {
-                split: [self._text(session.reset(task)) for task in tasks.first(split, count, difficulty)]
-                for split, count in PROBED.items()
-            }
-        self._divides = must_divide(openings)
+
+        def alone(task: Task) -> str:
+            with self._server.session(task) as (_, first):
+                return self._text(first)
+
+        openings = {split: list(map(alone, tasks.first(split, PROBED_APART, difficulty))) for split in PROBED}
+        if len(set().union(*openings.values())) > 1:
+            with self._server.session(tasks.at("train", 0, difficulty)) as (session, _):
+                for split, count in PROBED.items():
+                    further = tasks.first(split, count, difficulty)[PROBED_APART:]
+                    openings[split] += [self._text(session.reset(task)) for task in further]
+        if tasks.are_listed:
+            require_apart(openings)
+        else:
+            self._divides = must_divide(openings)
 
     def check(self, task: Task) -> None:
         """Raises if the environment refuses to reset to this task."""

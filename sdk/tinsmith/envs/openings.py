@@ -12,10 +12,13 @@ from .tasks import SPLITS, Split, Task, split_of
 
 PROBED: dict[Split, int] = {"train": 64, "selection": 32, "test": 32}
 """How many tasks of each split are compared. That finds a shared pool of up to a few thousand tasks."""
+PROBED_APART = 3
+"""How many of each also get a session of their own, as in an episode. Each instance may begin with the same task."""
 MAX_DRAWS = 200
 _SHARES: tuple[Split, ...] = ("train", "train", "train", "selection", "test")
 _STRIDE = len(SPLITS) << 20
 """Between a task's seeds. It keeps the seed's split, and 200 of them stay within 31 bits."""
+_ADVICE = "If tasks that begin alike differ later, as games do, or if you need no held-out score, give --shared-tasks"
 
 
 def owner(opening: str) -> Split:
@@ -30,10 +33,19 @@ def must_divide(openings: Mapping[Split, Sequence[str]]) -> bool:
     if {owner(opening) for opening in distinct} != set(SPLITS):
         raise BadRequestError(
             f"the environment's splits share tasks, and {sum(map(len, openings.values()))} tasks began in only "
-            f"{len(distinct)} way{'s' * (len(distinct) > 1)}, so none can be held out. If tasks that begin alike "
-            "differ later, as games do, or if you need no held-out score, give --shared-tasks"
+            f"{len(distinct)} way{'s' * (len(distinct) > 1)}, so none can be held out. {_ADVICE}"
         )
     return True
+
+
+def require_apart(openings: Mapping[Split, Sequence[str]]) -> None:
+    """For listed tasks, which cannot be drawn again. A data set may have a few duplicates."""
+    trained, held_out = set(openings["train"]), [*openings["selection"], *openings["test"]]
+    if 2 * (shared := sum(opening in trained for opening in held_out)) > len(held_out):
+        raise BadRequestError(
+            f"{shared} of {len(held_out)} held-out tasks began as a training task does, so the environment's reset may "
+            f"ignore its split and index. {_ADVICE}"
+        )
 
 
 def draw_own(session: Session, task: Task, first: Observation, text_of: Callable[[Observation], str]) -> Observation:

@@ -61,9 +61,12 @@ def test_splits_that_would_share_tasks_get_their_own(serve, evaluate, tmp_path, 
         assert train & openings("test", "--shared-tasks")
 
 
-def test_one_task_is_not_reported_as_held_out(serve, evaluate):
+@pytest.mark.parametrize(
+    ("world", "said"), [("Single", "only 1 way,"), ("Restarting", "only 1 way,"), ("ListedQuiz", "split and index")]
+)
+def test_training_tasks_are_not_reported_as_held_out(serve, evaluate, world, said):
     with scripted_endpoint(lambda _: "1") as endpoint:
-        assert "began in only 1 way," in evaluate(serve(f"{WORLDS}:Single"), endpoint.name, fail=True)
+        assert said in evaluate(serve(f"{WORLDS}:{world}"), endpoint.name, "--tasks=2", fail=True)
 
 
 def test_episodes_are_compared_only_with_those_that_began_alike():

@@ -133,6 +133,30 @@ class UnseededQuiz(Quiz):
         return super().begin(self.chance, split, difficulty)
 
 
+class Restarting(Digits):
+    """Each instance goes through the same questions, whatever the seed."""
+
+    def __init__(self):
+        super().__init__()
+        self.numbers = itertools.count()
+
+    def begin(self, chance, split, difficulty):
+        return f"{next(self.numbers)}?"
+
+
+class ListedQuiz(Quiz):
+    """It lists tasks, and its `reset` ignores them."""
+
+    def list_splits(self):
+        return ["train", "test"]
+
+    def num_tasks(self, split):
+        return 1000
+
+    def reset(self, seed=None, episode_id=None, split=None, index=None):
+        return super().reset(seed, episode_id)
+
+
 class Single(Digits):
     def begin(self, chance, split, difficulty):
         return "a?"

@@ -40,7 +40,7 @@ class Gym:
         extra, server = _arguments(config.reset), Server(config.env, config.timeout)
         self.tasks, limits = Tasks(server, extra), Limits(config.max_turns, config.concurrency, config.pass_reward)
         self.arena = Arena(server, self.tasks.at("train", 0, config.difficulty), limits, adapter)
-        if not config.shared_tasks and not self.tasks.are_listed:
+        if not config.shared_tasks:
             self.arena.keep_splits_apart(self.tasks, config.difficulty)
 
     def play(
