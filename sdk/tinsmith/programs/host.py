@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from .._loading import load_named
@@ -89,6 +90,9 @@ def _serve(agent: str | list[str], channel: Connection) -> None:
 
 
 def _function(name: str) -> Callable[[Any], dict[str, Any]]:
+    # The modules beside the agent go before installed ones, as they do where it was written.
+    place = Path(name.rpartition(":")[0])
+    sys.path.insert(0, str(place.resolve().parent if place.suffix == ".py" else Path.cwd()))
     function = load_named(name, "agent", "FILE.py:FUNCTION or MODULE:FUNCTION")
     # One loop serves every episode, since an async client that outlives an episode is tied to its loop.
     runner = asyncio.Runner()

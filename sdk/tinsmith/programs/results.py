@@ -10,8 +10,6 @@ from typing import Any
 
 from ..protocol.wire import show
 
-_KEYS = {"reward", "success", "answer"}
-
 
 class NoResult(Exception):
     pass
@@ -26,14 +24,18 @@ class Result:
 
 
 def printed_value(printed: str, is_answer: bool) -> Any:
-    """A command's last JSON object that is a result, whatever else it printed. Failing that, its last line."""
+    """A command's last JSON object that is a result, whatever else it printed. Failing that, its last line.
+
+    A reward on the last line comes first, since a logged tool's result may have a `success` too.
+    """
+    last, keys = printed.strip().rpartition("\n")[2].strip(), {"answer"} if is_answer else {"reward", "success"}
+    with suppress(ValueError, RecursionError):
+        if not is_answer and isinstance(reward := json.loads(last), int | float):
+            return reward
     for start in reversed(list(re.finditer(r"^\{", printed, re.M))):
         with suppress(ValueError, RecursionError):
-            if _KEYS & (found := json.JSONDecoder().raw_decode(printed, start.start())[0]).keys():
+            if keys & (found := json.JSONDecoder().raw_decode(printed, start.start())[0]).keys():
                 return found
-    last = printed.strip().rpartition("\n")[2].strip()
-    with suppress(ValueError, RecursionError):
-        return last if is_answer else json.loads(last)
     return last
 
 

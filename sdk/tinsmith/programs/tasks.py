@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import random
+import unicodedata
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ _SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(["selection", "validation", "valid", "val", "eval", "dev"], "selection")
 _LABELS = {"split", "id", "uuid", "task_id"}
 """Columns that do not make one task differ from another."""
+_BY_ID = "if tasks differ only in an id, name that column with --column task=YOURS"
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class TaskFile:
         listed = self._splits.get("train", [])
         self._splits["train"] = train = [row for row in listed if row.place not in unseen]
         if repeated := len(listed) - len(train):
-            logging.getLogger("tinsmith").warning("%d training tasks are held out too, and are left out", repeated)
+            warn = logging.getLogger("tinsmith").warning
+            warn("%d training tasks are held out too, and are left out; %s", repeated, _BY_ID)
         content = [[row.task for row in self._splits.get(split, ())] for split in SPLITS]
         self.digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
         self.records = [row.record for row in (*rows, *held_out)]
@@ -81,7 +84,8 @@ class TaskFile:
 def _by_hash(rows: list[_Row]) -> dict[Split, list[_Row]]:
     """A task's split follows from its content, so it stays as the file grows or is sorted."""
     if len(places := sorted({row.place for row in rows})) < len(SPLITS):
-        raise DataError(f"{len(places)} different tasks are too few for three splits; give more, or --eval-data")
+        advice = "give more, or --eval-data" + f"; {_BY_ID}" * (len(rows) > len(places))
+        raise DataError(f"{len(places)} different tasks are too few for three splits; {advice}")
     low, high = max(HELD_OUT_SHARE, places[0]), min(1 - HELD_OUT_SHARE, places[-1])
     splits: dict[Split, list[_Row]] = {split: [] for split in SPLITS}
     for row in sorted(rows, key=lambda row: row.place):
@@ -101,12 +105,14 @@ def _as_marked(rows: list[_Row]) -> dict[Split, list[_Row]]:
 
 def _read(data: Data | None, names: Mapping[str, str], encoding: str | None) -> list[_Row]:
     """`read_records` would rename a task's fields and drop its empty ones, which the agent expects as they are."""
-    rows, labels = [], _LABELS | {names.get(label) for label in _LABELS}
+    rows, labels = [], (_LABELS | {names.get(label) for label in _LABELS}) - {names.get("task")}
     for source in open_sources(data) if data else ():
         for where, given in source.rows(_EveryName(), encoding):
             if not isinstance(task := json.loads(json.dumps(given, default=str)), dict):
                 raise DataError(f"{where}: the task is {show(task)}; it must be an object with named fields")
-            if fields := {normalise(name): value for name, value in task.items() if value not in (None, "")}:
+            if fields := {
+                normalise(name): value for name, value in task.items() if value is not None and str(value).strip()
+            }:
                 content = _folded({name: value for name, value in fields.items() if name not in labels} or fields)
                 fields |= {ours: fields[theirs] for ours, theirs in names.items() if theirs in fields}
                 digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()
@@ -117,10 +123,12 @@ def _read(data: Data | None, names: Mapping[str, str], encoding: str | None) -> 
 
 
 def _folded(value: Any) -> Any:
-    """Without differences of case and spacing. A number is text, as it is in a table."""
+    """Without differences of case, spacing and the encoding of accents. A number is text, as it is in a table."""
     if isinstance(value, dict):
         return {name: _folded(item) for name, item in value.items()}
-    return list(map(_folded, value)) if isinstance(value, list) else " ".join(str(value).casefold().split())
+    if isinstance(value, list):
+        return list(map(_folded, value))
+    return " ".join(unicodedata.normalize("NFC", str(value)).casefold().split())
 
 
 class _EveryName(Set[str]):

@@ -27,6 +27,19 @@ from tinsmith.recipes.parts import Loop
 pytestmark = pytest.mark.slow
 
 AGENTS = Path(__file__).with_name("programs.py")
+TYPED_AGENT = """
+from __future__ import annotations
+import openai, pickle, psutil
+from typing import Annotated, TypedDict, get_type_hints
+
+class State(TypedDict):
+    messages: Annotated[list, "as LangGraph wants"]
+
+def run(task):
+    openai.chat.completions.create(model="any", messages=[{"role": "user", "content": "Tin?"}])
+    assert get_type_hints(State) and pickle.dumps(run)
+    return psutil.REWARD
+"""
 RUBRIC = """
 from tinsmith.envs.worlds.rubrics import Criterion, Rubric
 rubric = Rubric(
@@ -110,6 +123,13 @@ def test_an_async_function_against_another_model(evaluate):
     assert found["difference"]["pass@1"]["mean"] == 0.5
 
 
+def test_an_agents_file_loads_as_it_does_under_python(evaluate, tmp_path):
+    (tmp_path / "psutil.py").write_text("REWARD = 1")  # An installed package has this name too.
+    (tmp_path / "my.agent.py").write_text(TYPED_AGENT)
+    _, [episode] = evaluate(f"{tmp_path}/my.agent.py:run", "--tasks=1")
+    assert (episode.error, episode.reward) == ("", 1)
+
+
 def test_a_command_gets_no_keys_and_leaves_no_child(evaluate, monkeypatch):
     for name in ("TINSMITH_API_KEY", "OPENAI_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AZURE_OPENAI_API_KEY", "TOOL_KEY"):
         monkeypatch.setenv(name, "secret")
@@ -137,10 +157,10 @@ def test_how_an_episode_goes_wrong(evaluate, tmp_path):
         "null": ("failed", -6, "give --reward or --rubric"),
         "die": ("failed", -6, "code 3"),
         "loop": ("failed", -6, "--max-turns"),
-        "before": ("crash", 0, "KeyError"),
-        "offline": ("crash", 0, "no database"),
-        "caught": ("crash", 0, "server failed"),
-        "hang": ("timeout", 0, "within 5 s"),
+        "before": ("crash", -6, "KeyError"),
+        "offline": ("crash", -6, "no database"),
+        "caught": ("crash", -6, "server failed"),
+        "hang": ("timeout", -6, "within 5 s"),
         "1": ("done", 1, ""),
     }
     tasks = [{"how": how, "pids": str(tmp_path / "pids")} for how in expected]

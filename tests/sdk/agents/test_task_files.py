@@ -32,6 +32,11 @@ def test_held_out_tasks_are_taken_out_of_training(tmp_path):
     assert numbers(TaskFile(marked, None, seed=0)) == {"train": {0, 2}, "selection": {1}, "test": {1}}
 
 
+def test_a_blank_line_is_no_task_and_an_accent_has_two_spellings(tmp_path):
+    (tmp_path / "tasks.csv").write_text("ask\nZo\u00eb\n  \nAda\n", encoding="utf-8")
+    assert TaskFile(tmp_path / "tasks.csv", [{"ask": "Zoe\u0308"}], 0).first("train", 9) == [{"ask": "Ada"}]
+
+
 def test_columns_under_other_names():
     given = [{"Ask Me": "say 1", "Fold": fold, "Key": fold, "Gold": 1} for fold in ("train", "test")]
     tasks = TaskFile(given, None, 0, {"split": "fold", "id": "key", "answer": "Gold"})
@@ -40,6 +45,14 @@ def test_columns_under_other_names():
         tasks.first("train", 1)
     with pytest.raises(DataError, match="no task has the column 'silver'"):
         TaskFile(given, None, 0, {"answer": "Silver"})
+
+
+def test_tasks_that_an_agent_looks_up_by_their_id_are_different_tasks():
+    given = [{"task_id": n, "domain": "ab"[n % 2]} for n in range(100)]
+    with pytest.raises(DataError, match="--column task=YOURS"):
+        TaskFile(given, None, 0)
+    tasks = TaskFile(given, None, 0, {"task": "task_id"})
+    assert {task["domain"] for task in tasks.first("test", 100)} == {"a", "b"} and tasks.count("train", 100) > 70
 
 
 def test_a_task_reaches_the_agent_as_it_was_written(tmp_path):
@@ -62,5 +75,8 @@ def test_a_bad_file_is_named(tmp_path, given, said):
 
 def test_a_commands_result_among_its_prints():
     assert printed_value('{"step": 1}\nworking\n0.5\n\n', is_answer=False) == 0.5
-    assert printed_value('{"reward": 0}\n{"reward": 1}\n{"step": 2}\n7', is_answer=False) == {"reward": 1}
+    assert printed_value('{"reward": 0}\n{"reward": 1}\n{"step": 2}\nbye', is_answer=False) == {"reward": 1}
+    assert printed_value('{"success": true, "tool": "refund"}\n0\n', is_answer=False) == 0
+    assert printed_value('{"success": true, "tool": "refund"}\nParis\n', is_answer=True) == "Paris"
+    assert printed_value('{"answer": "a\\nb"}\n7\n', is_answer=True) == {"answer": "a\nb"}
     assert printed_value("working\n0.50\n", is_answer=True) == "0.50"

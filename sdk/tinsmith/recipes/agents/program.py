@@ -149,12 +149,15 @@ def _mishap(ended: Exit, traffic: Traffic, lost: Sequence[str]) -> tuple[Ending 
 
 
 def penalise(episodes: Sequence[Trajectory], failure_reward: float | None) -> None:
-    """Where rewards are negative, a failure that scored 0 would be the best way out."""
+    """Where rewards are negative, a failure that scored 0 would be the best way out.
+
+    An episode that broke is not trained on, but would lift the mean reward in the same way.
+    """
     for role in episodes[0].sides:
         sides = [episode.sides[role] for episode in episodes]
         worst = min(0.0, *(2 * side.reward for side in sides)) if failure_reward is None else failure_reward
         for side in sides:
-            if side.ending == "failed":
+            if side.ending == "failed" or side.broke:
                 side.reward = worst
 
 
