@@ -110,9 +110,7 @@ def _read(data: Data | None, names: Mapping[str, str], encoding: str | None) -> 
         for where, given in source.rows(_EveryName(), encoding):
             if not isinstance(task := json.loads(json.dumps(given, default=str)), dict):
                 raise DataError(f"{where}: the task is {show(task)}; it must be an object with named fields")
-            if fields := {
-                normalise(name): value for name, value in task.items() if value is not None and str(value).strip()
-            }:
+            if fields := {normalise(name): value for name, value in task.items() if _is_filled(value)}:
                 content = _folded({name: value for name, value in fields.items() if name not in labels} or fields)
                 fields |= {ours: fields[theirs] for ours, theirs in names.items() if theirs in fields}
                 digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()
@@ -120,6 +118,10 @@ def _read(data: Data | None, names: Mapping[str, str], encoding: str | None) -> 
     if data and not rows:
         raise DataError(f"{show(data)} has no tasks")
     return rows
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value is not None
 
 
 def _folded(value: Any) -> Any:

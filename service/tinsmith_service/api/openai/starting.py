@@ -62,9 +62,8 @@ async def _start_recorded(context: RequestContext, recording: Recording, body: B
     turn, (sampler_id, order) = await core.episodes.begin(caller), await read_order(context, body, read)
     asked = [await recording.continued(order, prompt, size) for prompt in order.prompts]
     clips = order.clips or order.max_tokens is None  # The episode's cap must not make a call too long for the context.
-    order = replace(
-        order, prompts=[each.prompt for each in asked], max_tokens=turn.limit(order.max_tokens), clips=clips
-    )
+    prompts = [each.prompt for each in asked]
+    order = replace(order, prompts=prompts, max_tokens=turn.limit(order.max_tokens), clips=clips)
     requests = await core.texts.in_turn(caller, size, partial(order.requests, sampler_id))
     for request in requests:
         turn.overrule(request.params)
