@@ -169,7 +169,7 @@ def test_bad_runs_and_samplers(service, client, model, victim):
         (lambda: client.create_sampling_client(sampler_path, "other"), tinsmith.BadRequestError, "was trained on"),
         (lambda: client.create_sampling_client(base_model="no/model"), tinsmith.NotFoundError, "unknown base model"),
         (lambda: stranger.create_lora_training_client(model), tinsmith.AuthenticationError, "TINSMITH_API_KEY"),
-        (lambda: tinsmith.SamplingParams(min_p=0.1), TypeError, "min_p"),
+        (lambda: tinsmith.SamplingParams(typical_p=0.1), TypeError, "typical_p"),
     ]:
         with pytest.raises(error, match=words):
             call()
