@@ -118,6 +118,7 @@ def test_a_blind_vote_becomes_a_pair_to_train_on(open_page, team, tmp_path):
     page.get_by_role("link", name="Try").click()
     page.get_by_label("Prompt").fill(MARKUP)
     page.get_by_label("Most tokens").fill("24")
+    page.get_by_label("Temperature").fill("0")  # A random reply may be empty, and then there is no vote.
     page.get_by_role("button", name="Generate").click()
     page.get_by_label("Rater").fill("First rater")
     assert path not in page.locator("#pair").inner_html()
