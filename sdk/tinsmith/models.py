@@ -83,16 +83,21 @@ class Served:
         return math.exp(one - np.logaddexp(one, other))
 
 
+def read_endpoint(name: str) -> tuple[str, str, str]:
+    """An endpoint's URL, model and key."""
+    url, _, model = name.partition("#")
+    if not model:
+        raise BadRequestError(f"{show(name)} names no model; write it as https://HOST/v1#MODEL")
+    # Not OPENAI_API_KEY, which must not go to whatever host a command names.
+    return url, model, os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
+
+
 class Endpoint:
     def __init__(self, name: str) -> None:
-        self._url, _, self._model = name.partition("#")
-        if not self._model:
-            raise BadRequestError(f"{show(name)} names no model; write it as https://HOST/v1#MODEL")
+        self._url, self._model, key = read_endpoint(name)
         require_extra("recipes", "an OpenAI-style endpoint", ["openai"])
         import openai
 
-        # Not OPENAI_API_KEY, which must not go to whatever host a command names.
-        key = os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
         self._client, self._error = openai.OpenAI(base_url=self._url, api_key=key, max_retries=5), openai.OpenAIError
         self._logprobs: dict[str, Any] = {"logprobs": True, "top_logprobs": 20}
         self._takes_tools = True

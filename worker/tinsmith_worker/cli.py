@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from tinsmith.cli.output import json_option, print_json, printable
+from tinsmith.cli.output import json_option, print_json
 from tinsmith.errors import TinsmithError
 from tinsmith.extras import require_extra
+from tinsmith.protocol.wire import printable
 from tinsmith_store.process.settings import (
     DoctorSettings,
     EngineSettings,

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from ..errors import BadRequestError
+from ..protocol.schemas import ANY_TEXT_FORMATS, UUID_FORMATS, is_irregular
 from ..protocol.wire import show
 from .lark import ANY, Lark, quote
 from .layout import Layout
@@ -30,7 +31,6 @@ _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _HOST = r"([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)*[A-Za-z][A-Za-z0-9]*"
 _URI_CHARACTER = r"([A-Za-z0-9._~!$&'()*+,;=:@\/?-]|%[0-9A-Fa-f]{2})"
 _CLOCK_SPAN = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_UUID = "[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -40,11 +40,9 @@ _FORMATS = {
     "duration": f"P([0-9]+D({_CLOCK_SPAN})?|{_CLOCK_SPAN})",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "uri": rf"[a-z][a-z0-9+]*:\/\/{_HOST}(:[0-9]{{1,4}})?([\/?]{_URI_CHARACTER}*)?(#{_URI_CHARACTER}*)?",
-    # The rest are pydantic's own.
-    **{f"uuid{version}": _UUID.replace("VERSION", version) for version in "1345678"},
-    **dict.fromkeys(("binary", "password", "path"), "(?s:.*)"),
+    **UUID_FORMATS,
+    **dict.fromkeys(ANY_TEXT_FORMATS, "(?s:.*)"),
 }
-_ESCAPE_OR_LOOK = re.compile(r"\\.|\(\?<?[=!]")
 _IN_LARK = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"}
 _NOTES = {"title", "description", "default", "examples", "$comment", "$defs", "definitions", "$schema", "discriminator"}
 _UNENFORCED = {
@@ -156,7 +154,7 @@ class ArgumentRules:
         if "minLength" in schema or "maxLength" in schema:
             most = int(schema["maxLength"]) if "maxLength" in schema else ""
             terms.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{most}}})/")
-        if "pattern" in schema and (self._strict or not _is_irregular(schema["pattern"])):
+        if "pattern" in schema and (self._strict or not is_irregular(schema["pattern"])):
             terms.append(_search(schema["pattern"]))
         if (form := schema.get("format")) in _FORMATS:
             terms.append(f"/{_FORMATS[form]}/")
@@ -228,11 +226,6 @@ class ArgumentRules:
 def _has_type(value: object, kind: str) -> bool:
     names = {str: ["string"], bool: ["boolean"], int: ["integer", "number"], float: ["number"], list: ["array"]}
     return kind in names.get(type(value), ["null" if value is None else "object"])
-
-
-def _is_irregular(pattern: str) -> bool:
-    """Whether it has look-around, a word boundary or a backreference, which llguidance refuses."""
-    return any(each[0] == "(" or each[1] in "bBk123456789" for each in _ESCAPE_OR_LOOK.findall(pattern))
 
 
 def _search(pattern: str) -> str:

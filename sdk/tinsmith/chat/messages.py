@@ -24,8 +24,8 @@ _ROLES |= {"developer": "system", "function": "tool", "ipython": "tool"}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _WEIGHTS = ("weight", "loss_weight", "loss", "train")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio")
+TEXT_PARTS = ("text", "input_text", "output_text")
+_PARTS = (*TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio")
 _Parts = list[tuple[str, float]]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -54,6 +54,11 @@ def as_text(message: Message) -> str:
     said = "\n".join(filter(None, [message["content"], *(f"<tool_call>\n{each}\n</tool_call>" for each in functions)]))
     reasoning = message.get("reasoning_content")
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{said}" if reasoning else said
+
+
+def whole_characters(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which tokenizers refuse."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def require_characters(text: str, field: str) -> None:
@@ -154,7 +159,7 @@ def _parts(content: object, field: str, role: str, weight: float) -> tuple[_Part
     for index, value in enumerate(content):
         where = f"{field}[{index}]"
         part = {"type": "text", "text": value} if isinstance(value, str) else _fields(value, where, "a part of text")
-        if (kind := part.get("type", "text")) in _TEXT_PARTS:
+        if (kind := part.get("type", "text")) in TEXT_PARTS:
             parts.append((_text(part.get("text"), f"{where}.text"), _weight(part, where, weight)))
         elif kind in ("thinking", "reasoning"):
             thoughts.append((_text(part.get(kind, part.get("text")), f"{where}.{kind}"), _weight(part, where, weight)))

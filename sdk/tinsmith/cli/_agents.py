@@ -11,6 +11,7 @@ from ..clients.service import ServiceClient
 from ..data import DataError, read_records
 from ..data.records import ignored
 from ..envs import logs, traces
+from ..protocol.wire import printable
 from ..recipes.agents import evaluate, optimize, train
 from ..recipes.agents.scores import Score
 from ..recipes.parts.config import FileSettings
@@ -19,7 +20,7 @@ from ._clients import service_for
 from ._exits import leaving_at_once
 from ._train import run_recipe
 from .options import FILE, JSON, command_for
-from .output import print_fields, print_json, print_table, printable
+from .output import print_fields, print_json, print_table
 
 
 @dataclass(frozen=True, kw_only=True)

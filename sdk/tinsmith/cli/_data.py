@@ -18,13 +18,14 @@ from ..data.progress import watched
 from ..data.rows import Row, render_row
 from ..data.unshown import unshown_columns, unshown_keys
 from ..models import open_sampler
+from ..protocol.wire import printable
 from ..recipes import rlaif
 from ..recipes.parts.chat import ChatSettings
 from ..recipes.parts.config import FileSettings
 from ..recipes.parts.settings import option
 from . import _clients
 from .options import DATA, FILE, JSON, command_for
-from .output import print_fields, print_json, print_table, printable
+from .output import print_fields, print_json, print_table
 
 
 @dataclass(frozen=True, kw_only=True)

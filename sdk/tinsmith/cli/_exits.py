@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import click
 
 from .. import errors
-from .output import printable
+from ..protocol.wire import printable
 
 INTERRUPTED = 130
 _CODES: dict[type[BaseException], int] = {

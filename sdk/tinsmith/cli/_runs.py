@@ -8,10 +8,11 @@ import click
 
 from .._transport.paging import read_all
 from ..errors import NotFoundError
+from ..protocol.wire import printable
 from ..types import OperationRecord, RunState, TrainingRun
 from ._clients import rest
 from ._completion import model_names, run_ids
-from .output import Columns, json_option, print_all, print_fields, print_json, print_one, print_result, printable
+from .output import Columns, json_option, print_all, print_fields, print_json, print_one, print_result
 
 SERVICE_CURVES = [f"service/{name}" for name in ("loss", "grad_norm", "sampler_gap", "kl", "entropy")]
 """The service returns its own metrics only when they are asked for by name."""

@@ -12,11 +12,12 @@ import click
 from ..chat import Message
 from ..errors import BadRequestError
 from ..models import open_sampler
+from ..protocol.wire import printable
 from ..recipes.parts.chat import ChatSettings
 from ..types import SamplingParams
 from ._clients import service
 from ._completion import checkpoint_paths, model_names
-from .output import json_option, print_json, printable
+from .output import json_option, print_json
 
 
 @click.command(context_settings={"show_default": True})

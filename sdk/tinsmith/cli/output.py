@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import click
 from rich.cells import cell_len
 
+from ..protocol.wire import printable
+
 T = TypeVar("T")
 
 Columns = Mapping[str, Callable[[T], object]]
@@ -64,12 +66,6 @@ def print_result(value: object, line: str, as_json: bool) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=_plain))
-
-
-def printable(text: str, keep: str = "") -> str:
-    return "".join(
-        char if char.isprintable() or char in keep else char.encode("unicode_escape").decode() for char in text
-    )
 
 
 def _cell(value: object) -> str:

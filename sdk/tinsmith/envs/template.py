@@ -1,11 +1,11 @@
 """A chat template taken apart, so that a conversation can grow without being tokenized again."""
 
 import copy
-import re
 from functools import lru_cache
 from typing import Any
 
 from ..chat import Renderer
+from ..chat.messages import whole_characters
 from ..errors import BadRequestError
 from .trajectory import Role, Segment
 
@@ -56,7 +56,7 @@ class Template:
 
     def text(self, role: Role, text: str) -> Segment:
         """Tokenize `text` literally, so that the spelling of a special token never becomes that token."""
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        text = whole_characters(text)
         return Segment(role, text, self._literal.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def decode(self, tokens: list[int]) -> str:

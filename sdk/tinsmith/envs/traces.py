@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..chat import Message, Tool, read_tools
+from ..chat.calls import WORD
+from ..chat.messages import TEXT_PARTS
 from ..data import DataError, Record
 from ..data.files import read_text
 from ..errors import BadRequestError
@@ -19,7 +21,6 @@ from .tasks import SPLITS, Split
 
 FORMAT = 2
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
 _ROLES = {"developer": "system", "function": "tool"} | {own: own for own in ("system", "user", "assistant", "tool")}
 
@@ -153,7 +154,7 @@ def _content(row: Record, where: str, content: object) -> str:
     kinds = [isinstance(each, dict) and each.get("type") for each in content] if isinstance(content, list) else [None]
     if media := [kind for kind in kinds if kind in _MEDIA_PARTS]:
         raise row.error(f"{where}.content", f"has a part of the type {show(media[0])}; Tinsmith takes text only")
-    if isinstance(content, list) and all(kind in _TEXT_PARTS for kind in kinds):
+    if isinstance(content, list) and all(kind in TEXT_PARTS for kind in kinds):
         content = "".join(str(part.get("text")) for part in content)
     text = json.dumps(content, ensure_ascii=False) if isinstance(content, dict | list | bool) else content
     return "" if text is None else row.as_text(text, f"{where}.content")
@@ -163,7 +164,7 @@ def _call(row: Record, where: str, logged: Any) -> LoggedCall:
     try:
         name, arguments = logged["name"], logged.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(name, str) and re.fullmatch(r"[\w./:-]+", name) and isinstance(arguments, dict):
+        if isinstance(name, str) and re.fullmatch(WORD, name) and isinstance(arguments, dict):
             row.as_text(json.dumps([name, arguments], ensure_ascii=False), where)
             return LoggedCall(name, arguments)
     except (json.JSONDecodeError, LookupError, TypeError, RecursionError):

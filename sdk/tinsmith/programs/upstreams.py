@@ -1,7 +1,6 @@
 """Where the relay sends a role's calls: an episode on the service, or an OpenAI-style endpoint."""
 
 import json
-import os
 import ssl
 from dataclasses import dataclass
 from functools import cache
@@ -11,8 +10,7 @@ from urllib.parse import urlsplit
 from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request
 
 from .._transport.endpoint import LOOPBACK
-from ..errors import BadRequestError
-from ..protocol.wire import show
+from ..models import read_endpoint
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -45,10 +43,7 @@ class Foreign(Upstream):
 
     @classmethod
     def named(cls, name: str, seconds: float, temperature: float | None, max_tokens: int) -> "Foreign":
-        url, _, model = name.partition("#")
-        if not model:
-            raise BadRequestError(f"{show(name)} names no model; write it as https://HOST/v1#MODEL")
-        key = os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
+        url, model, key = read_endpoint(name)
         return cls(url.rstrip("/"), key, seconds, model=model, temperature=temperature, max_tokens=max_tokens)
 
     def send(self, path: str, body: dict[str, Any]) -> HTTPResponse:

@@ -38,6 +38,13 @@ def show(value: object) -> str:
     return _SHORT.repr(value)
 
 
+def printable(text: str, keep: str = "") -> str:
+    """Text for a terminal, with its control characters escaped, apart from those in `keep`."""
+    return "".join(
+        char if char.isprintable() or char in keep else char.encode("unicode_escape").decode() for char in text
+    )
+
+
 def pack_tensor(array: np.ndarray) -> pb.Tensor:
     return pb.Tensor(dtype=_CODES[array.dtype], shape=array.shape, data=array.tobytes())
 

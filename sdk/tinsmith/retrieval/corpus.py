@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..chat.messages import whole_characters
 from ..data import DataError, read_records
 from ..data.files import read_text
 from ..data.formats import format_of
 from ..data.records import Columns, ignored
 from ..data.sources import FORMATS
 from ..data.tables import normalise
-from .embedder import Embedder, whole_characters
+from .embedder import Embedder
 
 MARKDOWN = (".md", ".markdown", ".mdx")
 TEXT = (*MARKDOWN, ".txt", ".text", ".rst", ".adoc")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..chat.messages import whole_characters
 from ..errors import BadRequestError
 from ..extras import require_extra
 
@@ -81,11 +82,6 @@ class Embedder:
 
     def similarities(self, message: str, vectors: np.ndarray) -> np.ndarray:
         return np.asarray(_load(self.model).similarity(_query(self, message), vectors)[0])
-
-
-def whole_characters(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which tokenizers refuse."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 @lru_cache(1024)

@@ -7,6 +7,7 @@ from statistics import fmean
 from ...data.files import writing_rows
 from ...envs.session import EnvError
 from ...envs.trajectory import ENDINGS, ROLES, Trajectory, flatten, read_trajectories
+from ...protocol.wire import printable
 from ...types import Rollout
 from ..parts import Loop, Metrics
 from .scores import Groups, parse_rate, roles
@@ -30,7 +31,7 @@ def warn_of_mishaps(run: Loop, episodes: Sequence[Trajectory]) -> int:
     for own, what in ((broken, "broke"), (failed, "failed on a reply")):
         if own:
             said = f"step {run.step}: {len(own)} episodes {what}, the first by: {own[0].error}\n{own[0].log}"
-            run.report.say("\n".join(map(_harmless, said.strip().splitlines())), warning=True)
+            run.report.say("\n".join(map(printable, said.strip().splitlines())), warning=True)
     return len(broken) + len(failed)
 
 
@@ -65,11 +66,6 @@ def _rollout(episode: Trajectory, group: str) -> Rollout:
     segments = [(each.role, each.text) for own in episode.sequences for each in own.segments if each.text]
     segments += [("warning", episode.error)] * bool(episode.error)
     return Rollout(segments, episode.reward, episode.scores, group, episode.weight_version)
-
-
-def _harmless(line: str) -> str:
-    """An error may quote the model, whose control characters must not reach a terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 
 def _write(path: Path, episodes: Sequence[Trajectory]) -> None:

@@ -31,6 +31,7 @@ from ..sampling.samplers import Samplers
 from ..tenancy.access import EPISODE_KEY_PREFIX, Caller, hash_key
 from ..text import Texts
 from ..validation.checks import in_range
+from ..validation.sampling import MAX_TEMPERATURE
 from . import records
 
 TTL_SECONDS, MAX_TTL_SECONDS = 3600, 24 * 3600
@@ -68,7 +69,7 @@ class Episodes:
         caller.require_member("open episodes")
         seconds = request.ttl_seconds if request.HasField("ttl_seconds") else TTL_SECONDS
         in_range("ttl_seconds", seconds, 1, MAX_TTL_SECONDS)
-        in_range("temperature", request.temperature, 0, 1_000_000)
+        in_range("temperature", request.temperature, 0, MAX_TEMPERATURE)
         if request.HasField("max_tokens"):
             in_range("max_tokens", request.max_tokens, 1, 2**31 - 1)
         await self._texts.tokenizer(await self._samplers.base_model(caller, request.sampler_id))
@@ -95,9 +96,7 @@ class Episodes:
         caller.require_member("finish episodes")
         with self._db.write() as session:
             (episode := _find(session, caller, request.episode_id)).finished = True
-            loss = episode.loss
-        if loss:
-            raise RequestFailedError(f"the episode is lost: {loss}")
+        _require_whole(episode)
         with self._db.read() as session:
             record = records.read(session, episode)
             # The calls would be missing if the episode had been deleted between the two transactions.
@@ -159,6 +158,10 @@ def _own(session: Session, caller: Caller) -> Episode:
     episode = session.get(Episode, _id(caller), with_for_update=True)
     if episode is None or episode.finished:
         raise AuthenticationError("the key's episode is over")
+    _require_whole(episode)
+    return episode
+
+
+def _require_whole(episode: Episode) -> None:
     if episode.loss:
         raise RequestFailedError(f"the episode is lost: {episode.loss}")
-    return episode

@@ -15,6 +15,7 @@ MAX_TOP_LOGPROBS = 256
 MAX_STOP_TOKENS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
+MAX_TEMPERATURE = 1_000_000
 MAX_BIASES = 4096
 MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_LOGPROBS = 1 << 25
@@ -79,7 +80,7 @@ def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool
             f"the prompt's {length} tokens and max_tokens {params.max_tokens} exceed "
             f"the context length of {model.context_length}"
         )
-    in_range("temperature", params.temperature, 0, 1_000_000)
+    in_range("temperature", params.temperature, 0, MAX_TEMPERATURE)
     in_range("top_p", params.top_p, 0, 1, above=True)
     if params.top_k < 1 and params.top_k != -1:
         raise BadRequestError(f"top_k is {params.top_k}; it must be at least 1, or -1 to keep every token")

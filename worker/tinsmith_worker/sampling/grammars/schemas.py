@@ -3,8 +3,9 @@
 import itertools
 import json
 import math
-import re
 from typing import Any
+
+from tinsmith.protocol.schemas import ANY_TEXT_FORMATS, UUID_FORMATS, is_irregular
 
 WHITESPACE = r" |\n[ \t]{0,20}"
 """What may stand between two tokens of JSON: enough to indent, and too little to loop on."""
@@ -19,15 +20,13 @@ _DATE = rf"([1-9]\d{{3}}-((0[^2]|1\d)-\d\d|02-([01]\d|2[0-8]))|({_LEAP_YEAR})-02
 _CLOCK = r"\d\d:\d\d:[0-5]"
 _CALENDAR = {"date": f"^{_DATE}", "time": f"^{_CLOCK}", "date-time": f"^{_DATE}.{_CLOCK}"}
 """llguidance's formats have a year 0, a 29 February in every year and a leap second in every minute."""
-_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _PYDANTIC_FORMATS = {
-    **dict.fromkeys(("binary", "password", "path"), ""),
-    **{f"uuid{version}": _UUID.replace("VERSION", version) for version in "1345678"},
+    **dict.fromkeys(ANY_TEXT_FORMATS, ""),
+    **{name: f"^{regex}$" for name, regex in UUID_FORMATS.items()},
 }
 """llguidance does not know these, so each is replaced by its pattern, which is empty if any string will do."""
 _SAY_NOTHING = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 """Zod writes the second for every record."""
-_ESCAPE_OR_LOOK = re.compile(r"\\.|\(\?<?[=!]")
 
 
 def narrowed(schema: Any) -> str:
@@ -58,7 +57,7 @@ def _narrow(schema: Any, lenient: bool) -> None:
         for keyword, value in _SAY_NOTHING.items():
             if schema.get(keyword) == value:
                 del schema[keyword]
-        if lenient and _is_irregular(str(schema.get("pattern"))):  # llguidance skips keywords, but never a pattern.
+        if lenient and is_irregular(str(schema.get("pattern"))):  # llguidance skips keywords, but never a pattern.
             del schema["pattern"]
 
 
@@ -67,11 +66,6 @@ def _narrow_format(schema: dict[str, Any]) -> None:
         del schema["format"]
     if (pattern := _CALENDAR.get(name) or _PYDANTIC_FORMATS.get(name)) and isinstance(schema.get("allOf", []), list):
         schema.setdefault("allOf", []).append({"pattern": pattern})
-
-
-def _is_irregular(pattern: str) -> bool:
-    """Whether it has look-around, a word boundary or a backreference."""
-    return any(each[0] == "(" or each[1] in "bBk123456789" for each in _ESCAPE_OR_LOOK.findall(pattern))
 
 
 def _narrow_bounds(schema: dict[str, Any]) -> None:
