@@ -60,6 +60,8 @@ class KvCache:
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.drawn_R: Tensor | None = None
         """The last pass's tokens, until the host has read them. A span's token `~i` stands for the one in row i."""
+        self.experts: Tensor | None = None
+        """`[slots + 1, layers, k]`: the experts of each slot's token, if the model records them."""
         self.on_free: list[Callable[[], None]] = []
         """For whatever holds the tensors' addresses, as a CUDA graph does."""
 
@@ -67,7 +69,7 @@ class KvCache:
         """Give the memory back at once, whoever still refers to the cache."""
         while self.on_free:
             self.on_free.pop()()
-        self._layers, self._states = {}, {}
+        self._layers, self._states, self.experts = {}, {}, None
         if self.sliding:
             self.sliding.free()
 
@@ -82,6 +84,12 @@ class KvCache:
     def write(self, layer: nn.Module, slots_T: Tensor, k_THD: Tensor, v_THD: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.of(layer, k_THD, v_THD)
         return keys.index_copy_(0, slots_T, k_THD), values.index_copy_(0, slots_T, v_THD)
+
+    def write_experts(self, slots_T: Tensor, experts_TLK: Tensor) -> None:
+        """Padding rows have the slot -1, which is the spare one at the end."""
+        if self.experts is None:
+            self.experts = experts_TLK.new_zeros(self.capacity + 1, *experts_TLK.shape[1:])
+        self.experts[slots_T] = experts_TLK
 
     def states(self, layer: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """A recurrent layer's states by slot."""

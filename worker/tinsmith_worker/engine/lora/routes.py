@@ -23,6 +23,13 @@ class Route:
     end: int
     adapter: Adapter | None
     gradient: Adapter | None = None
+    experts: Tensor | None = None
+    """`[rows, layers, k]`: the experts that the rows must use, with -1 where the model chooses."""
+
+    def rows(self, first: int, end: int) -> "Route":
+        """The route of a pass that has only these of its rows, which are counted from `start`."""
+        experts = None if self.experts is None else self.experts[first:end]
+        return Route(0, end - first, self.adapter, self.gradient, experts)
 
 
 def merge_routes(spans: Sequence[tuple[int, Adapter | None]]) -> list[Route]:
