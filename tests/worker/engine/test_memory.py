@@ -116,8 +116,11 @@ def test_passes_grow_again_once_memory_is_back(monkeypatch):
     with limit_rows(last_layer(engine), 20):
         run(engine, sft_job(random_run(engine), sequences[:8]))
     assert passes[-1] <= 20
+    passes.clear()
     run(engine, sft_job(random_run(engine), sequences))
-    assert max(passes[-3:]) == 80
+    assert len(set(passes)) == 1  # In float32, when the budget grows back must not change a job's sums.
+    run(engine, sft_job(random_run(engine), sequences))
+    assert passes[-4:] == [80] * 4
 
 
 @pytest.mark.parametrize("where", ["layer", "logits", "draw"])

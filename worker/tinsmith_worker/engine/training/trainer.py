@@ -81,10 +81,10 @@ class Trainer:
     def _may_join(self, job: TrainJob, micro_batches: Sequence[MicroBatch]) -> bool:
         """Whether a job's micro-batch may join this pass.
 
-        In float32, two jobs of one run never share a pass, since results must be repeatable and sharing would depend on
-        when each call arrived.
+        In float32, a pass has at most one micro-batch of each run. Whether two shared a pass would depend on when the
+        calls arrived and on the room that other runs left, and it changes the order of the gradient's sums.
         """
-        beside_own = any(micro_batch.job is not job and micro_batch.job.run is job.run for micro_batch in micro_batches)
+        beside_own = any(micro_batch.job.run is job.run for micro_batch in micro_batches)
         return job.backward == micro_batches[0].job.backward and not (
             beside_own and self._checked.model.dtype is torch.float32
         )
