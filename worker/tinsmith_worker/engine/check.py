@@ -5,7 +5,7 @@ Some architectures mix tokens outside the attention hook, and would give wrong l
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import AttentionInterface
@@ -20,6 +20,7 @@ from .model.backends import Backend, PackedBackend
 from .model.plain import choose_plain_backend
 from .model.shards import Shards
 from .probe.passes import Probe
+from .probe.routing import connect_routing
 from .recurrent.hook import Mixers
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,9 @@ def adapt_and_check(
     recurrent = Mixers(stock).found  # First, so that a layer which is computed again finds its pass's states.
     model = AdaptedModel(stock, choose_operators(stock.device, stock.dtype), shards)
     backend, reason, cache_shape = _checked_backend(model, probe, recurrent)
+    connect_routing(model, backend, probe.sequences[0])
+    if recorded := model.routing.recorded:
+        cache_shape = replace(cache_shape, token_bytes=cache_shape.token_bytes + recorded.token_bytes)
     kernels = Kernels(model, backend, probe, wanted_kernels, choices)
     return CheckedModel(model, backend, reason, cache_shape, probe.activation_bytes(model, backend), kernels)
 

@@ -14,7 +14,7 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 def depth_first(sequences: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in lexical order, with the length it shares with the one before."""
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     for previous, index in zip([None, *order], order, strict=False):
         yield index, 0 if previous is None else common_prefix(sequences[previous], sequences[index])
 

@@ -21,6 +21,7 @@ from ..lora.routes import Router
 from ..lora.sites import decoder_modules, find_sites, table_rows
 from ..lora.stacks import is_expert_stack
 from .operators import Operators
+from .routing import Routing
 from .shards import Shards
 
 
@@ -38,6 +39,7 @@ class AdaptedModel:
         self.weight_bytes: int = sum(p.nbytes for p in model.parameters())
         self.vocab_size = min(table_rows(model.get_input_embeddings()), table_rows(model.get_output_embeddings()))
         self.router = Router()
+        self.routing = Routing(self.router)
         self.sites = find_sites(model)
         """The layers that take adapters, with the sizes of this rank's shards."""
         self.recompute = 0.0

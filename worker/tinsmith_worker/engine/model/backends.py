@@ -56,6 +56,7 @@ class PackedBackend:
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
         self._scale *= getattr(model.config, "lm_head_multiplier", 1)
+        self.routing = model.routing
         self.latents = LatentLayers(self._decoder)
         # The CUDA kernels replace these.
         self.tree_attention = model.operators.tree_attention
@@ -104,7 +105,7 @@ class PackedBackend:
             recurrence = batched = self.scans(span_segments(spans), cache, device) if self.recurrent else None
             take_drawn(cache.drawn_R, tokens_T, batched.batches if batched else ())
         routes = merge_routes([(span.rows, span.adapter) for span in spans])
-        with self.latents.compressed(attention) as attention:
+        with self.latents.compressed(attention) as attention, self.routing.recording(cache, spans):
             return self.forward(tokens_T, positions_T, routes, attention, recurrence)
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -45,14 +46,15 @@ class PlainBackend:
         parts, filled = [], 0
         for path in sorted((path for group in forest.paths for path in group), key=lambda path: path[-1]):
             if new := int(np.count_nonzero(path >= filled)):  # Nodes are in depth-first order.
-                own_TD, _ = self._run(forest.tokens[path], routes, use_cache=False)
+                own = [r if r.experts is None else replace(r, end=len(path), experts=r.experts[path]) for r in routes]
+                own_TD, _ = self._run(forest.tokens[path], own, use_cache=False)
                 # Avoid a needless slice, whose backward pass makes a full-size copy.
                 parts.append(own_TD if new == len(path) else own_TD[-new:])
                 filled += new
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
-        features = [self._extend(span) for span in spans if span.wanted]
+        features = [self._extend(span, cache) for span in spans if span.wanted]
         return torch.cat(features) if features else torch.empty(0, 0, device=self._model.device)
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
@@ -72,17 +74,18 @@ class PlainBackend:
     def hidden(self, features_RD: Tensor) -> Tensor:
         return features_RD
 
-    def _extend(self, span: Span) -> Tensor:
+    def _extend(self, span: Span, slots: KvCache) -> Tensor:
         routes = [Route(0, len(span.tokens), span.adapter)]
-        if self._cache_name is None:
-            features, _ = self._run(span.tokens, routes, use_cache=False)
-        else:
-            # Recurrent layers continue from a cache one token at a time; anything else starts over.
-            resume = span.rows == 1 and span.memo.get("length") == span.start
-            cache: dict[str, Any] = {self._cache_name: span.memo["cache"] if resume else None}
-            tokens = span.tokens[span.start if resume else 0 :]
-            features, output = self._run(tokens, routes, use_cache=True, **cache)
-            span.memo.update(length=len(span.tokens), cache=getattr(output, self._cache_name))
+        # Recurrent layers continue from a cache one token at a time; anything else starts over.
+        resume = span.rows == 1 and span.memo.get("length") == span.start
+        span = span if resume else replace(span, start=0)
+        with self._model.routing.recording(slots, [span]):
+            if self._cache_name is None:
+                features, _ = self._run(span.tokens, routes, use_cache=False)
+            else:
+                cache: dict[str, Any] = {self._cache_name: span.memo["cache"] if resume else None}
+                features, output = self._run(span.tokens[span.start :], routes, use_cache=True, **cache)
+                span.memo.update(length=len(span.tokens), cache=getattr(output, self._cache_name))
         return features[-span.wanted :].clone()
 
     def _run(self, tokens: np.ndarray, routes: Sequence[Route], **options: Any) -> tuple[Tensor, Any]:

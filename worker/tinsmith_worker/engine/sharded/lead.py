@@ -49,12 +49,12 @@ class LeadBackend:
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
         self._require_room(self._pass_bytes(len(forest.tokens)))
-        sequences, token = [forest.tokens[path] for paths in forest.paths for path in paths], _Token()
+        arrays, token = [forest.tokens, *(path for paths in forest.paths for path in paths)], _Token()
         about: dict[str, Any] = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
         about |= {"routes": self._routes(routes), "learn": torch.is_grad_enabled()}
 
         def forward() -> Any:
-            return self._order("encode", sequences, name=self._name(token), **about)
+            return self._order("encode", arrays, name=self._name(token), **about)
 
         def backward(dfeatures_TD: Tensor) -> None:
             self._order("encode_backward", (), dfeatures_TD, name=self._name(token))
@@ -87,7 +87,9 @@ class LeadBackend:
         tokens = sum(span.rows for span in spans) if self.shares else max(len(span.tokens) for span in spans)
         self._require_room(self._pass_bytes(tokens) + (0 if cache in self._handles else self._cache_bytes(cache)))
         changes = describe_changes(spans, adapters, self._name)
-        return cast(Tensor, self._order("extend", changes, cache=self._cache(cache), sizes=cache.sizes))
+        features_RD: Tensor = self._order("extend", changes, cache=(name := self._cache(cache)), sizes=cache.sizes)
+        cache.experts = self._rank.held[name].experts  # Every rank has the same routers, and chooses alike.
+        return features_RD
 
     def logits(self, features_RD: Tensor, routes: Sequence[Route]) -> Tensor:
         """For sampling, so they have no gradient."""
@@ -132,9 +134,16 @@ class LeadBackend:
             raise DeviceLost(f"the ranks are out of step: {type(error).__name__}: {error}") from error
 
     def _routes(self, routes: Sequence[Route]) -> list[Any]:
-        return [
-            (int(r.start), int(r.end), self._adapter(r.adapter), r.gradient and self._name(r.gradient)) for r in routes
-        ]
+        names = [(self._adapter(r.adapter), r.gradient and self._name(r.gradient), self._experts(r)) for r in routes]
+        return [(int(route.start), int(route.end), *own) for route, own in zip(routes, names, strict=True)]
+
+    def _experts(self, route: Route) -> int | None:
+        """The id of the route's experts, which are sent once too. Collectives take no int16."""
+        if route.experts is None:
+            return None
+        if route.experts not in self._names:
+            self._order("experts", (), route.experts.int(), name=self._name(route.experts))
+        return self._name(route.experts)
 
     def _adapter(self, adapter: Adapter | None) -> int | None:
         """The adapter's id among the ranks. Its weights are sent once, before their first use."""

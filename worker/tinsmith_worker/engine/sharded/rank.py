@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -51,11 +52,14 @@ class Rank:
         whole, own = self._layouts_of(LoraSpec(**spec), tuple(ranks))
         self.held[name] = own_part(Adapter(whole, order.tensor), own, self._shards)
 
+    def _experts(self, order: Order, name: int) -> None:
+        self.held[name] = order.tensor
+
     def _encode(
         self, order: Order, name: int, learn: bool, counts: list[int], routes: list[Any], recompute: float
     ) -> Tensor:
-        sequences = iter(order.arrays)
-        forest = pack([list(islice(sequences, count)) for count in counts])
+        paths = iter(order.arrays[1:])  # Packed by rank 0's nodes, since equal tokens with other experts share none.
+        forest = replace(pack([list(islice(paths, count)) for count in counts]), tokens=order.arrays[0])
         self._model.recompute = recompute
         with torch.set_grad_enabled(learn):
             self.held[name] = features_TD = self._backend.encode(forest, self._routes(routes))
@@ -110,7 +114,7 @@ class Rank:
         return describe_tables(self._model)
 
     def _routes(self, named: Sequence[Any]) -> list[Route]:
-        for _, _, adapter, gradient in named:
+        for _, _, adapter, gradient, _ in named:
             if gradient is not None and gradient not in self.held:
                 self.held[gradient] = self.held[adapter].zeros_like()
         return [Route(start, end, *map(self.held.get, names)) for start, end, *names in named]

@@ -17,6 +17,7 @@ from ..memory.pass_shape import PassShape
 from ..memory.pool import MemoryPool, Need
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
 from .jobs import MicroBatch, Run, TrainJob, TrainResult
+from .recorded_experts import check_experts, tree_keys
 from .scoring import MicroBatchResult
 from .training_pass import run_pass
 
@@ -48,6 +49,7 @@ class Trainer:
         return bool(self._progress)
 
     def submit(self, job: TrainJob) -> None:
+        check_experts(job, self._checked.model.routing.shape)
         queue = self._queues.setdefault(job.run.tenant, {}).setdefault(job.run, deque())
         # While memory suffices, the micro-batches depend only on the job, so a replay repeats the same arithmetic.
         queue.extend(self._cut(job, range(len(job.datums))))
@@ -96,7 +98,7 @@ class Trainer:
             yield from (lanes[depth] for lanes in tenants if depth < len(lanes))
 
     def _cut(self, job: TrainJob, indices: Sequence[int]) -> list[MicroBatch]:
-        sequences = [job.datums[index].tokens for index in indices]
+        sequences = [tree_keys(job.datums[index]) for index in indices]
         if self._checked.backend.shares:
             cuts = cut(sequences, self._budgets.budgets.pass_tokens, job.unit)
         else:

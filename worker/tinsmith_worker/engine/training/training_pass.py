@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from ..attention.tree import pack
 from ..check import CheckedModel
 from ..config import Budgets
 from ..errors import NonFiniteError
 from ..lora.optimizer import all_finite
-from ..lora.routes import Route
 from .jobs import MicroBatch, Run
+from .recorded_experts import pack_runs
 from .scoring import MicroBatchResult, Scoring
 
 
@@ -24,11 +23,7 @@ def run_pass(
     by_run: dict[Run, list[MicroBatch]] = defaultdict(list)
     for micro_batch in micro_batches:
         by_run[micro_batch.job.run].append(micro_batch)
-    forest = pack([[p.job.datums[i].tokens for p in own for i in p.indices] for own in by_run.values()])
-    routes = [
-        Route(*bounds, run.state.adapter, run.state.adapter.zeros_like() if backward else None)
-        for run, bounds in zip(by_run, forest.bounds, strict=True)
-    ]
+    forest, routes = pack_runs(by_run, checked.model.device)
     computed = (
         len(forest.tokens) if checked.backend.shares else sum(micro_batch.tokens for micro_batch in micro_batches)
     )

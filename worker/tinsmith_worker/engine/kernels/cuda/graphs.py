@@ -183,8 +183,9 @@ class DecodeGraphs:
                 take_drawn(drawn_R, tokens, batches)
 
         def step() -> Tensor:
-            with self._backend.latents.compressed(attention) as compressed:
-                return self._backend.forward(tokens, positions, updates, compressed, recurrence)
+            backend = self._backend
+            with backend.latents.compressed(attention) as compressed, backend.routing.recording(cache, paged[0]):
+                return backend.forward(tokens, positions, updates, compressed, recurrence)
 
         prepare(cache.drawn_R)
         states[3].fill_(DISCARDED_STATE)  # The run before the capture must not advance any state.
