@@ -19,10 +19,6 @@ from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
 from tinsmith.protocol.adapter_files import Site
 from tinsmith_worker.engine import Adapter, Engine, EngineConfig, EngineError, LoraSpec
-from tinsmith_worker.engine.attention.hook import LayerRules
-from tinsmith_worker.engine.attention.tree import pack
-from tinsmith_worker.engine.attention.tree_attention import TreeAttention
-from tinsmith_worker.engine.kernels.cpu.chains import ChainAttention
 from tinsmith_worker.engine.kernels.cpu.grouped import GroupedLora
 from tinsmith_worker.engine.kernels.cpu.install import check
 from tinsmith_worker.engine.kernels.cpu.library import ARGUMENT_COUNTS, build
@@ -38,7 +34,6 @@ from tinsmith_worker.engine.model.operators import Operators
 from tinsmith_worker.engine.recurrent.chunked import Scans
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
-branches = st.lists(st.tuples(st.integers(0, 200), st.integers(1, 70)), min_size=1, max_size=4)
 sizes = st.sampled_from([1, 3, 15, 16, 17, 32, 100, 255, 256, 257, 600])
 
 
@@ -113,19 +108,6 @@ def test_grouped_adapters_equal_the_loop(library, spans):
         assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
 
 
-@settings(max_examples=40)
-@given(st.lists(branches, min_size=1, max_size=2), st.sampled_from([None, 1, 5, 130]), st.sampled_from([8, 64]))
-def test_tree_attention_equals_its_reference(library, groups, window, size):
-    torch.manual_seed(0)
-    forest = pack([[np.r_[np.arange(shared), np.full(own, 300 + own)] for shared, own in group] for group in groups])
-    q, k, v, dy = (torch.randn(len(forest.tokens), heads, size, requires_grad=True) for heads in (4, 2, 2, 4))
-    results = []
-    for attention in (ChainAttention(library, forest, q.device), TreeAttention(forest, q.device)):
-        y = attention(None, 4 * q, k, v, LayerRules(None, window, None, None))
-        results.append([y, *torch.autograd.grad(y, (q, k, v), dy)])
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
 def test_unusual_calls_of_a_rotation_go_to_the_stock_function(library):
     def stock(q, k=None, cos=None, sin=None):
         return "alone" if k is None else apply_rotary_pos_emb(q, k, cos, sin)
@@ -182,8 +164,7 @@ def test_without_a_compiler_the_references_take_over(compiler, monkeypatch, capl
 FAULTS = {
     "products": {"backward": lambda *_: None},
     "adapters": {"forward": lambda *arguments: build("gcc", 8).functions.forward(*arguments[:5], 0, 0, 0, 0)},
-    "attention": {"attend": lambda _: None},
-    "trees": {"tree_backward": lambda _: None},
+    "trees": {"attend_backward": lambda _: None},
     "experts": {"grouped_outer": lambda *_: None},
     "recurrence": {"convolve_backward": lambda *_: None},
     "rows": {"rotate": lambda *_: None},

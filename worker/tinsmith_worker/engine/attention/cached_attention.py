@@ -36,6 +36,8 @@ class Span:
     """The sliding layers' slots of the last tokens: the new ones, and those that they see. None uses `slots`."""
     states: list[tuple[int, int]] = field(default_factory=list)
     """Lengths, each with the slot of its recurrent state. The span reads the first and writes the others."""
+    gone: int = 0
+    """How many of the sequence's tokens lie before `tokens`."""
 
     @property
     def rows(self) -> int:
@@ -46,7 +48,7 @@ class Span:
         if self.window_slots is None:
             return self
         gone = len(self.tokens) - len(self.window_slots)
-        return Span(self.tokens[gone:], self.start - gone, self.wanted, self.adapter, self.window_slots)
+        return Span(self.tokens[gone:], self.start - gone, self.wanted, self.adapter, self.window_slots, gone=gone)
 
 
 class KvCache:

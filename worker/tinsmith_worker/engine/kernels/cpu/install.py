@@ -17,8 +17,7 @@ from ...errors import EngineError
 from ...model.operators import Operators
 from ..compare import compare
 from . import parity
-from .chains import ChainAttention
-from .decode import cached_attention
+from .attention import ForestAttention, SpanAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
@@ -54,11 +53,11 @@ def _install_experts(library: Library, operators: Operators) -> None:
 
 
 def _install_trees(library: Library, operators: Operators) -> None:
-    operators.tree_attention = partial(ChainAttention, library)
+    operators.tree_attention = partial(ForestAttention, library)
 
 
 def _install_attention(library: Library, operators: Operators) -> None:
-    operators.cached_attention = partial(cached_attention, library)
+    operators.cached_attention = partial(SpanAttention, library)
 
 
 def _install_rows(library: Library, operators: Operators) -> None:

@@ -18,6 +18,7 @@ from .build_cache import recall, remember
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
+FLAGS += ["--param=avoid-fma-max-bits=0"]  # For some CPUs, GCC would fuse products in one loop and not in another.
 FLAGS += ["-Wl,-Bsymbolic"]  # Another library in the process may export the same plain names.
 ARGUMENT_COUNTS = {
     "forward": 9,
@@ -27,8 +28,7 @@ ARGUMENT_COUNTS = {
     "grouped_product": 5,
     "grouped_outer": 4,
     "attend": 1,
-    "tree_forward": 1,
-    "tree_backward": 1,
+    "attend_backward": 1,
     "convolve": 2,
     "convolve_backward": 2,
     "scan": 2,

@@ -7,7 +7,6 @@
 #define MARGIN 1e-4f /* In nats. It covers the rounding of an exponential. */
 #define UNROLL 4
 
-typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef struct { double mass; number count; } Share;
 
 /* The sum of the probabilities that are at least `least`. */

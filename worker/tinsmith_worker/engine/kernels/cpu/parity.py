@@ -24,8 +24,7 @@ from ...lora.routes import LoopedUpdates, Route, Updates
 from ...recurrent.chunked import Scans
 from ...recurrent.hook import Recurrence
 from ...recurrent.segments import forest_segments
-from .chains import ChainAttention
-from .decode import DecodeAttention
+from .attention import ForestAttention, SpanAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library
@@ -89,19 +88,19 @@ def trees(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
         y = attend(nn.Identity(), q, k, v, rules)
         return [y, *torch.autograd.grad(y, (q, k, v), dy)]
 
-    both = ChainAttention(library, forest, q.device), TreeAttention(forest, q.device)
-    for rules in (LayerRules(None, None, None, None), LayerRules(0.4, 13, None, None)):
+    both = ForestAttention(library, forest, q.device), TreeAttention(forest, q.device)
+    for rules in (LayerRules(None, None, None, None), LayerRules(0.4, 13, 2.0, random(4))):
         yield from zip(*(results(own, rules) for own in both), strict=True)
 
 
 def attention(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
     layer, cache = nn.Identity(), KvCache(200)
     cache.write(layer, torch.arange(200), random(200, 2, 76), random(200, 2, 68))
-    slots = np.arange(199, 50, -1), np.r_[199:180:-1, 3], np.array([7])
-    spans = [Span(np.zeros_like(own), len(own) - 1, 1, None, own) for own in slots]
-    q, k, v = random(3, 6, 76), random(3, 2, 76), random(3, 2, 68)
+    parts = (np.arange(199, 50, -1), 35), (np.r_[199:130:-1, 3], 1), (np.array([7]), 1)
+    spans = [Span(np.zeros_like(own), len(own) - rows, 1, None, own) for own, rows in parts]
+    q, k, v = random(37, 6, 76), random(37, 2, 76), random(37, 2, 68)
     for rules in (LayerRules(None, None, None, None), LayerRules(0.2, 70, 2.0, random(6))):
-        ours = DecodeAttention(library, cache, spans)(layer, q, k, v, rules)
+        ours = SpanAttention(library, cache, spans, q.device)(layer, q, k, v, rules)
         yield ours, CachedAttention(cache, spans, q.device)(layer, q, k, v, rules)
 
 

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #define TILE_ROWS 6 /* Twelve sums, two vectors of weights and two spares fill sixteen registers. */
-#define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
 
 INLINE void tile(Product p, int rows, int narrow) {
     floats sums[TILE_ROWS][2] = {0};
@@ -58,13 +57,7 @@ void fill(float (*restrict panel)[WIDTH], Matrix matrix, number depth, number co
 #pragma GCC unroll 8
             for (int j = 0; j < WIDTH; j += 4) {
                 const float *from = matrix.at + j * stride + done;
-                four a = *(four *)from, b = *(four *)(from + stride);
-                four c = *(four *)(from + 2 * stride), d = *(four *)(from + 3 * stride);
-                four ac = ZIP(a, c, 0), bd = ZIP(b, d, 0), ac2 = ZIP(a, c, 2), bd2 = ZIP(b, d, 2);
-                *(four *)&panel[done][j] = scale * ZIP(ac, bd, 0);
-                *(four *)&panel[done + 1][j] = scale * ZIP(ac, bd, 2);
-                *(four *)&panel[done + 2][j] = scale * ZIP(ac2, bd2, 0);
-                *(four *)&panel[done + 3][j] = scale * ZIP(ac2, bd2, 2);
+                turn_four(&panel[done][j], WIDTH, from, from + stride, from + 2 * stride, from + 3 * stride, scale);
             }
     for (number k = done; k < depth; k++)
         for (number j = 0; j < columns; j++) panel[k][j] = scale * matrix.at[k * matrix.down + j * stride];

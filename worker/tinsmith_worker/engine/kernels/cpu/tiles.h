@@ -9,7 +9,7 @@
 #define WIDTH (2 * LANES)
 #define DEPTH 256 /* A panel that is built on the way stays in the first-level cache. */
 
-typedef float Panel[DEPTH][WIDTH] __attribute__((aligned(64)));
+typedef float Panel[DEPTH][WIDTH] ALIGNED;
 
 /* Entry `[i][j]` is `at[i * down + j * across]`. */
 typedef struct {

@@ -6,12 +6,14 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef int64_t number;
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 
 INLINE float dot(const float *a, const float *b, number size) {
@@ -25,6 +27,16 @@ INLINE float dot(const float *a, const float *b, number size) {
     return sum;
 }
 
+/* Transposes four rows of four floats, and scales them. */
+INLINE void turn_four(float *to, number stride, const float *a, const float *b, const float *c, const float *d,
+                      float scale) {
+#define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
+    four ac = ZIP(*(four *)a, *(four *)c, 0), bd = ZIP(*(four *)b, *(four *)d, 0);
+    four ac2 = ZIP(*(four *)a, *(four *)c, 2), bd2 = ZIP(*(four *)b, *(four *)d, 2);
+    *(four *)to = scale * ZIP(ac, bd, 0), *(four *)(to + stride) = scale * ZIP(ac, bd, 2);
+    *(four *)(to + 2 * stride) = scale * ZIP(ac2, bd2, 0), *(four *)(to + 3 * stride) = scale * ZIP(ac2, bd2, 2);
+}
+
 /* `exp(x)` for `x <= 0`, in a form that a loop can vectorise: a power of two times a short series. */
 INLINE float decay(float x) {
     union { float value; uint32_t bits; } rounded = {(x < -87 ? -87 : x) * 1.44269504f + 12582912}, power;
@@ -33,4 +45,28 @@ INLINE float decay(float x) {
     float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
     power.bits = (rounded.bits + 127) << 23;
     return x < -87 ? 0 : series * power.value;
+}
+
+/* The functions below give a lane the same instructions wherever it lies, which a loop that GCC vectorises does not. */
+
+INLINE floats choose(integers mask, floats yes, floats no) {
+    return (floats)((mask & (integers)yes) | (~mask & (integers)no));
+}
+
+INLINE floats everywhere(float x) { return x - (floats){0}; }
+
+/* As `decay`. */
+INLINE floats decays(floats x) {
+    floats rounded = x * 1.44269504f + 12582912, n = rounded - 12582912, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    floats tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
+    return (floats)(~(x < -87) & (integers)(series * (floats)(((words)rounded + 127) << 23)));
+}
+
+/* Near zero, the quotient would cancel most of its digits. */
+INLINE floats tanhs(floats x) {
+    words sign = (words)x & 0x80000000;
+    floats size = (floats)((words)x ^ sign), e = decays(-2 * size), square = x * x;
+    floats tail = -1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835)));
+    return (floats)((words)choose(size < 0.3f, size + size * square * tail, (1 - e) / (1 + e)) | sign);
 }
