@@ -14,12 +14,15 @@ from .tiles import Tile, attention_tiles
 from .tree_kernels import tree_backward_keys, tree_backward_queries, tree_forward
 
 
-def linked_blocks(forest: Forest, queries: int, keys: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Two tables `[query blocks, key blocks]`, for blocks of these many nodes.
+def linked_blocks(
+    forest: Forest, queries: int, keys: int, window: int | None, first_node: int = 0, end_node: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two tables `[query blocks, key blocks]`, for blocks of these many nodes, in a range of whole trees.
 
     In the first's pairs of blocks every query sees every key. The second has all other pairs in which any does.
     """
-    count, positions, ends = len(forest.tokens), forest.positions, forest.subtree_ends
+    positions, ends = forest.positions[first_node:end_node], forest.subtree_ends[first_node:end_node] - first_node
+    count = len(positions)
     rows, columns = np.arange(0, count, queries), np.arange(0, count, keys)
     first, last = rows[:, None], np.minimum(rows + queries, count)[:, None] - 1
     some = (columns <= last) & (first < np.maximum.reduceat(ends, columns))
@@ -30,12 +33,22 @@ def linked_blocks(forest: Forest, queries: int, keys: int, window: int | None) -
     return whole, some & ~whole
 
 
-def _tables(whole: np.ndarray, masked: np.ndarray, tile: Tile) -> list[np.ndarray]:
-    """The kernels' `lines` and `runs`. The blocks with most work come first, so that the programs end together."""
-    edges = np.diff(np.stack([whole, masked], axis=1).reshape(2 * len(whole), -1), prepend=False, append=False)
-    starts = np.concatenate([[0], edges.sum(1).cumsum() // 2])
-    lines = np.stack([np.arange(len(whole)) * tile.own, starts[:-1:2], starts[1::2], starts[2::2]], axis=1)
-    return [lines[np.argsort(-(whole | masked).sum(1), kind="stable")], edges.nonzero()[1] * tile.step]
+def _tables(forest: Forest, tile: Tile, window: int | None, by_key: bool) -> list[np.ndarray]:
+    """The kernels' `lines` and `runs`. The blocks with most work come first, so that the programs end together.
+
+    Each group's blocks start at its own first node, so that its sums do not depend on who shares its pass.
+    """
+    sides = (tile.step, tile.own) if by_key else (tile.own, tile.step)
+    lines, runs, work, pairs = [], [], [], 0
+    for first, end in forest.bounds:
+        whole, masked = (own.T if by_key else own for own in linked_blocks(forest, *sides, window, first, end))
+        edges = np.diff(np.stack([whole, masked], axis=1).reshape(2 * len(whole), -1), prepend=False, append=False)
+        starts = pairs + np.concatenate([[0], edges.sum(1).cumsum() // 2])
+        blocks, pairs = np.arange(first, end, tile.own), starts[-1]
+        lines.append(np.stack([blocks, starts[:-1:2], starts[1::2], starts[2::2], np.full_like(blocks, end)], axis=1))
+        runs.append(first + edges.nonzero()[1] * tile.step)
+        work.append((whole | masked).sum(1))
+    return [np.concatenate(lines)[np.argsort(-np.concatenate(work), kind="stable")], np.concatenate(runs)]
 
 
 class FusedTreeAttention:
@@ -51,9 +64,7 @@ class FusedTreeAttention:
     def launch(self, kernel: Any, tile: Tile, rules: LayerRules, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
         by_key = kernel is tree_backward_keys
         if (key := (tile, rules.window, by_key)) not in self._plans:
-            sides = (tile.step, tile.own) if by_key else (tile.own, tile.step)
-            whole, masked = (own.T if by_key else own for own in linked_blocks(self._forest, *sides, rules.window))
-            self._plans[key] = upload(_tables(whole, masked, tile), self._device)
+            self._plans[key] = upload(_tables(self._forest, *key), self._device)
         lines, runs = self._plans[key]
         kernel[(k if by_key else q).shape[1], len(lines)](
             q, k, v, *rest, lines, runs, *self._nodes, len(q), **layer_constants(q, v, rules),
