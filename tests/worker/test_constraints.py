@@ -208,7 +208,7 @@ def test_a_crowded_cache_late_masks_and_looking_ahead_change_no_sample(regex, fa
 @pytest.mark.parametrize("late", [False, True], ids=["prompt", "late"])
 def test_a_pass_that_ran_out_of_memory_is_retried_to_the_same_samples(regex, late, monkeypatch):
     engine = tiny_engine()
-    expected, calls, steer = run(engine, *crowd(engine, regex)), [], draw.steer
+    expected, calls, steer = run(engine, *crowd(engine, regex)), [], draw._shaped_group
 
     def flaky(*args):
         calls.append(1)
@@ -216,7 +216,7 @@ def test_a_pass_that_ran_out_of_memory_is_retried_to_the_same_samples(regex, lat
             raise torch.OutOfMemoryError("out of memory")
         return steer(*args)
 
-    monkeypatch.setattr(draw, "steer", flaky)
+    monkeypatch.setattr(draw, "_shaped_group", flaky)
     for ours, theirs in zip(run(engine, *crowd(engine, regex, late)), expected, strict=True):
         assert_same(ours, theirs)
     assert len(calls) > 9

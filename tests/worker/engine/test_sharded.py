@@ -12,6 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 
+from tests.support.draws import datum_of
 from tests.support.engines import grouped_examples, oracle_for, random_run, run, sample_job, sft_job, tokens
 from tests.support.families import FAMILIES
 from tests.support.models import CONFIGS, DECODER, VOCAB, save_tiny_model, tiny_model
@@ -26,6 +27,7 @@ from tinsmith_worker.engine import Datum, Engine, EngineConfig, Group, TrainJob
 from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
 from tinsmith_worker.engine.model.cuts import choose_cuts
 from tinsmith_worker.engine.model.loading import outline_model
+from tinsmith_worker.engine.sampling import recorder
 from tinsmith_worker.engine.training.chunked_logits import Projection
 
 # tests/models/test_ranks.py checks that Jamba is refused.
@@ -342,6 +344,27 @@ def test_a_cut_vocabulary_against_the_oracle(load, tmp_path):
             for ours, theirs in zip(result.logprobs, oracle.backward(datums, loss, config)[1], strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=1e-4)
             assert relative_error(lora_run.state.gradient, oracle.flat("grad")) < 1e-4
+
+
+@on_two
+def test_a_cut_vocabulary_repeats_the_distributions_that_were_sampled(load, model, monkeypatch):
+    """Some nuclei lie on one rank alone, and some are known only by their floors."""
+
+    def trained(engine):
+        lora_run = random_run(engine)
+        result = run(engine, TrainJob(lora_run, datums, "ppo", {"entropy_coeff": 0.3, "ref_kl_coeff": 0.1}))
+        return np.concatenate(result.logprobs), lora_run.state.gradient
+
+    single, datums = Engine.load(model, EngineConfig(**SETTINGS)), []
+    steered = {"repetition_penalty": 1.5, "presence_penalty": 1, "logit_bias": {3: 2.0, VOCAB - 5: 2.0}}
+    for burst, options in [(16, {"top_k": 2}), (16, steered | {"top_p": 0.9}), (0, {"temperature": 0.7, "top_k": 9})]:
+        monkeypatch.setattr(recorder, "BURST", burst)
+        datum = datum_of((tokens(5), run(single, sample_job(tokens(5), **options)).completions[0]))
+        datums.append(Datum(datum.tokens, datum.inputs | {"ref_logprobs": np.full(12, -5, np.float32)}))
+    with load(model, logit_rows=16) as engine:
+        ours, expected = trained(engine), trained(single)
+    np.testing.assert_allclose(ours[0], expected[0], atol=1e-4)
+    assert relative_error(ours[1], expected[1]) < 1e-4
 
 
 @on_two

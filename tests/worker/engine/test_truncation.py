@@ -2,10 +2,12 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tinsmith.protocol.draws import pack_bits
 from tinsmith_worker.engine import SamplingOptions
 from tinsmith_worker.engine.kernels.cpu.install import choose_operators
 from tinsmith_worker.engine.layers.nucleus import sorted_nucleus
-from tinsmith_worker.engine.sampling.truncation import process
+from tinsmith_worker.engine.model.shaping import Shaping
+from tinsmith_worker.engine.sampling.truncation import bitmaps_on_device, greedy, truncate
 
 KERNEL = choose_operators(torch.device("cpu"), torch.float32).nucleus
 
@@ -20,13 +22,20 @@ def test_processing_equals_that_of_transformers(nucleus, temperature, top_k, top
     for warper in [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 3000), TopPLogitsWarper(top_p)]:
         expected = warper(None, expected)
     options = SamplingOptions(1, temperature=temperature, top_k=top_k, top_p=top_p)
-    torch.testing.assert_close(process(logits.log_softmax(-1), options, nucleus), expected.log_softmax(-1))
+    Shaping.tempered(4, temperature).apply(tempered := logits.clone())
+    torch.testing.assert_close(truncate(tempered.log_softmax(-1), options, nucleus), expected.log_softmax(-1))
 
 
-@pytest.mark.parametrize("temperature", [0, 1e-300])
-def test_the_coldest_temperatures_are_greedy(temperature):
-    logprobs = torch.tensor([[0.2, 0.5, 0.3]]).log()
-    assert process(logprobs, SamplingOptions(1, temperature=temperature)).exp().tolist() == [[0, 1, 0]]
+def test_the_coldest_temperatures_are_greedy():
+    logits = torch.tensor([[0.2, 0.5, 0.3]]).log() + 100
+    assert greedy(logits).exp().tolist() == [[0, 1, 0]]
+    Shaping.tempered(1, 1e-300).apply(logits)
+    assert logits.softmax(-1).tolist() == [[0, 1, 0]]
+
+
+def test_a_gpus_bitmaps_are_those_of_numpy():
+    flags = torch.rand(3, 96, generator=torch.Generator().manual_seed(0)) < 0.5
+    assert bitmaps_on_device(flags).tolist() == pack_bits(flags.numpy()).tolist()
 
 
 def assert_is_a_nucleus(nucleus, device, vocab, spread, top_p):

@@ -13,29 +13,35 @@ from torch import Tensor
 
 from tinsmith.protocol.losses import LOSSES, Loss
 
+from ..layers.sums import row_sums
 from . import policy, preference, supervised
 from .policy import Config, PolicyRows, reference_kl, value_loss
 from .preference import Replies, preference_sums
 
 Inputs = Mapping[str, Tensor]
 Sums = dict[str, Tensor]
+_NOT_NUMBERS = "target_tokens", "draws"
 
 
 class Outputs(NamedTuple):
     """The model's outputs for each target. Anything that was not computed is 0."""
 
     logprobs: Tensor
+    """Under the distribution that the token was drawn from, if the datum's draws say which that was."""
     entropy: Tensor
     values: Tensor
+    model_logprobs: Tensor
+    """Under the model's distribution at the loss's temperature, as a reference's are."""
 
 
 def complete_inputs(loss: Loss, config: Config, inputs: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
-    """One datum's inputs as flat float32 arrays with defaults filled in, and four more masks.
+    """One datum's inputs as flat float32 arrays with defaults filled in, and five more masks.
 
     `counted` marks the rows that metrics average over, `needed` those whose logprob the main term reads, `read`
-    those that any term reads, and `steering` those whose logits can have a gradient.
+    those that any term reads, `steering` those whose logits can have a gradient, and `compared` those whose model
+    logprob is read.
     """
-    flat = {name: value.astype(np.float32).ravel() for name, value in inputs.items() if name != "target_tokens"}
+    flat = {name: value.astype(np.float32).ravel() for name, value in inputs.items() if name not in _NOT_NUMBERS}
     zeros, ones = np.zeros(rows, np.float32), np.ones(rows, np.float32)
     if loss.family == "supervised":
         counted = needed = steering = flat["weights"] != 0
@@ -54,7 +60,8 @@ def complete_inputs(loss: Loss, config: Config, inputs: Mapping[str, np.ndarray]
         counted = flat["mask"] != 0
         needed = steering = zeros != 0 if loss.reads_head else counted | (flat["weights"] != 0)
     taught = flat.get("cross_entropy_weights", zeros) != 0
-    return flat | {"counted": counted, "needed": needed, "read": needed | taught, "steering": steering | taught}
+    masks = {"counted": counted, "needed": needed, "read": needed | taught, "steering": steering | taught}
+    return flat | masks | {"compared": taught | (counted & ("ref_logprobs" in flat))}
 
 
 @dataclass(frozen=True)
@@ -87,15 +94,15 @@ def compute_loss(name: str, config: Config, outputs: Outputs, inputs: Inputs, da
     elif loss.family == "policy":
         terms = _policy_terms(name, config, outputs, inputs, sums) * inputs["loss_weights"]
         if "cross_entropy_weights" in inputs:
-            taught = -inputs["cross_entropy_weights"] * outputs.logprobs
-            terms, sums["cross_entropy:sum"] = terms + taught, taught.sum(dtype=torch.float64)
+            taught = -inputs["cross_entropy_weights"] * outputs.model_logprobs
+            terms, sums["cross_entropy:sum"] = terms + taught, row_sums(taught.double())
     elif loss.family == "value":
         terms = _value_terms(config, outputs, inputs, sums) * inputs["loss_weights"]
     else:
         replies = _replies(outputs, inputs, datums)
         terms, rewards = preference.FUNCTIONS[name](replies, config)
         terms, sums = terms * config["scale"], preference_sums(loss.paired, replies, rewards)
-    total = terms.sum(dtype=torch.float64)
+    total = row_sums(terms.double())
     return total, {"loss:sum": total, "loss_tokens:sum": inputs["counted"].sum(), **sums}
 
 
@@ -106,14 +113,15 @@ def _policy_terms(name: str, config: Config, outputs: Outputs, inputs: Inputs, s
     rows = PolicyRows(outputs.logprobs, log_ratio, inputs["advantages"], inputs["sequence_ratio_mask"], inputs["datum"])
     objective, clipped = policy.FUNCTIONS[name](rows, config)
     terms, gaps, entropy = -objective * inputs["mask"], log_ratio.detach().where(counted, 0), outputs.entropy * counted
-    sums["entropy:mean"] = entropy.sum()
+    sums["entropy:mean"] = row_sums(entropy)
     sums["clip_fraction:mean"] = (torch.zeros_like(counted) if clipped is None else clipped & counted).sum()
-    sums |= {"sampler_kl:mean": -gaps.sum(), "sampler_gap:mean": gaps.abs().sum(), "sampler_gap:max": gaps.abs().max()}
+    sums |= {"sampler_kl:mean": -row_sums(gaps), "sampler_gap:mean": row_sums(gaps.abs())}
+    sums["sampler_gap:max"] = gaps.abs().max()
     if config.get("entropy_coeff"):
         terms = terms - config["entropy_coeff"] * entropy
     if "ref_logprobs" in inputs:
-        kl = reference_kl(rows, (inputs["ref_logprobs"] - outputs.logprobs).where(counted, 0), config)
-        sums["ref_kl:mean"] = kl.sum()
+        kl = reference_kl(rows, (inputs["ref_logprobs"] - outputs.model_logprobs).where(counted, 0), config)
+        sums["ref_kl:mean"] = row_sums(kl)
         terms = terms + config["ref_kl_coeff"] * kl if config["ref_kl_coeff"] else terms
     if "returns" in inputs:
         terms = terms + config["value_coeff"] * _value_terms(config, outputs, inputs, sums)
@@ -123,7 +131,7 @@ def _policy_terms(name: str, config: Config, outputs: Outputs, inputs: Inputs, s
 def _value_terms(config: Config, outputs: Outputs, inputs: Inputs, sums: Sums) -> Tensor:
     terms, clipped = value_loss(outputs.values, inputs["values"], inputs["returns"], config["value_clip"])
     terms = terms * inputs["counted"]
-    sums |= {"value_loss:mean": terms.sum(), "value_clip_fraction:mean": (clipped & inputs["counted"]).sum()}
+    sums |= {"value_loss:mean": row_sums(terms), "value_clip_fraction:mean": (clipped & inputs["counted"]).sum()}
     return terms
 
 

@@ -11,9 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..layers.sums import row_sums
 from ..lora.routes import Route
 from ..upload import upload
 from .backends import Backend
+from .shaping import Shaping
+
+DROPPED = -3e38
+"""The logit of a token that cannot be drawn. Minus infinity times its probability of 0 would be NaN."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,10 @@ class Chunk:
     tokens_N: np.ndarray
     temperature: float
     with_entropy: bool
+    shaping: Shaping | None = None
+    """Each row's distribution, unless all are the model's at `temperature`."""
+    with_model_logprobs: bool = False
+    """Also give the logprobs at `temperature`, without `shaping`."""
 
 
 class OwnVocabulary(NamedTuple):
@@ -39,9 +48,12 @@ class OwnVocabulary(NamedTuple):
 class Softmax(Protocol):
     logprobs_N: Tensor
     entropy_N: Tensor | None
+    model_logprobs_N: Tensor | None
 
-    def backward(self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None) -> Tensor:
-        """From the loss's gradient with respect to the two outputs, that of the chunk's features. Call it only once.
+    def backward(
+        self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None, model_slopes_N: Tensor | None = None
+    ) -> Tensor:
+        """From the loss's gradient with respect to the outputs, that of the chunk's features. Call it only once.
 
         It also adds to the gradient of the unembedding's adapter, and needs a softmax made with gradients enabled.
         """
@@ -70,39 +82,81 @@ class LocalSoftmax:
         tokens, first = chunk.tokens_N, own.tokens.start if own else 0
         here = np.flatnonzero((first <= tokens) & (tokens < own.tokens.stop)) if own else np.arange(len(tokens))
         arrays = chunk.nodes_R, chunk.rows_N, here, chunk.rows_N[here], tokens[here] - first
-        nodes_R, self._rows_N, self._here, self._rows_here, self._columns = upload(arrays, features_TD.device)
+        nodes_R, *places = upload(arrays, features_TD.device)
         self._features_RD = features_TD.detach()[nodes_R].requires_grad_(torch.is_grad_enabled())
-        logits_RV = backend.logits(self._features_RD, [Route(0, len(nodes_R), route.adapter, route.gradient)])
-        self._logits_RV = logits_RV = logits_RV if chunk.temperature == 1 else logits_RV / chunk.temperature
+        self._logits_RV = backend.logits(self._features_RD, [Route(0, len(nodes_R), route.adapter, route.gradient)])
+        # The backward pass does not read the logits, so their memory serves for the probabilities.
+        logits_RV, targets = self._logits_RV.detach(), _Targets(*places)
+        tempered = None if chunk.temperature == 1 else Shaping.tempered(len(nodes_R), chunk.temperature)
+        self._model = _Probabilities(logits_RV.clone(), tempered, targets, own) if chunk.with_model_logprobs else None
+        self._drawn = _Probabilities(logits_RV, chunk.shaping or tempered, targets, own, chunk.with_entropy)
+        self.logprobs_N, self.entropy_N = self._drawn.logprobs_N, self._drawn.entropy_N
+        self.model_logprobs_N = self._model.logprobs_N if self._model else None
 
-        logprobs_RV = _log_softmax(logits_RV.detach(), own)
-        self.logprobs_N = logprobs_RV.new_zeros(len(tokens))
-        self.logprobs_N[self._here] = logprobs_RV[self._rows_here, self._columns]
+    def backward(
+        self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None, model_slopes_N: Tensor | None = None
+    ) -> Tensor:
+        dlogits_RV = self._drawn.backward(slopes_N, entropy_slopes_N)
+        if self._model and model_slopes_N is not None:
+            dlogits_RV += self._model.backward(model_slopes_N)
+        # On several ranks, the unembedding's own hook sums this gradient.
+        return torch.autograd.grad(self._logits_RV, self._features_RD, dlogits_RV)[0]
+
+
+class _Targets(NamedTuple):
+    rows_N: Tensor
+    here: Tensor
+    """The targets whose tokens are in this rank's part of the vocabulary."""
+    rows_here: Tensor
+    columns: Tensor
+
+
+class _Probabilities:
+    """One distribution over each row of logits, which it overwrites."""
+
+    def __init__(
+        self,
+        logits_RV: Tensor,
+        shaping: Shaping | None,
+        targets: _Targets,
+        own: OwnVocabulary | None,
+        with_entropy: bool = False,
+    ) -> None:
+        self._targets, self._unshape = targets, None
+        if shaping:
+            part = (own.tokens.start, lambda best_R: own.stack(best_R).amax(0)) if own else ()
+            self._unshape = shaping.apply(logits_RV, *part)
+            logits_RV.clamp_(min=DROPPED)
+        logprobs_RV = _log_softmax(logits_RV, own)
+        self.logprobs_N = logprobs_RV.new_zeros(len(targets.rows_N))
+        self.logprobs_N[targets.here] = logprobs_RV[targets.rows_here, targets.columns]
         if own:  # All ranks but one add zero.
             self.logprobs_N = own.stack(self.logprobs_N).sum(0)
-        # The backward pass does not read the logits, so their memory serves for the probabilities.
-        self._probabilities_RV = torch.exp(logprobs_RV, out=logits_RV.detach())
+        self._probabilities_RV = torch.exp(logprobs_RV, out=logits_RV)
         self.entropy_N: Tensor | None = None
-        if chunk.with_entropy:
+        if with_entropy:
             self._p_log_p_RV = logprobs_RV.mul_(self._probabilities_RV)
-            entropy_R = -self._p_log_p_RV.sum(-1)
+            entropy_R = -row_sums(self._p_log_p_RV)
             self._entropy_R = own.stack(entropy_R).sum(0) if own else entropy_R
-            self.entropy_N = self._entropy_R[self._rows_N]
+            self.entropy_N = self._entropy_R[targets.rows_N]
 
     def backward(self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None) -> Tensor:
+        """The gradient of the logits as they were given."""
+        rows_N, here, rows_here, columns = self._targets
         # A logprob's gradient with respect to the logits is its one-hot vector minus the probabilities.
-        slopes_R = add_at(slopes_N.new_zeros(len(self._features_RD)), self._rows_N, slopes_N)
+        slopes_R = add_at(slopes_N.new_zeros(len(self._probabilities_RV)), rows_N, slopes_N)
         if entropy_slopes_N is not None:  # The gradient of an entropy H is -p (log p + H).
-            entropy_slopes_R = add_at(torch.zeros_like(slopes_R), self._rows_N, entropy_slopes_N)
+            entropy_slopes_R = add_at(torch.zeros_like(slopes_R), rows_N, entropy_slopes_N)
             slopes_R += entropy_slopes_R * self._entropy_R
         dlogits_RV = self._probabilities_RV.mul_(-slopes_R[:, None])
         if entropy_slopes_N is not None:
-            dlogits_RV.addcmul_(self._p_log_p_RV, -entropy_slopes_R[:, None])
+            dlogits_RV -= self._p_log_p_RV.mul_(entropy_slopes_R[:, None])
         if self.entropy_N is not None:
             del self._p_log_p_RV
-        add_at(dlogits_RV.view(-1), self._rows_here * dlogits_RV.shape[1] + self._columns, slopes_N[self._here])
-        # On several ranks, the unembedding's own hook sums this gradient.
-        return torch.autograd.grad(self._logits_RV, self._features_RD, dlogits_RV)[0]
+        add_at(dlogits_RV.view(-1), rows_here * dlogits_RV.shape[1] + columns, slopes_N[here])
+        if self._unshape:
+            self._unshape(dlogits_RV)
+        return dlogits_RV
 
 
 def add_at(total: Tensor, indices: Tensor, values: Tensor) -> Tensor:

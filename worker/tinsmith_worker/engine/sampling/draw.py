@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.nucleus import Nucleus
+from ..model.shaping import Distribution, Shaping
 from ..upload import Download, send
 from .jobs import TopK
+from .recorder import Draw
 from .sequence import Sample
-from .steering import steer
-from .truncation import process
+from .truncation import describe_kept, greedy, truncate
 
 NOISE_BLOCK = 2048
 """About this many numbers are fetched from a sample's stream at a time: enough to pay for the call, and so few that a
@@ -31,32 +32,42 @@ class _Group(NamedTuple):
     logprobs_R: Tensor
     top: Sequence[Tensor]
     """The likeliest tokens and their logprobs, or nothing."""
+    draws: Sequence[Tensor] = ()
+    """Each token's logprob as it was drawn, and after truncation its nucleus and floor. Nothing if not recorded."""
 
 
 class Picks:
     """Picks each row's token on the device. That changes no sample's draws, so it is safe to repeat."""
 
-    def __init__(self, logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> None:
-        """This may overwrite the logits."""
-        groups = list(_launch(logits_RV, logprobs_RV, owners, nucleus))
+    def __init__(self, logits_RV: Tensor, vocab: int, owners: Sequence[Sample], nucleus: Nucleus) -> None:
+        """This may overwrite the logits, of which only the first `vocab` are tokens."""
+        logprobs_RV, self._vocab = logits_RV.log_softmax(-1), min(vocab, logits_RV.shape[1])
+        groups = list(_launch(logits_RV, logprobs_RV[:, :vocab], owners, nucleus))
         self.tokens_R, logprobs_R = groups[0].tokens_R, groups[0].logprobs_R
         if len(groups) > 1:
             order_R = send(np.argsort([row for group in groups for row in group.rows]), logprobs_RV.device)
             self.tokens_R = torch.cat([group.tokens_R for group in groups])[order_R]
             logprobs_R = torch.cat([group.logprobs_R for group in groups])[order_R]
-        self._rows_with_tops = [group.rows for group in groups if group.top]
+        self._layout = [(group.rows, len(group.top), len(group.draws)) for group in groups]
         # log_softmax has spread any NaN or infinity over its whole row.
         broken_R = logprobs_RV[:, 0].isnan()
-        self._download = Download([self.tokens_R, logprobs_R, broken_R, *(own for g in groups for own in g.top)])
+        extras = (own for group in groups for own in (*group.top, *group.draws))
+        self._download = Download([self.tokens_R, logprobs_R, broken_R, *extras])
 
-    def read(self) -> tuple[list[int], list[float], list[TopK | None], list[int]]:
-        """Each row's token, logprob and likeliest tokens, and then the rows that are not finite."""
-        tokens, logprobs, broken, *likeliest = self._download.read()
+    def read(self) -> tuple[list[int], list[float], list[TopK | None], list[Draw | None], list[int]]:
+        """Each row's token, logprob, likeliest tokens and draw, and then the rows that are not finite."""
+        tokens, logprobs, broken, *rest = self._download.read()
         tops: list[TopK | None] = [None] * len(tokens)
-        for rows, *top in zip(self._rows_with_tops, likeliest[::2], likeliest[1::2], strict=True):
-            for row, own in zip(rows, map(TopK, *top), strict=True):
-                tops[row] = own
-        return tokens.tolist(), logprobs.tolist(), tops, np.flatnonzero(broken).tolist()
+        draws: list[Draw | None] = [None] * len(tokens)
+        extras = iter(rest)
+        for rows, top_count, draw_count in self._layout:
+            if top_count:
+                for row, top in zip(rows, map(TopK, *islice(extras, top_count)), strict=True):
+                    tops[row] = top
+            if draw_count:
+                for row, draw in zip(rows, map(Draw, repeat(self._vocab), *islice(extras, draw_count)), strict=True):
+                    draws[row] = draw
+        return tokens.tolist(), logprobs.tolist(), tops, draws, np.flatnonzero(broken).tolist()
 
 
 def _launch(logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> Iterator[_Group]:
@@ -76,13 +87,41 @@ def _launch(logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nu
     for rows in drawing.values():
         samples = [owners[row] for row in rows]
         own = slice(None) if len(rows) == len(owners) else send(np.array(rows), logprobs_RV.device)
-        options, raw_RV = samples[0].options, logprobs_RV[own]
-        steered_RV = steer(logits_RV[own].contiguous(), samples) if samples[0].steered else raw_RV
-        processed_RV = process(steered_RV, options, nucleus)
-        tokens_R = draw(processed_RV, next_noise(samples, raw_RV.shape[1]))[:, 0]
-        yield _group(
-            rows, processed_RV if options.processed_logprobs else raw_RV, tokens_R, options.top_sample_logprobs
-        )
+        raw_RV = logprobs_RV[own]
+        if samples[0].plain and logits_RV.shape == logprobs_RV.shape:
+            tokens_R = draw(raw_RV, next_noise(samples, raw_RV.shape[1]))[:, 0]
+            yield _group(rows, raw_RV, tokens_R, samples[0].options.top_sample_logprobs)
+        else:
+            yield _shaped_group(rows, samples, logits_RV[own], raw_RV, nucleus)
+
+
+def _shaped_group(
+    rows: list[int], samples: Sequence[Sample], logits_RV: Tensor, raw_RV: Tensor, nucleus: Nucleus
+) -> _Group:
+    """Draw from another distribution than the model's own."""
+    options, vocab = samples[0].options, raw_RV.shape[1]
+    if samples[0].steered:
+        Shaping.of([_distribution(sample, vocab) for sample in samples]).apply(logits_RV)
+    else:
+        Shaping.tempered(len(rows), options.temperature, vocab).apply(logits_RV)
+    if options.temperature == 0:
+        shaped_RV = greedy(logits_RV)
+    else:
+        unchanged = options.temperature == 1 and not samples[0].steered and logits_RV.shape == raw_RV.shape
+        shaped_RV = truncate(raw_RV if unchanged else logits_RV.log_softmax(-1), options, nucleus)
+    tokens_R = draw(shaped_RV[:, :vocab], next_noise(samples, vocab))[:, 0]
+    nuclei: Sequence[Tensor] = ()
+    if options.truncates and options.record_draws:
+        shaped_RV, *nuclei = describe_kept(logits_RV, shaped_RV, vocab)
+    reported_RV = shaped_RV[:, :vocab] if options.processed_logprobs else raw_RV
+    draws = (shaped_RV.gather(1, tokens_R[:, None])[:, 0], *nuclei) if options.record_draws else ()
+    return _group(rows, reported_RV, tokens_R, options.top_sample_logprobs)._replace(draws=draws)
+
+
+def _distribution(sample: Sample, vocab: int) -> Distribution:
+    job, mask = sample.job, sample.matcher and sample.matcher.mask
+    allowed = np.frombuffer(mask + bytes(-len(mask) % 4), np.int32) if isinstance(mask, bytes) else None
+    return Distribution(job.options.steering, vocab, job.distinct_prompt, sample.tokens[len(job.prompt) :], allowed)
 
 
 def _group(rows: list[int], logprobs_RV: Tensor, tokens_R: Tensor, top: int) -> _Group:
@@ -109,7 +148,7 @@ def noise(stream: np.random.Generator, rows: int, count: int, vocab: int) -> np.
 
 
 def draw(logprobs_RV: Tensor, noise_R2KS: np.ndarray) -> Tensor:
-    """Draw `[rows, count]` independent tokens.
+    """Draw `[rows, count]` independent tokens. The logprobs need not be normalized.
 
     The vocabulary is reshaped into a square. An exponential race (the Gumbel-max trick) picks a line, and another picks
     a token in it. That is exact and takes 2 sqrt(V) random numbers. Rounding changes a race only at a near tie, whereas
@@ -141,7 +180,8 @@ def read_prompt_rows(logprobs_RV: Tensor, sample: Sample) -> None:
         # Each row has its own stream, so draws do not depend on how the prefill is chunked. The two-number spawn key
         # cannot collide with a sample's, which has one number.
         seeds = (np.random.SeedSequence(job.options.seed, spawn_key=(0, row)) for row in range(rows.start, rows.stop))
-        tempered_RV = process(logprobs_RV, replace(job.options, top_k=0, top_p=1.0, min_p=0.0))
+        tempered_RV = logprobs_RV.clone() if job.options.temperature else greedy(logprobs_RV)
+        Shaping.tempered(len(tempered_RV), job.options.temperature).apply(tempered_RV)
         sizes = job.options.prompt_alternatives, logprobs_RV.shape[1]
         tokens_RK = draw(tempered_RV, np.concatenate([noise(np.random.default_rng(s), 1, *sizes) for s in seeds]))
         results.alternatives.tokens[rows] = tokens_RK.cpu().numpy()

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinsmith.protocol.draws import Steering
+
 from ..lora.adapter import Adapter
 from .constraint import Constraint
 
@@ -40,6 +42,17 @@ class SamplingOptions:
     """How many tokens to draw in place of each prompt token but the first, at the temperature and untruncated."""
     score: bool = False
     """Read the adapter's scalar head at the prompt's last token."""
+    record_draws: bool = True
+    """Give each completion what a trainer needs to repeat its distributions."""
+
+    @cached_property
+    def steering(self) -> Steering:
+        penalties = self.repetition_penalty, self.frequency_penalty, self.presence_penalty
+        return Steering(self.temperature, *penalties, self.logit_bias)
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
 class TopK(NamedTuple):
@@ -49,6 +62,13 @@ class TopK(NamedTuple):
     logprobs: np.ndarray
 
 
+class Drawn(NamedTuple):
+    """A datum's inputs `logprobs` and `draws`, for a sample that was not drawn from the model's own distribution."""
+
+    logprobs: np.ndarray
+    draws: np.ndarray
+
+
 @dataclass(frozen=True)
 class Completion:
     tokens: np.ndarray
@@ -56,6 +76,7 @@ class Completion:
     stopped: bool
     """True if a stop token or string ended the sample, and is among its tokens. False if the length limit did."""
     top: TopK | None
+    drawn: Drawn | None = None
 
 
 class TokenEvent(NamedTuple):
@@ -108,9 +129,7 @@ class SampleJob:
     @property
     def steered(self) -> bool:
         """Whether anything changes its logits before the temperature applies."""
-        options = self.options
-        penalized = options.frequency_penalty or options.presence_penalty or options.repetition_penalty != 1
-        return bool(self.constraint or options.logit_bias or penalized)
+        return bool(self.constraint or self.options.steering.adjusts_tokens)
 
     @cached_property
     def distinct_prompt(self) -> np.ndarray:

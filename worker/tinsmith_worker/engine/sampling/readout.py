@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..layers.nucleus import Nucleus
+from ..layers.sums import head_values
 from ..model.backends import STOPPED, Backend, row_routes
 from ..upload import upload
 from .draw import Picks
@@ -31,11 +32,7 @@ class Readout:
     def launch(self, features_RD: Tensor, owners: Sequence[Sample]) -> None:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
         routes = row_routes([sample.adapter for sample in owners])
-        logits_RV, vocabulary = self._backend.logits(features_RD, routes), slice(self._vocab_size)
-        logprobs_RV = logits_RV.log_softmax(-1)[:, vocabulary]
-        # Logits take as much memory as the logprobs, so they are kept only if they are needed.
-        logits_RV = logits_RV[:, vocabulary] if any(sample.steered for sample in owners) else logprobs_RV
-        picks = Picks(logits_RV, logprobs_RV, owners, self._nucleus)
+        picks = Picks(self._backend.logits(features_RD, routes), self._vocab_size, owners, self._nucleus)
         self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners)))
         for index, sample in enumerate(owners, len(self.owners)):
             sample.expect(index)
@@ -61,14 +58,16 @@ class Readout:
         """Wait for the rows, and record them in the samples that still run. Returns those that are not finite."""
         broken: set[Sample] = set()
         for owners, picks, scores in self._chunks:
-            tokens, logprobs, tops, not_finite = picks.read()
+            tokens, logprobs, tops, draws, not_finite = picks.read()
             broken |= {owners[row] for row in not_finite}
             broken |= {sample for sample, score in scores.items() if not math.isfinite(score)}
             for sample, score in scores.items():
                 if sample not in broken and sample.read_row + owners.count(sample) == sample.first_drawing_row + 1:
                     sample.results.score = score
-            for sample, token, logprob, top in zip(owners, tokens, logprobs, tops, strict=True):
+            for sample, token, logprob, top, draw in zip(owners, tokens, logprobs, tops, draws, strict=True):
                 if sample.slot_table is not None and sample not in broken:
+                    if draw:
+                        sample.record_draw(draw)
                     sample.record(token, logprob, top, eos, decode)
         return broken
 
@@ -76,4 +75,4 @@ class Readout:
         """The scalar head's value at the last row of each sample whose job still needs a score."""
         rows = {s: row for row, s in enumerate(owners) if s.options.score and s.results.score is None}
         hidden_RD = self._backend.hidden(features_RD)
-        return {s: float(hidden_RD[row].float() @ s.adapter.head) for s, row in rows.items() if s.adapter}
+        return {s: float(head_values(hidden_RD[row], s.adapter.head)) for s, row in rows.items() if s.adapter}

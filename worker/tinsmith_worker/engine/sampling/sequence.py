@@ -1,6 +1,5 @@
 """Samples in progress. No tensor code."""
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from .constraint import Matcher
 from .growing import Growing
 from .jobs import Completion, SampleJob, SampleResult, TokenEvent, TopK
 from .prefix_cache import SlotTable
+from .recorder import Draw, Recorder
 
 
 class Scores:
@@ -65,8 +65,10 @@ class Sample:
         self.options = options = job.options
         self.lane, self.adapter = (job.tenant, job.version), job.adapter
         self.steered = job.steered
+        self.plain = options.temperature == 1 and not (self.steered or options.truncates)
+        """Whether it draws from the model's own distribution."""
         shape = options.temperature, options.top_k, options.top_p, options.min_p, self.steered, bool(job.constraint)
-        self.kind = repr((shape, options.processed_logprobs, options.top_sample_logprobs))
+        self.kind = repr((shape, options.processed_logprobs, options.top_sample_logprobs, options.record_draws))
         """Samples of one kind draw together. It is a string, since those remember their hashes."""
         self.tokens, self._growing = job.prompt, Growing(job.prompt)
         self.scores = Scores(options.max_tokens, options.top_sample_logprobs)
@@ -80,8 +82,7 @@ class Sample:
         """The sample's own random stream, so that its draws depend neither on its siblings nor on the load."""
         self.noise: list[bytes] = []
         """Numbers from `random` for the next rows that draw, the earliest last."""
-        self.counts: Counter[int] = Counter()
-        """How often a steered sample has drawn each token."""
+        self._recorder: Recorder | None = None
         self.matcher: Matcher | None = None
         """A constrained sample gets it before its first pass, and keeps it through preemption."""
         self.started = self.stopped = False
@@ -144,10 +145,14 @@ class Sample:
             ):
                 # This disowns the next row, if it has been launched.
                 self.stopped, self.tokens, self.computed = True, self.tokens[: row + 2], row + 1
-            elif self.steered and not self.finished:
-                self.counts[token] += 1
-                if self.matcher:
-                    self.matcher.advance(token)
+            elif self.matcher and not self.finished:
+                self.matcher.advance(token)
+
+    def record_draw(self, draw: Draw) -> None:
+        """Call this before `record`, which moves on to the next mask."""
+        if self.options.max_tokens:
+            self._recorder = self._recorder or Recorder(self.job, draw.vocab)
+            self._recorder.add(draw, self.matcher and self.matcher.mask)
 
     def unreported(self) -> TokenEvent | None:
         """The token that the last pass drew, if it drew one."""
@@ -166,6 +171,7 @@ class Sample:
             np.array(self.scores.logprobs, dtype=np.float32),
             self.stopped,
             self.scores.top(),
+            self._recorder.finish() if self._recorder else None,
         )
         # Where no tokens are asked for, the first sample stands for all.
         results.completions |= dict.fromkeys([self.index] if job.options.max_tokens else range(job.count), completion)

@@ -73,13 +73,18 @@ class LeadBackend:
             raise IndexError(f"a target lies outside the vocabulary of {self._model.vocab_size} tokens")
         about: dict[str, Any] = {"features": self._name(self._handles[features_TD]), "routes": self._routes([route])}
         about |= {"temperature": float(chunk.temperature), "with_entropy": bool(chunk.with_entropy)}
+        about["with_model_logprobs"] = chunk.with_model_logprobs
         own = self._rank.vocabulary
         width = own.tokens.stop - own.tokens.start if own else self._model.vocab_size
-        self._require_room(SOFTMAX_COPIES * len(chunk.nodes_R) * width * torch.float32.itemsize)
-        token, arrays = _Token(), (chunk.nodes_R, chunk.rows_N, chunk.tokens_N)
+        copies = SOFTMAX_COPIES + (chunk.shaping is not None) + chunk.with_model_logprobs
+        self._require_room(copies * len(chunk.nodes_R) * width * torch.float32.itemsize)
+        token, arrays = _Token(), [chunk.nodes_R, chunk.rows_N, chunk.tokens_N]
+        about["forms"] = [(array.dtype.name, array.shape) for array in chunk.shaping or ()]
+        arrays += [array.ravel().view(np.int32) for array in chunk.shaping or ()]
         name = self._name(token) if torch.is_grad_enabled() else None
-        logprobs_N, entropy_N = self._order("softmax", arrays, name=name, **about)
-        return _RemoteSoftmax(logprobs_N, entropy_N, token, partial(self._order, "softmax_backward", (), name=name))
+        logprobs_N, entropy_N, model_logprobs_N = self._order("softmax", arrays, name=name, **about)
+        send_slopes = partial(self._order, "softmax_backward", (), name=name)
+        return _RemoteSoftmax(logprobs_N, entropy_N, model_logprobs_N, token, send_slopes)
 
     def extend(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         adapters = [self._adapter(span.adapter) for span in spans]
@@ -179,11 +184,16 @@ def _forget(name: int, held: dict[int, Any], unused: deque[int]) -> None:
 class _RemoteSoftmax:
     logprobs_N: Tensor
     entropy_N: Tensor | None
+    model_logprobs_N: Tensor | None
     handle: _Token
-    send_slopes: Callable[[Tensor], Tensor]
+    send_slopes: Callable[..., Tensor]
 
-    def backward(self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None) -> Tensor:
-        return self.send_slopes(torch.stack([slopes_N] if entropy_slopes_N is None else [slopes_N, entropy_slopes_N]))
+    def backward(
+        self, slopes_N: Tensor, entropy_slopes_N: Tensor | None = None, model_slopes_N: Tensor | None = None
+    ) -> Tensor:
+        slopes = slopes_N, entropy_slopes_N, model_slopes_N
+        given = [own is not None for own in slopes]
+        return self.send_slopes(torch.stack([own for own in slopes if own is not None]), given=given)
 
 
 class _OnAllRanks(torch.autograd.Function):

@@ -16,6 +16,7 @@ from ..check import CheckedModel
 from ..lora.adapter import Adapter, Layout, LoraSpec
 from ..lora.routes import Route
 from ..model.checksums import describe_tables
+from ..model.shaping import Shaping
 from ..model.shards import Shards
 from ..model.softmax import Chunk, LocalSoftmax
 from .adapters import add_gradient, own_part
@@ -70,21 +71,23 @@ class Rank:
             features_TD.backward(order.tensor)
 
     def _softmax(
-        self, order: Order, name: int | None, features: int, routes: list[Any], temperature: float, with_entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """With a `name`, it is kept for a backward pass."""
-        (route,), (nodes_R, rows_N, tokens_N) = self._routes(routes), order.arrays
-        chunk = Chunk(nodes_R, rows_N, tokens_N, temperature, with_entropy)
+        self, order: Order, name: int | None, features: int, routes: list[Any], forms: list[Any], **options: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """With a `name`, it is kept for a backward pass. `forms` has the dtype and shape of a shaping's arrays."""
+        (route,), (nodes_R, rows_N, tokens_N, *words) = self._routes(routes), order.arrays
+        arrays = [own.astype("i4").view(dtype).reshape(shape) for own, (dtype, shape) in zip(words, forms, strict=True)]
+        chunk = Chunk(nodes_R, rows_N, tokens_N, shaping=Shaping(*arrays) if arrays else None, **options)
         with torch.set_grad_enabled(name is not None), self._shards.own_logits() if self.vocabulary else nullcontext():
             softmax = LocalSoftmax(self._backend, self.held[features], route, chunk, self.vocabulary)
         if name is not None:
             self.held[name] = softmax
-        return softmax.logprobs_N, softmax.entropy_N
+        return softmax.logprobs_N, softmax.entropy_N, softmax.model_logprobs_N
 
-    def _softmax_backward(self, order: Order, name: int) -> Tensor:
+    def _softmax_backward(self, order: Order, name: int, given: list[bool]) -> Tensor:
         assert order.tensor is not None
         softmax: LocalSoftmax = self.held.pop(name)
-        return softmax.backward(*order.tensor)
+        slopes_N, *others = order.tensor
+        return softmax.backward(slopes_N, *(others.pop(0) if own else None for own in given[1:]))
 
     @torch.inference_mode()
     def _extend(self, order: Order, cache: int, sizes: list[int]) -> Tensor:

@@ -10,18 +10,20 @@ from torch import Tensor
 
 from ..lora.routes import Route
 from ..model.backends import Backend
-from ..model.softmax import Chunk, Softmax, take_softmax
+from ..model.softmax import Chunk, Softmax, add_at, take_softmax
 from ..upload import upload
+from .drawn_targets import DrawnTargets
 
-Slope = Callable[[Tensor], tuple[Tensor, Tensor | None]]
-"""Given targets that have just been read, returns the loss's gradient with respect to their logprobs and entropies."""
+Slope = Callable[[Tensor], tuple[Tensor, Tensor | None, Tensor]]
+"""Given targets that have just been read, returns the loss's gradient with respect to their logprobs, their entropies
+and their model logprobs."""
 
 
 @dataclass(frozen=True)
 class Projection:
     """Target `n` asks for the logprob of `tokens_N[n]` at row `nodes_N[n]` of the features.
 
-    Targets on the same node, such as the last token of a shared prompt, share its logits.
+    Targets on the same node, such as the last token of a shared prompt, share its logits if they were drawn alike.
     """
 
     backend: Backend
@@ -32,6 +34,9 @@ class Projection:
     temperature: float
     with_entropy: bool
     chunk_rows: int
+    drawn: DrawnTargets
+    compared_N: np.ndarray
+    """The targets whose model logprobs are read."""
 
     @cached_property
     def logprobs_N(self) -> Tensor:
@@ -40,6 +45,11 @@ class Projection:
 
     @cached_property
     def entropy_N(self) -> Tensor:
+        return torch.zeros_like(self.logprobs_N)
+
+    @cached_property
+    def model_logprobs_N(self) -> Tensor:
+        """At `temperature`, however the tokens were drawn."""
         return torch.zeros_like(self.logprobs_N)
 
     def on_same_nodes(self, chosen_N: np.ndarray) -> np.ndarray:
@@ -55,11 +65,13 @@ class Projection:
         """Like `read`, but also backpropagate each chunk into the features and the unembedding's adapter."""
         for chunk, nodes_R, entries in self._chunks(wanted_N):
             # No variable holds the softmax, so it is freed before the next chunk's is made.
-            dfeatures_TD.index_add_(0, nodes_R, self._read(chunk, entries).backward(*slope(entries)))
+            add_at(dfeatures_TD, nodes_R, _backward(self._read(chunk, entries), *slope(entries)))
 
     def _read(self, chunk: Chunk, entries: Tensor) -> Softmax:
         softmax = take_softmax(self.backend, self.features_TD, self.route, chunk)
         self.logprobs_N[entries] = softmax.logprobs_N
+        model_logprobs_N = softmax.model_logprobs_N
+        self.model_logprobs_N[entries] = softmax.logprobs_N if model_logprobs_N is None else model_logprobs_N
         if softmax.entropy_N is not None:
             self.entropy_N[entries] = softmax.entropy_N
         return softmax
@@ -67,11 +79,21 @@ class Projection:
     def _chunks(self, wanted_N: np.ndarray) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
         """Each chunk, with its nodes and the indices of its targets on the device."""
         entries = np.flatnonzero(wanted_N)
-        nodes, rows = np.unique(self.nodes_N[entries], return_inverse=True)
+        keys = self.nodes_N[entries].astype(np.int64) * (len(self.nodes_N) + 1) + self.drawn.kind_N[entries]
+        _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
+        nodes = self.nodes_N[entries[firsts]]
         # Make the chunks about equal, since a last chunk of a few rows would still read the whole weight.
         size = -(-len(nodes) // -(-len(nodes) // self.chunk_rows)) if len(nodes) else 1
         for start in range(0, len(nodes), size):
             own = (start <= rows) & (rows < start + size)
             arrays = nodes[start : start + size], rows[own] - start, self.tokens_N[entries[own]]
             nodes_R, own_entries = upload([arrays[0], entries[own]], self.features_TD.device)
-            yield Chunk(*arrays, self.temperature, self.with_entropy), nodes_R, own_entries
+            shaping = self.drawn.shaping(entries[firsts[start : start + size]])
+            both = bool(self.drawn.kind_N[entries[own]][self.compared_N[entries[own]]].any())
+            yield Chunk(*arrays, self.temperature, self.with_entropy, shaping, both), nodes_R, own_entries
+
+
+def _backward(softmax: Softmax, slopes_N: Tensor, entropy_slopes_N: Tensor | None, model_slopes_N: Tensor) -> Tensor:
+    if softmax.model_logprobs_N is None:
+        return softmax.backward(slopes_N + model_slopes_N, entropy_slopes_N)
+    return softmax.backward(slopes_N, entropy_slopes_N, model_slopes_N)

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tinsmith.protocol.draws import Draws, unpack_draws
 from tinsmith.protocol.losses import LOSSES, Loss
 
 from ..errors import EngineError
@@ -25,7 +27,15 @@ class Run:
 class Datum:
     tokens: np.ndarray
     inputs: Mapping[str, np.ndarray]
-    """`target_tokens` and the loss's own inputs, each with a row per token."""
+    """`target_tokens` and the loss's own inputs, each with a row per token, and `draws`, which has no rows."""
+
+    @cached_property
+    def draws(self) -> list[Draws]:
+        try:
+            words = self.inputs.get("draws")
+            return [] if words is None else list(unpack_draws(words, self.inputs["target_tokens"]))
+        except ValueError as error:
+            raise EngineError(f"a datum's draws cannot be used: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from ..errors import NonFiniteError
+from ..layers.sums import head_values, row_sums
 from ..lora.routes import Route
 from ..losses.compute import Outputs, Sums, Totals, complete_inputs, compute_loss
 from ..model.backends import Backend
 from ..model.softmax import add_at
-from ..upload import send
+from ..upload import send, upload
 from .chunked_logits import Projection
+from .drawn_targets import DrawnTargets
 from .jobs import MicroBatch
 
 
@@ -48,7 +50,8 @@ class Scoring:
         ]
         inputs = {name: np.concatenate([own[name] for own in completed]) for name in completed[0]}
         self._wanted_N = inputs.pop("read") | (job.all_logprobs and not job.loss_spec.reads_head)
-        self._steering_N = inputs.pop("steering")
+        self._steering_N, compared_N = inputs.pop("steering"), inputs.pop("compared")
+        temperature = job.config.get("temperature", 1.0)
         self._inputs = {name: send(value, device) for name, value in (inputs | {"datum": self._datum_N}).items()}
         nodes = [np.repeat(path, own.size // len(path)) for path, own in zip(paths, targets, strict=True)]
         self._projection = Projection(
@@ -57,18 +60,21 @@ class Scoring:
             features_TD,
             nodes_N=np.concatenate(nodes),
             tokens_N=np.concatenate([own.ravel() for own in targets], dtype=np.int64),
-            temperature=job.config.get("temperature", 1.0),
+            temperature=temperature,
             with_entropy=job.loss_spec.family == "policy" or job.with_entropy,
             chunk_rows=rows,
+            drawn=DrawnTargets(datums, [own.size for own in targets], temperature),
+            compared_N=compared_N,
         )
         self._values_N = torch.zeros_like(self._projection.logprobs_N)
 
     def run(self, dfeatures_TD: Tensor | None) -> None:
         projection, wanted_N, head_D = self._projection, self._wanted_N, None
         if self._job.reads_head and self._route.adapter:
-            head_D, nodes_N = self._route.adapter.head, send(projection.nodes_N, self._values_N.device)
-            hidden_TD = self._backend.hidden(projection.features_TD.detach()).float()
-            self._values_N = (hidden_TD @ head_D)[nodes_N]
+            head_D, (nodes, rows) = self._route.adapter.head, np.unique(projection.nodes_N, return_inverse=True)
+            nodes_R, rows_N = upload([nodes, rows], self._values_N.device)
+            hidden_RD = self._backend.hidden(projection.features_TD.detach())[nodes_R].float()
+            self._values_N = head_values(hidden_RD, head_D)[rows_N]
         if dfeatures_TD is None:
             projection.read(wanted_N)
         elif not self._job.loss_spec.per_token:
@@ -80,17 +86,17 @@ class Scoring:
             projection.read(wanted_N & ~learning_N)
             projection.learn(wanted_N & learning_N, lambda at: self._of_logits(self._loss(at)[0]), dfeatures_TD)
         slopes, sums = self._loss(slice(None))
-        self._slopes_N = slopes.logprobs + slopes.values
+        self._slopes_N = slopes.logprobs + slopes.model_logprobs + slopes.values
         self._names, self._sums = list(sums), torch.stack([value.detach().double() for value in sums.values()])
         if head_D is not None and dfeatures_TD is not None and self._route.gradient:
-            slopes_T = add_at(hidden_TD.new_zeros(len(hidden_TD)), nodes_N, slopes.values)
-            self._route.gradient.head.addmv_(hidden_TD.T, slopes_T)
-            self._backend.hidden(dfeatures_TD).add_(torch.outer(slopes_T, head_D))
+            slopes_R = add_at(hidden_RD.new_zeros(len(hidden_RD)), rows_N, slopes.values)
+            self._route.gradient.head.add_(row_sums(hidden_RD.T * slopes_R))
+            self._backend.hidden(dfeatures_TD)[nodes_R] += torch.outer(slopes_R, head_D)
 
     def result(self) -> MicroBatchResult:
         job, totals = self._job, Totals(dict(zip(self._names, self._sums.tolist(), strict=True)))
         wanted = {"logprobs": not job.loss_spec.reads_head, "entropy": job.with_entropy, "values": job.returns_values}
-        outputs = {name: own.cpu().numpy() for name, own in self._outputs()._asdict().items() if wanted[name]}
+        outputs = {name: own.cpu().numpy() for name, own in self._outputs()._asdict().items() if wanted.get(name)}
         for name, own_N in outputs.items():
             self._require_finite(own_N, name.removesuffix("s"))
         self._require_finite(self._slopes_N.cpu().numpy(), f"{job.loss} loss")
@@ -99,14 +105,18 @@ class Scoring:
         return MicroBatchResult({name: self._by_datum(own_N) for name, own_N in outputs.items()}, totals)
 
     def _outputs(self) -> Outputs:
-        return Outputs(self._projection.logprobs_N, self._projection.entropy_N, self._values_N)
+        projection = self._projection
+        return Outputs(projection.logprobs_N, projection.entropy_N, self._values_N, projection.model_logprobs_N)
 
     def _by_datum(self, values_N: np.ndarray) -> list[np.ndarray]:
         flat = np.split(values_N, np.cumsum([math.prod(shape) for shape in self._shapes])[:-1])
         return [own.reshape(shape) for own, shape in zip(flat, self._shapes, strict=True)]
 
-    def _of_logits(self, slopes: Outputs, entries: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor | None]:
-        return slopes.logprobs[entries], slopes.entropy[entries] if self._job.config.get("entropy_coeff") else None
+    def _of_logits(
+        self, slopes: Outputs, entries: Tensor | slice = slice(None)
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        entropy = slopes.entropy[entries] if self._job.config.get("entropy_coeff") else None
+        return slopes.logprobs[entries], entropy, slopes.model_logprobs[entries]
 
     @torch.enable_grad()
     def _loss(self, entries: Tensor | slice) -> tuple[Outputs, Sums]:
