@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.support.engines import random_run, run, sample_job, sft_job, tiny_engine, tokens
@@ -19,9 +20,11 @@ from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
 from tinsmith.protocol.adapter_files import Site
 from tinsmith_worker.engine import Adapter, Engine, EngineConfig, EngineError, LoraSpec
+from tinsmith_worker.engine.kernels.cpu.activations import Activation, fuse_activations
 from tinsmith_worker.engine.kernels.cpu.grouped import GroupedLora
 from tinsmith_worker.engine.kernels.cpu.install import check
 from tinsmith_worker.engine.kernels.cpu.library import ARGUMENT_COUNTS, build
+from tinsmith_worker.engine.kernels.cpu.matmul import matmul
 from tinsmith_worker.engine.kernels.cpu.panels import PanelWeight
 from tinsmith_worker.engine.kernels.cpu.rows import rotate
 from tinsmith_worker.engine.layers.frozen import FrozenEmbedding
@@ -108,6 +111,30 @@ def test_grouped_adapters_equal_the_loop(library, spans):
         assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
 
 
+@pytest.mark.parametrize("name", ["silu", "gelu_pytorch_tanh", "gelu_new"])
+def test_an_activation_equals_the_stock_one_wherever_an_element_lies(library, name):
+    def results(function, x):
+        y = function(x := x.clone().requires_grad_())
+        return torch.stack([y.detach(), *torch.autograd.grad(y.sum(), x)])
+
+    fuse_activations(library, fused := ACT2FN[name])
+    x = torch.cat([torch.linspace(-9, 9, 95), torch.tensor([-1e9, -100, 100, 1e9])])
+    assert isinstance(fused.forward, Activation) and fused(torch.tensor([torch.nan])).isnan()
+    torch.testing.assert_close(results(fused, x), results(ACT2FN[name], x.double()).float(), rtol=3e-6, atol=2e-7)
+    assert torch.equal(results(fused, x), results(fused, x[:, None])[..., 0])
+
+
+@settings(max_examples=40)
+@given(st.sampled_from([((), ()), ((2,), ()), ((3,), (3,)), ((2, 1), (3,))]), sizes, sizes, sizes, st.booleans())
+def test_matmul_equals_torchs(library, batches, rows, depth, columns, turned):
+    torch.manual_seed(0)
+    left, right = torch.randn(*batches[0], depth, rows).mT, torch.randn(*batches[1], depth, 2 * columns)[..., ::2]
+    sides = [(side.mT.contiguous().mT if turned else side).requires_grad_() for side in (left, right)]
+    ours, expected = matmul(library, *sides), torch.matmul(*sides)
+    dy = torch.randn_like(expected)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, sides, dy)] for y in (ours, expected)), atol=5e-4, rtol=0)
+
+
 def test_unusual_calls_of_a_rotation_go_to_the_stock_function(library):
     def stock(q, k=None, cos=None, sin=None):
         return "alone" if k is None else apply_rotary_pos_emb(q, k, cos, sin)
@@ -152,7 +179,7 @@ def test_without_a_compiler_the_references_take_over(compiler, monkeypatch, capl
     fast = results()
     monkeypatch.setenv("CC", compiler)
     plain = results()
-    assert fast[0].freeze.func is PanelWeight
+    assert fast[0].why_plain is None
     assert (type(plain[0].experts), type(plain[0].recurrence)) == (ExpertProducts, Scans)
     assert plain[0] == Operators(experts=plain[0].experts, recurrence=plain[0].recurrence, why_plain=ANY)
     assert "the CPU kernels are off" in caplog.text
@@ -168,6 +195,8 @@ FAULTS = {
     "experts": {"grouped_outer": lambda *_: None},
     "recurrence": {"convolve_backward": lambda *_: None},
     "rows": {"rotate": lambda *_: None},
+    "activations": {"activate": lambda *_: None},
+    "matmul": {"batched_product": lambda *_: None},
     "nucleus": {"keep_nucleus": lambda *_: None},
 }
 

@@ -47,7 +47,7 @@ def test_lean_layers_keep_less_and_give_the_same_gradient(architecture, monkeypa
     lean_bytes, lean_gradient = kept_bytes(tiny_engine(architecture))
     monkeypatch.setattr(adapted, "recompute_cheaply", lambda module: None)
     monkeypatch.setattr(install, "fuse_rows", lambda library, module: None)
-    monkeypatch.setattr(install, "widen_narrow_tensors", lambda module: None)
+    monkeypatch.setattr(install, "fuse_activations", lambda library, module: None)
     stock_bytes, stock_gradient = kept_bytes(tiny_engine(architecture))
     assert lean_bytes < 0.8 * stock_bytes
     assert relative_error(lean_gradient, stock_gradient) < 1e-5

@@ -6,6 +6,7 @@ Some architectures mix tokens outside the attention hook, and would give wrong l
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from transformers import AttentionInterface
@@ -71,10 +72,16 @@ def _checked_backend(model: AdaptedModel, probe: Probe, recurrent: bool) -> tupl
         model.use_attention(IMPLEMENTATION)
         packed = PackedBackend(model, recurrent)
         probe.check_windows(model, packed)
+        if matmul := model.operators.matmul:
+            packed.latents.compress_in_training(matmul, model.shards.input_of if model.shards else None)
+            model.make_invariant(matmul, partial(probe.run_briefly, packed))
         probe.check_packing(model, packed)
         probe.check_isolation(model, packed)
         cache_shape = probe.check_decoding(packed)
         probe.check_widened(packed)
+        model.exact = matmul is not None and probe.is_exact
+        if matmul and not model.exact:
+            logger.warning("%s gives logprobs whose last bits depend on the batch", type(stock).__name__)
         return packed, None, cache_shape
     except Exception as error:  # Model code that does not expect our hook can fail in any way.
         reason = f"{type(error).__name__}: {error}"

@@ -1,12 +1,18 @@
 """The base of the CPU and CUDA norms: one kernel does forward and backward, and only the input is saved."""
 
+import inspect
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .recompute import with_recipe
+
+
+def is_norm(module: nn.Module) -> bool:
+    """A gated norm takes a second argument, and is left alone."""
+    return "rmsnorm" in type(module).__name__.lower() and len(inspect.signature(type(module).forward).parameters) == 2
 
 
 class KernelNorm(ABC):

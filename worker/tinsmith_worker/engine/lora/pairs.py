@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.recompute import with_recipe
@@ -54,6 +55,8 @@ class Pairs:
         return _linear_map(values_TK.reshape(-1, 1), there, back)
 
     def _sum(self, rows_PD: Tensor) -> Tensor:
+        if rows_PD.is_cpu and rows_PD.dtype is torch.float32:  # `sum` would choose its order by the number of tokens.
+            return F.embedding_bag(self.places.view(self.token_count, self.top), rows_PD.detach(), mode="sum")
         return rows_PD.index_select(0, self.places).view(self.token_count, self.top, rows_PD.shape[1]).sum(1)
 
     def _start_of(self, token: int) -> Tensor:

@@ -12,8 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from ..config import context_length
-from ..layers.frozen import FrozenEmbedding, FrozenWeight, WideWeight
-from ..layers.quantized import Quantized
+from ..layers.frozen import FrozenEmbedding, WideWeight
+from ..layers.invariant import Matmul, exempt, find_variant_modules, invariant
 from ..layers.recompute import recompute_cheaply
 from ..lora.experts import LoraExperts
 from ..lora.linear import LoraLinear
@@ -44,7 +44,10 @@ class AdaptedModel:
         """The layers that take adapters, with the sizes of this rank's shards."""
         self.recompute = 0.0
         """The share of layers, from the first on, that drop their activations and compute them again later."""
-        self._layer_count = 0
+        self._layers: dict[nn.Module, Callable[..., Any]] = {}
+        """Each layer's own forward, which is what the backward pass may repeat."""
+        self.exact = False
+        """Whether the check at load found that a token's logits have the same bits in sampling and in training."""
         self.operators = operators
         self._install()
         self.whole_sites = list(map(shards.whole, self.sites)) if shards else self.sites
@@ -66,6 +69,25 @@ class AdaptedModel:
         owner = self.stock if self.config is self.stock.config else self.decoder
         (owner if isinstance(owner, PreTrainedModel) else self.stock).set_attn_implementation(implementation)
 
+    def make_invariant(self, matmul: Matmul, run: Callable[[], Any]) -> None:
+        """Make the code that no kernel has replaced batch-invariant. `run` makes a pass, which shows where that is."""
+        found = find_variant_modules(self.decoder, run)
+        for kernel in {inner for module in found for inner in module.modules()} - found:
+            if isinstance(kernel, LoraLinear | LoraExperts):
+                vars(kernel)["forward"] = exempt(kernel.forward)
+        for module in found:
+            if module in self._layers:
+                self._layers[module] = invariant(matmul, self._layers[module])
+            else:
+                module.forward = invariant(matmul, module.forward)
+
+    def _make_experts_invariant(self, stock: Any) -> None:
+        """The backward pass repeats these functions outside any module's forward."""
+        for name in ("act_fn", "_apply_gate", "_apply_post_expert_norm"):
+            function = getattr(stock, name, None)
+            if self.operators.matmul and function and name not in vars(stock):  # Otherwise it is a kernel.
+                vars(stock)[name] = invariant(self.operators.matmul, function)
+
     def _install(self) -> None:
         head, embedding = self.stock.get_output_embeddings(), self.stock.get_input_embeddings()
         freeze, sites = self.operators.freeze, {site.name for site in self.sites}
@@ -80,16 +102,16 @@ class AdaptedModel:
             for fuse in self.operators.fusers:
                 fuse(module)
             if isinstance(module, GradientCheckpointingLayer):
-                module.forward = partial(self._run_layer, self._layer_count, module.forward)
-                self._layer_count += 1
+                run = partial(self._run_layer, len(self._layers), module)
+                self._layers[module], module.forward = module.forward, run
             elif is_expert_stack(module):
+                self._make_experts_invariant(module)
                 self._replace(name, LoraExperts(name, module, self.router, self.operators.experts))
             elif name in sites:
                 matrix = module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
                 bias = None if module.bias is None else module.bias.detach()
                 wide = module is head and matrix.is_cuda and self.dtype is not torch.float32
-                make = WideWeight if wide else FrozenWeight if isinstance(matrix, Quantized) else freeze
-                self._replace(name, LoraLinear(name, make(matrix, bias), self.router))
+                self._replace(name, LoraLinear(name, (WideWeight if wide else freeze)(matrix, bias), self.router))
         self.router.prepare = self.operators.lora(self.sites)
         if self.operators.freezes_embedding and type(embedding) is nn.Embedding:
             table = self.stock.get_output_embeddings().frozen
@@ -112,9 +134,10 @@ class AdaptedModel:
         except AttributeError:
             return None
 
-    def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(self, index: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        forward = self._layers[layer]
         # transformers checkpoints only in training mode, which would also switch dropout on.
-        if not (index < self.recompute * self._layer_count and torch.is_grad_enabled()):
+        if not (index < self.recompute * len(self._layers) and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         updates = self.router.updates
 

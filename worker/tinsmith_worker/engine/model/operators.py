@@ -13,6 +13,7 @@ from ..attention.hook import Attention
 from ..attention.tree import Forest
 from ..attention.tree_attention import TreeAttention
 from ..layers.frozen import FrozenWeight, Weight
+from ..layers.invariant import Matmul
 from ..layers.nucleus import Nucleus, sorted_nucleus
 from ..lora.expert_products import ExpertProducts
 from ..lora.experts import route_sparsely
@@ -41,6 +42,8 @@ class Operators:
     cached_attention: CachedAttentionFactory = CachedAttention
     recurrence: RecurrenceFactory = field(default_factory=Scans)
     nucleus: Nucleus = sorted_nucleus
+    matmul: Matmul | None = None
+    """A product whose sums have one order for any batch. With it, the model is made batch-invariant."""
     fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])
     """Each is called with every module of the decoder, and may replace that module's `forward`."""
     why_plain: str | None = None

@@ -89,6 +89,10 @@ class Shards:
     def all_agree(self, fine: bool) -> bool:
         return bool(self.stack(torch.tensor([float(fine)], device=self.mesh.device_type)).all())
 
+    def input_of(self, name: str, x: Tensor) -> Tensor:
+        """For code that uses a layer's weight without calling it, and so misses the hook that sums the gradient."""
+        return self._replicated(x) if name in self.cuts else x
+
     def end_pass(self) -> None:
         self._last_shared = None
 

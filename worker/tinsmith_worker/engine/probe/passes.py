@@ -44,6 +44,13 @@ class Probe:
         self._reference = Reference(stock, tokens_SL)
         self._rounded = stock.dtype is not torch.float32
         self._window = 0
+        self._packed_SLV: Tensor | None = None
+        self.is_exact = False
+        """Whether the last checks of packing and of decoding gave the same bits."""
+
+    @torch.no_grad()
+    def run_briefly(self, backend: Backend) -> None:
+        backend.encode(pack([[self.sequences[0][:2]]]), [])
 
     @torch.no_grad()
     def check_windows(self, model: AdaptedModel, backend: PackedBackend) -> None:
@@ -82,7 +89,8 @@ class Probe:
         # Only in a tree's second branch do the mask and the positions differ from those of one plain sequence.
         branched_SL = nodes_SL - nodes_SL[:, :1] != np.arange(LENGTH)
         kinds = {"packed": ~branched_SL, "branched": branched_SL}
-        self._reference.compare(backend.logits(features, [])[torch.from_numpy(nodes_SL)], kinds, self._rounded)
+        self._packed_SLV = backend.logits(features, [])[torch.from_numpy(nodes_SL)]
+        self._reference.compare(self._packed_SLV, kinds, self._rounded)
 
     @torch.enable_grad()
     def check_isolation(self, model: AdaptedModel, backend: Backend) -> None:
@@ -119,7 +127,9 @@ class Probe:
                 span.states = [(start, slot if start else EMPTY_STATE), (end, slot)]
             steps.append(backend.logits(backend.extend(spans, cache), []).unflatten(0, (count, -1)))
         decoded_SL = np.tile(np.arange(LENGTH) >= PROMPT, (count, 1))
-        self._reference.compare(torch.cat(steps, 1), {"prefilled": ~decoded_SL, "decoded": decoded_SL}, self._rounded)
+        logits_SLV = torch.cat(steps, 1)
+        self._reference.compare(logits_SLV, {"prefilled": ~decoded_SL, "decoded": decoded_SL}, self._rounded)
+        self.is_exact = self._packed_SLV is not None and torch.equal(logits_SLV, self._packed_SLV)
         window_token_bytes = cache.sliding.token_bytes if cache.sliding else 0
         return CacheShape(cache.token_bytes, self._window, window_token_bytes, cache.state_bytes)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import EngineError
+from ..layers.invariant import exempt
 from ..layers.rebind import names_used, rebound
 
 KEYWORD = "tinsmith_recurrence"
@@ -78,7 +79,7 @@ def _convolve(
     if activation not in (None, "silu", "swish") or dilation != 1:
         raise EngineError(f"it has a convolution with the activation {activation} and the dilation {dilation}")
     layer = mixer, weight.data_ptr()  # A mixer may have several convolutions.
-    return recurrence.convolve(layer, x_BCT.squeeze(0).T, weight, bias, activation is not None).T[None]
+    return exempt(recurrence.convolve)(layer, x_BCT.squeeze(0).T, weight, bias, activation is not None).T[None]
 
 
 def _convolve_module(
@@ -92,7 +93,7 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     if not options.get("use_qk_l2norm_in_kernel"):
         raise EngineError("its delta rule does not normalize queries and keys")
-    return recurrence.scan(mixer, *(x.squeeze(0) for x in (*qkv, g, beta)))[None], None
+    return exempt(recurrence.scan)(mixer, *(x.squeeze(0) for x in (*qkv, g, beta)))[None], None
 
 
 def _state_space(
@@ -111,7 +112,7 @@ def _state_space(
 ) -> Tensor:
     x_THV, dt_TH = x_BTHV.squeeze(0).float(), F.softplus(dt_BTH.squeeze(0).float() + dt_bias).clamp(*dt_limit)
     v_THV = (x_THV * dt_TH[..., None]).to(k_BTHK.dtype)
-    y_THV = recurrence.scan(mixer, q_BTHK.squeeze(0), k_BTHK.squeeze(0), v_THV, dt_TH * rate_H, None)
+    y_THV = exempt(recurrence.scan)(mixer, q_BTHK.squeeze(0), k_BTHK.squeeze(0), v_THV, dt_TH * rate_H, None)
     return (y_THV + D[:, None] * x_THV).contiguous()[None]  # Falcon-H1 takes a view of it.
 
 

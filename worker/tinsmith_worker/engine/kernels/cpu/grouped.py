@@ -11,8 +11,9 @@ from torch import Tensor
 from tinsmith.protocol.adapter_files import Site
 
 from ...layers.frozen import Weight
-from ...lora.routes import FusedUpdate, LoopedUpdate, Route, Update, require_row_count, terms_at
+from ...lora.routes import FusedUpdate, Route, Update, require_row_count, terms_at
 from .library import Library, require_floats
+from .matmul import matmul
 from .panels import PanelWeight
 
 # These two must match `products.c`.
@@ -102,9 +103,10 @@ class GroupedUpdate(FusedUpdate):
         return weight.forward(x, (address, table.shares.shape[1], low.data_ptr(), low.shape[1])), [low]
 
     def forward(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
-        low, terms = torch.empty_like(self.table.scratch), terms_at(self.routes, self.site.name, self.table.rows)
-        for term, own in zip(terms, LoopedUpdate(terms).forward(x, y), strict=True):
-            low[term.rows, : own.shape[1]] = own
+        low = torch.empty_like(self.table.scratch)
+        for term in terms_at(self.routes, self.site.name, self.table.rows):
+            low[term.rows, : len(term.a)] = own = matmul(self.library, x[term.rows], term.a.T)
+            y[term.rows] += matmul(self.library, own, term.b.T).mul_(term.scale)
         return [low]
 
     def backward(self, x: Tensor, saved: Sequence[Tensor], dy: Tensor, dx: Tensor | None) -> None:

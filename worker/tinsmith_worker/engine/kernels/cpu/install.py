@@ -17,13 +17,13 @@ from ...errors import EngineError
 from ...model.operators import Operators
 from ..compare import compare
 from . import parity
+from .activations import fuse_activations
 from .attention import ForestAttention, SpanAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
-from .narrow import widen_narrow_tensors
+from .matmul import freeze, matmul
 from .nucleus import keep_nucleus
-from .panels import PanelWeight
 from .recurrent import TokenRecurrence
 from .rows import fuse_rows
 
@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
 
 
 def _install_products(library: Library, operators: Operators) -> None:
-    operators.freeze, operators.freezes_embedding = partial(PanelWeight, library), True
+    operators.freeze, operators.freezes_embedding = partial(freeze, library), True
 
 
 def _install_adapters(library: Library, operators: Operators) -> None:
@@ -62,7 +62,14 @@ def _install_attention(library: Library, operators: Operators) -> None:
 
 def _install_rows(library: Library, operators: Operators) -> None:
     operators.fusers.append(partial(fuse_rows, library))
-    operators.fusers.append(widen_narrow_tensors)
+
+
+def _install_activations(library: Library, operators: Operators) -> None:
+    operators.fusers.append(partial(fuse_activations, library))
+
+
+def _install_matmul(library: Library, operators: Operators) -> None:
+    operators.matmul = partial(matmul, library)
 
 
 def _install_recurrence(library: Library, operators: Operators) -> None:
@@ -80,6 +87,8 @@ KERNELS = (
     Kernel("trees", parity.trees, _install_trees),
     Kernel("attention", parity.attention, _install_attention),
     Kernel("rows", parity.rows, _install_rows),
+    Kernel("activations", parity.activations, _install_activations),
+    Kernel("matmul", parity.matmuls, _install_matmul),
     Kernel("recurrence", parity.recurrence, _install_recurrence),
     Kernel("nucleus", parity.nucleus, _install_nucleus),
 )

@@ -35,6 +35,8 @@ ARGUMENT_COUNTS = {
     "scan_backward": 4,
     "normalize": 8,
     "rotate": 9,
+    "activate": 10,
+    "batched_product": 7,
     "keep_nucleus": 7,
 }
 

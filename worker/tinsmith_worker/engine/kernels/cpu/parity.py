@@ -1,6 +1,7 @@
 """Runs each CPU kernel and its reference on random inputs, whose sizes leave a remainder in every loop."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,12 @@ from ...lora.routes import LoopedUpdates, Route, Updates
 from ...recurrent.chunked import Scans
 from ...recurrent.hook import Recurrence
 from ...recurrent.segments import forest_segments
+from .activations import GELU_TANH, SILU, Activation
 from .attention import ForestAttention, SpanAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library
+from .matmul import matmul
 from .nucleus import keep_nucleus
 from .panels import PanelWeight
 from .recurrent import TokenRecurrence
@@ -114,6 +117,25 @@ def rows(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
     yield norm.run(q, dq), torch.autograd.grad(normalized, q, dq)[0]
     yield rotate(library, q, q, cos, sin, back=False)[0], rotated
     yield rotate(library, dq, dq, cos, sin, back=True)[1], torch.autograd.grad(rotated, q, dq)[0]
+
+
+def activations(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    x, up, dy = 3 * random(5, 37), random(5, 37), random(5, 37)
+    silu, gelu = Activation(library, *SILU), Activation(library, *GELU_TANH)
+    yield from _with_gradients(silu, lambda x, up: F.silu(x) * up, [x, up], dy)
+    yield from _with_gradients(gelu, partial(F.gelu, approximate="tanh"), [x], dy)
+
+
+def matmuls(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    sides = [random(2, 7, 277), random(2, 37, 277).mT]
+    yield from _with_gradients(partial(matmul, library), torch.matmul, sides, random(2, 7, 37))
+
+
+@torch.enable_grad()
+def _with_gradients(ours: Any, reference: Any, inputs: Sequence[Tensor], dy: Tensor) -> list[tuple[Tensor, Tensor]]:
+    leaves = [own.requires_grad_() for own in inputs]
+    results = ([y.detach(), *torch.autograd.grad(y, leaves, dy)] for y in (ours(*leaves), reference(*leaves)))
+    return list(zip(*results, strict=True))
 
 
 def recurrence(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:

@@ -6,19 +6,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from ...layers.norm import KernelNorm
-from ...layers.recompute import has_forward_of
+from ...layers.norm import KernelNorm, is_norm
 from ...layers.rotation import forward_with, rotation_by, stock_rotation
 from .library import Library, require_floats
 
 
 def fuse_rows(library: Library, module: Any) -> None:
-    if has_forward_of(module, LlamaRMSNorm) and module.weight.dim() == 1:
-        module.forward = Norm(library, module.weight.detach(), module.variance_epsilon)
+    if is_norm(module) and (norm := _same_norm(library, module)):
+        module.forward = norm
     elif (stock := stock_rotation(module)) and (fused := rotation_by(partial(rotate, library), stock, 8)):
         module.forward = forward_with(module, fused)
+
+
+def _same_norm(library: Library, module: Any) -> "Norm | None":
+    """The kernel's form of a norm that scales by `weight` or, as Gemma's does, by `1 + weight`."""
+    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(weight, Tensor) or weight.dim() != 1 or not isinstance(eps, float):
+        return None
+    # The second row is so small that the place of `eps` in the formula shows.
+    x = torch.linspace(1, 2, len(weight)) * torch.tensor([[1], [eps**0.5]])
+    expected = module(x)
+    norms = Norm(library, weight.detach(), eps), Norm(library, 1 + weight.detach().float(), eps)
+    return next((norm for norm in norms if torch.allclose(norm.run(x), expected, rtol=1e-5, atol=0)), None)
 
 
 class Norm(KernelNorm):
