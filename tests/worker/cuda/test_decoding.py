@@ -37,6 +37,7 @@ def engine_for(family, device, kernels=KERNELS):
     assert ("decode_graphs" in engine.kernels.active) == bool(kernels)
     assert engine._sampler.looks_ahead == (device.type == "cuda")
     engine._sampler.looks_ahead = bool(kernels)
+    engine.model.routing.recorded = engine.model.routing.shape  # As on a GPU.
     return engine
 
 
@@ -73,8 +74,10 @@ def test_staggered_requests_get_the_plain_results_from_graphs_that_are_captured_
     assert len(captures) == len(backend.replay.replays) > 1
     for ours, theirs in zip(*outcomes, strict=True):
         assert ours.cached_tokens == theirs.cached_tokens
+        assert (ours.prompt_experts is not None) == (family == "qwen3_next")
+        assert np.array_equal(ours.prompt_experts, theirs.prompt_experts)
         for own, expected in zip(ours.completions, theirs.completions, strict=True):
-            assert own.tokens.tolist() == expected.tokens.tolist()
+            assert own.tokens.tolist() == expected.tokens.tolist() and np.array_equal(own.experts, expected.experts)
             np.testing.assert_allclose(own.logprobs, expected.logprobs, atol=2e-4)
 
 

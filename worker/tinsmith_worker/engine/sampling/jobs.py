@@ -77,6 +77,8 @@ class Completion:
     """True if a stop token or string ended the sample, and is among its tokens. False if the length limit did."""
     top: TopK | None
     drawn: Drawn | None = None
+    experts: np.ndarray | None = None
+    """`[tokens, layers, k]`: those of the row that drew each token. None unless the model records its routing."""
 
 
 class TokenEvent(NamedTuple):
@@ -106,6 +108,8 @@ class SampleResult:
     alternatives: TopK | None = None
     """In the order drawn, with raw logprobs. Row i stands in for prompt token i + 1."""
     score: float | None = None
+    prompt_experts: np.ndarray | None = None
+    """As in `Completion`, for the prompt's tokens but the last, which each sample computes for itself."""
 
 
 @dataclass(eq=False)

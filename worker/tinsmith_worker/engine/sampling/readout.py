@@ -13,6 +13,7 @@ from ..layers.sums import head_values
 from ..model.backends import STOPPED, Backend, row_routes
 from ..upload import upload
 from .draw import Picks
+from .expert_records import ExpertRows
 from .sequence import Sample
 
 
@@ -20,6 +21,7 @@ class _Chunk(NamedTuple):
     owners: Sequence[Sample]
     picks: Picks
     scores: dict[Sample, float]
+    experts: ExpertRows | None
 
 
 class Readout:
@@ -29,11 +31,12 @@ class Readout:
         self.owners: list[Sample] = []
         """The sample of each row that has been launched."""
 
-    def launch(self, features_RD: Tensor, owners: Sequence[Sample]) -> None:
+    def launch(self, features_RD: Tensor, owners: Sequence[Sample], experts_SLK: Tensor | None) -> None:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
         routes = row_routes([sample.adapter for sample in owners])
         picks = Picks(self._backend.logits(features_RD, routes), self._vocab_size, owners, self._nucleus)
-        self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners)))
+        experts = None if experts_SLK is None else ExpertRows(experts_SLK, owners)
+        self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners), experts))
         for index, sample in enumerate(owners, len(self.owners)):
             sample.expect(index)
         self.owners += owners
@@ -57,7 +60,9 @@ class Readout:
     def read(self, eos: Collection[int], decode: Callable[[list[int]], str]) -> set[Sample]:
         """Wait for the rows, and record them in the samples that still run. Returns those that are not finite."""
         broken: set[Sample] = set()
-        for owners, picks, scores in self._chunks:
+        for owners, picks, scores, experts in self._chunks:
+            if experts:
+                experts.read()
             tokens, logprobs, tops, draws, not_finite = picks.read()
             broken |= {owners[row] for row in not_finite}
             broken |= {sample for sample, score in scores.items() if not math.isfinite(score)}

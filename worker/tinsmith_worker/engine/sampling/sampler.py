@@ -182,7 +182,7 @@ class Sampler:
         self._unread.append(readout := Readout(self._backend, self._vocab_size, self._nucleus))
         rows = self._budgets.budgets.logit_rows
         for start in range(0, len(owners), rows):
-            readout.launch(features_RD[start : start + rows], owners[start : start + rows])
+            readout.launch(features_RD[start : start + rows], owners[start : start + rows], self._kv.experts)
         # A wasted row must not advance a recurrent state, and the device can tell a stop token but no stop string.
         if self.looks_ahead and owners and not (self._recurrent and any(s.options.stop_strings for s in owners)):
             self._kv.drawn_R = readout.drawn_or_stopped(self._eos) if self._recurrent else readout.drawn()

@@ -42,6 +42,7 @@ class Results:
     targets: np.ndarray | None = None
     alternatives: TopK | None = None
     score: float | None = None
+    prompt_experts: np.ndarray | None = None
 
     @classmethod
     def awaited_by(cls, job: SampleJob) -> "Results":
@@ -72,6 +73,8 @@ class Sample:
         """Samples of one kind draw together. It is a string, since those remember their hashes."""
         self.tokens, self._growing = job.prompt, Growing(job.prompt)
         self.scores = Scores(options.max_tokens, options.top_sample_logprobs)
+        self.experts: np.ndarray | None = None
+        """`[max_tokens, layers, k]`: those of the row that drew each token, if they are recorded."""
         self.first_drawing_row = len(job.prompt) - 1
         self.end_row = self.first_drawing_row + max(options.max_tokens, options.score)
         self.next_row = job.first_row if index == 0 else self.first_drawing_row
@@ -172,6 +175,7 @@ class Sample:
             self.stopped,
             self.scores.top(),
             self._recorder.finish() if self._recorder else None,
+            None if self.experts is None else self.experts[: len(self.scores.logprobs)].copy(),
         )
         # Where no tokens are asked for, the first sample stands for all.
         results.completions |= dict.fromkeys([self.index] if job.options.max_tokens else range(job.count), completion)
@@ -184,6 +188,7 @@ class Sample:
                 results.targets,
                 results.alternatives,
                 results.score,
+                results.prompt_experts,
             )
             settle(job.future, result)
 

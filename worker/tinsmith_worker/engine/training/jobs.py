@@ -28,6 +28,8 @@ class Datum:
     tokens: np.ndarray
     inputs: Mapping[str, np.ndarray]
     """`target_tokens` and the loss's own inputs, each with a row per token, and `draws`, which has no rows."""
+    experts: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """The experts that stretches of its tokens must use, each `[tokens, layers, k]` under its first position."""
 
     @cached_property
     def draws(self) -> list[Draws]:

@@ -21,16 +21,17 @@ TOKEN_BITS = 31
 def check_experts(job: TrainJob, shape: RoutingShape | None) -> None:
     """On a GPU, an expert that does not exist would end the process."""
     for index, datum in enumerate(job.datums, job.first_index):
-        if (experts_TLK := _record(datum)) is not None and (fault := _fault(experts_TLK, len(datum.tokens), shape)):
-            raise EngineError(f"datum {index} has a damaged record of experts: {fault}")
+        for first, experts_TLK in datum.experts.items():
+            if fault := _fault(first, experts_TLK, len(datum.tokens), shape):
+                raise EngineError(f"datum {index} has a damaged record of experts: {fault}")
 
 
 def tree_keys(datum: Datum) -> np.ndarray:
     """What datums must have in common to share a node: the token, and in the bits above a checksum of its experts."""
-    if (experts_TLK := _record(datum)) is None:
-        return datum.tokens
-    keys, sums = datum.tokens.astype(np.int64), map(zlib.crc32, np.ascontiguousarray(experts_TLK))
-    keys[: len(experts_TLK)] |= np.fromiter(sums, np.int64) << TOKEN_BITS
+    keys = datum.tokens.astype(np.int64, copy=bool(datum.experts))
+    for first, experts_TLK in datum.experts.items():
+        sums = np.fromiter(map(zlib.crc32, np.ascontiguousarray(experts_TLK)), np.int64)
+        keys[first : first + len(sums)] |= sums << TOKEN_BITS
     return keys
 
 
@@ -47,29 +48,23 @@ def pack_runs(by_run: Mapping[Run, Sequence[MicroBatch]], device: torch.device) 
 def _node_experts(
     datums: Sequence[Datum], paths: Sequence[np.ndarray], bounds: tuple[int, int], device: torch.device
 ) -> Tensor | None:
-    records = [(path, own) for datum, path in zip(datums, paths, strict=True) if (own := _record(datum)) is not None]
-    if not records:
+    if (some := next((own for datum in datums for own in datum.experts.values()), None)) is None:
         return None
-    experts_NLK = np.full((bounds[1] - bounds[0], *records[0][1].shape[1:]), FREE, np.int16)
-    for path, own_TLK in records:
-        experts_NLK[path[: len(own_TLK)] - bounds[0]] = own_TLK
+    experts_NLK = np.full((bounds[1] - bounds[0], *some.shape[1:]), FREE, np.int16)
+    for datum, path in zip(datums, paths, strict=True):
+        for first, own_TLK in datum.experts.items():
+            experts_NLK[path[first : first + len(own_TLK)] - bounds[0]] = own_TLK
     return send(experts_NLK, device)
 
 
-def _record(datum: Datum) -> np.ndarray | None:
-    return datum.inputs.get("experts")
-
-
-def _fault(experts_TLK: np.ndarray, length: int, shape: RoutingShape | None) -> str | None:
+def _fault(first: int, experts_TLK: np.ndarray, length: int, shape: RoutingShape | None) -> str | None:
     if shape is None:
         return "this model has no experts whose choice can be repeated"
     if experts_TLK.shape[1:] != (shape.layers, shape.per_token):
         found = list(experts_TLK.shape)
         return f"its shape is {found}, and this model chooses {shape.per_token} in each of {shape.layers} layers"
-    if len(experts_TLK) > length:
-        return f"it has {len(experts_TLK)} rows for {length} tokens"
+    if not 0 <= first <= length - len(experts_TLK):
+        return f"it has rows {first} to {first + len(experts_TLK) - 1} for {length} tokens"
     if experts_TLK.min(initial=0) < 0 or experts_TLK.max(initial=0) >= shape.experts:
         return f"it names an expert outside 0 to {shape.experts - 1}"
-    if any((experts_TLK[..., step:] == experts_TLK[..., :-step]).any() for step in range(1, shape.per_token)):
-        return "it names an expert twice for one token"
     return None
