@@ -15,6 +15,7 @@ from torch import Tensor
 from ...attention.cached_attention import EMPTY_STATE, RESERVED_STATES, KvCache, Span
 from ...attention.tree import pack
 from ...errors import EngineError
+from ...layers.norm import is_norm
 from ...layers.recompute import GatedMlp
 from ...layers.rotation import forward_with, stock_rotation
 from ...lora.adapter import LoraSpec
@@ -32,7 +33,7 @@ class RmsNormKernel(Kernel):
     name = "rms_norm"
 
     def find(self) -> None:
-        from .norms import fused_norm, is_norm
+        from .norms import fused_norm
 
         self.packed_backend()
         norms = filter(is_norm, self.model.stock.modules())

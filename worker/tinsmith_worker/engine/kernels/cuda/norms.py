@@ -1,7 +1,6 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """RMSNorm in one launch forward and one backward. transformers takes eight, and keeps float32 copies."""
 
-import inspect
 from dataclasses import dataclass
 
 import torch
@@ -49,11 +48,6 @@ class FusedNorm(KernelNorm):
             num_warps=8 if side > BLOCK else 4,
         )  # fmt: skip
         return out
-
-
-def is_norm(module: nn.Module) -> bool:
-    """A gated norm takes a second argument, and is left alone."""
-    return "rmsnorm" in type(module).__name__.lower() and len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def fused_norm(module: nn.Module) -> FusedNorm | None:
