@@ -150,6 +150,12 @@ def test_a_gpus_cache_is_fixed_on_request_or_for_a_long_context(tmp_path):
     assert long.fixed_cache and long.context_length == 30_000
 
 
+def test_a_long_datum_on_a_cpu_needs_its_keys_and_values_and_their_gradients(large):
+    model, hardware = Footprint.of(outline_model(large), 1), Hardware(False, 4, 1000 * GIB)
+    short, long = (estimate(model, hardware, Work(1, context=context)) for context in (20_000, 30_000))
+    assert long.least_activations - short.least_activations == 10_000 * 2 * 4 * (80 * 2 * 8 * 128 + 8192)
+
+
 def test_a_large_model_needs_more_of_a_smaller_gpu(large):
     made = plan(large, "--gpu=H100", "--json")
     assert round(made["parameters"] / 1e9, 1) == 70.6

@@ -11,6 +11,7 @@ from tests.support.engines import count_passes, random_run, run, sample_job, sft
 from tests.support.models import CONFIGS, CONTEXT, tiny_model
 from tests.support.needs import slow
 from tests.support.ranks import gloo_ranks
+from tests.support.slices import any_work_is_long  # noqa: F401
 from tinsmith_worker.engine import AdamSettings, Engine, EngineConfig, EngineError, device_memory
 from tinsmith_worker.engine import engine as engine_module
 from tinsmith_worker.engine.attention.cached_attention import KvCache
@@ -373,3 +374,26 @@ def test_every_rank_follows_a_resize(tmp_path, monkeypatch):
         assert sample(engine, 32) == expected
         held = [each.capacity for each in engine._lead._rank.held.values() if isinstance(each, KvCache)]
         assert held == [engine.kv_cache.capacity] and held[0] > before
+
+
+@pytest.mark.usefixtures("any_work_is_long")
+def test_slices_take_of_the_cache_but_leave_what_samples_count_on(simulated):
+    gpu = simulated(pass_tokens=16, trains=False)
+    passes, job = count_passes(gpu.engine), batch(gpu, 1, 250)
+    gpu.submit(job)
+    gpu.step()
+    (place,) = gpu.engine._trainer._long._started()
+    assert CONTEXT <= gpu.capacity < gpu.first_size and gpu.idle() > place.held_bytes
+    gpu.held += place.held_bytes
+    gpu.submit(longest := sample_job(tokens(CONTEXT - 1), max_tokens=1))
+    gpu.drain()
+    assert drawn([longest]) and max(passes) <= 17 and not gpu.failures
+    assert torch.equal(job.run.state.gradient, train(roomy(pass_tokens=16), 1, 250))
+
+
+@pytest.mark.usefixtures("any_work_is_long")
+def test_a_datum_runs_whole_if_its_slices_would_take_what_samples_count_on(simulated):
+    gpu = simulated(pass_tokens=16)
+    gpu.held = ROOM - (650 << 10)
+    passes = count_passes(gpu.engine)
+    assert train(gpu, 1, 250).any() and 250 in passes and 16 not in passes

@@ -13,12 +13,22 @@ from safetensors.torch import load_file, save_file
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 
 from tests.support.draws import datum_of
-from tests.support.engines import grouped_examples, oracle_for, random_run, run, sample_job, sft_job, tokens
+from tests.support.engines import (
+    count_passes,
+    grouped_examples,
+    oracle_for,
+    random_run,
+    run,
+    sample_job,
+    sft_job,
+    tokens,
+)
 from tests.support.families import FAMILIES
 from tests.support.models import CONFIGS, DECODER, VOCAB, save_tiny_model, tiny_model
 from tests.support.oracle import CONFIGS as LOSS_CONFIGS
 from tests.support.oracle import relative_error
 from tests.support.ranks import SETTINGS, cached_bytes, gloo_ranks
+from tests.support.slices import any_work_is_long, long_group  # noqa: F401
 from tests.support.traffic import Traffic
 from tinsmith.protocol.losses import LOSSES
 from tinsmith_worker.base_model import describe_anatomy
@@ -123,6 +133,27 @@ def test_recomputed_attention_that_has_collectives_inside(load, family, tmp_path
     with load(folder, activation_bytes=1) as engine:
         assert_alike(results(engine), results(Engine.load(folder, EngineConfig(**SETTINGS))))
         assert engine.model.recompute > 0.9
+
+
+@on_two
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_work_is_long")
+@pytest.mark.parametrize(("family", "activation_bytes"), [("qwen3_5_moe", 1 << 30), ("deepseek_v3", 1 << 17)])
+def test_slices_with_other_passes_in_between(load, family, activation_bytes, tmp_path):
+    def trained(engine):
+        jobs = [sft_job(random_run(engine, seed=n, tenant=str(n)), long_group(), backward=n > 0) for n in range(3)]
+        logprobs = [own.logprobs for own in run(engine, *jobs, sample_job(tokens(9)))[:3]]
+        return np.concatenate(sum(logprobs, [])), torch.cat([job.run.state.gradient for job in jobs[1:]])
+
+    folder = FAMILIES[family].save(tmp_path)
+    expected = trained(Engine.load(folder, EngineConfig(**SETTINGS)))
+    with load(folder, pass_tokens=16, activation_bytes=activation_bytes) as engine:
+        passes = count_passes(engine)
+        logprobs, gradients = trained(engine)
+        assert max(passes) <= 16
+        assert np.abs(logprobs - expected[0]).max() < 1e-4 and relative_error(gradients, expected[1]) < 1e-4
+        gc.collect()
+        assert len(engine._lead._rank.held) == 1, "only the KV cache"
 
 
 def fused(folder):

@@ -5,13 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ..engine.config import EngineConfig, budgets_within, context_length
 from ..engine.device_memory import GPU_RUNTIME, spare_bytes
 from ..engine.errors import EngineError
 from ..engine.layers.quantized import BYTES_PER_VALUE
 from ..engine.memory.allotment import Allotment, ModelSizes, allot
 from ..engine.memory.pass_shape import PassShape
+from ..engine.memory.token_cost import TokenCost
 from ..engine.training.pass_size import default_pass_tokens
+from ..engine.training.slicing import Slicing
 from .footprint import Footprint
 
 RANKS = (1, 2, 4, 8, 16, 32, 64)
@@ -68,7 +72,7 @@ class Estimate:
     least_kv_cache: int
     """The KV cache's memory once it has given back all that it can."""
     least_activations: int
-    """Activation memory if every layer is recomputed in the backward pass."""
+    """Activation memory if every layer is recomputed in the backward pass, and slices keep only what they must."""
     loading: int
     """Peak memory while the model loads."""
     host: int
@@ -119,7 +123,14 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
     if trains:
         kept, passing = model.kept_per_token, model.passing_per_token
         activations = max(work.context, sizes.pass_tokens) * (kept + passing) * item
-        least_activations = work.context * (model.layers * model.hidden + kept // model.layers + passing) * item
+        recomputing = (model.layers * model.hidden + kept // model.layers + passing) * item
+        least_activations = work.context * recomputing
+        slicing = Slicing(sizes.cost, sizes.cost.paced(allotment.training), kept * item)
+        if work.context and slicing.is_long(work.context, work.context):
+            held = slicing.least_bytes(work.context, len(slicing.bounds(np.arange(work.context))) - 1, backward=True)
+            activations, sliced = activations + held, held + slicing.rows * recomputing
+            # Only a GPU notices that slices do not fit, and then runs the datum whole.
+            least_activations = min(sliced, least_activations) if hardware.gpu else sliced
     else:
         activations = least_activations = sampling.pass_tokens * sizes.passes.layer_token_bytes * (work.runs > 0)
     logit_rows = (allotment.training if trains else sampling).logit_rows
@@ -145,13 +156,14 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
 
 
 def _sizes(model: Footprint, hardware: Hardware, weight_bytes: int) -> ModelSizes:
-    config = model.outline.config.get_text_config()
+    config, cache = model.outline.config.get_text_config(), model.cache(hardware.item_bytes)
     return ModelSizes(
         weight_bytes=weight_bytes,
         context_length=context_length(config),
         pass_tokens=default_pass_tokens(hardware.gpu, model.sites, config),
-        cache=model.cache(hardware.item_bytes),
+        cache=cache,
         passes=PassShape.of(model.sites, config, model.vocabulary, hardware.item_bytes),
+        cost=TokenCost.of(model.whole_sites, config, cache, hardware.item_bytes, hardware.gpu, model.ranks),
     )
 
 

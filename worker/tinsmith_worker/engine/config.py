@@ -1,6 +1,7 @@
 """The engine's settings, and the defaults that follow from the device."""
 
 import os
+import sys
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,7 @@ class EngineConfig:
     device: str | None = None
     dtype: str | None = None
     pass_tokens: int | None = None
-    """New tokens in one training or prefill pass. A longer datum gets a pass to itself."""
+    """New tokens in one training or prefill pass. A longer datum gets a pass to itself, or runs in slices."""
     kv_cache_tokens: int | None = None
     """Without it, a GPU's cache grows and shrinks with the work."""
     max_sequences: int | None = None
@@ -73,6 +74,12 @@ class Budgets:
     """Tokens whose keys and values the sliding layers keep."""
     state_slots: int = 0
     """Recurrent states: one for each running sequence, and the rest for cached prefixes."""
+    even_context: int = sys.maxsize
+    """The context at which a token's attention takes as long as the rest of its share of a pass."""
+
+    def row_weight(self, position: float) -> float:
+        """How many of `pass_tokens` a token at this position counts as, so that no pass takes over twice as long."""
+        return max(1, (1 + position / self.even_context) / 2)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from .lora.optimizer import AdamSettings, TrainState, adamw_step
 from .memory.allotment import Allotment, ModelSizes, allot
 from .memory.pass_shape import PassShape
 from .memory.pool import MemoryPool, Need
+from .memory.token_cost import TokenCost
 from .model.checksums import describe_tables
 from .model.loading import load_model, load_tokenizer
 from .model.shards import Shards
@@ -67,6 +68,7 @@ class Engine:
         else:
             sized = replace(config, pass_tokens=config.pass_tokens or sizes.pass_tokens)
             allotment = Allotment.fixed(choose_budgets(sized, sizes.weight_bytes, sizes.cache))
+        allotment = allotment.paced(sizes.cost)
         self.budgets = replace(allotment.training, kv_cache_tokens=allotment.sampling.kv_cache_tokens)
         """Training's budgets, and the KV cache's first size."""
         self.training_length = self.context_length = self.model.context_length
@@ -76,7 +78,7 @@ class Engine:
         torch.cuda.empty_cache()  # A KV cache that was cut from the check's freed blocks would pin the rest of them.
         self._sampler = Sampler(checked, allotment.sampling, eos, self._decode)
         self._pool = MemoryPool(memory, self.model.device, self._sampler, allotment, sizes.cache, config)
-        self._trainer = Trainer(checked, allotment.training, sizes.passes, self._pool)
+        self._trainer = Trainer(checked, allotment.training, sizes, self._pool)
         self._training_lead = 0.0
         self._sampling_paused = False
 
@@ -195,7 +197,8 @@ class Engine:
                 self._pool.prepare_sampling()
                 self._sampler.step()
         elapsed = time.perf_counter() - started
-        self._training_lead = self._training_lead + (elapsed if train else -elapsed) if contested else 0.0
+        # Work that arrives during a pass has waited for it, so that pass counts even if it began uncontested.
+        self._training_lead = self._training_lead * contested + (elapsed if train else -elapsed)
 
     def drain(self) -> None:
         while self.busy:
@@ -221,13 +224,14 @@ def _checked(
 
 
 def _sizes(checked: CheckedModel, gpu: bool) -> ModelSizes:
-    model = checked.model
+    model, ranks = checked.model, checked.model.shards.ranks if checked.model.shards else 1
     return ModelSizes(
         weight_bytes=model.weight_bytes,
         context_length=model.context_length,
         pass_tokens=default_pass_tokens(gpu, model.whole_sites, model.config),
         cache=checked.cache_shape,
         passes=PassShape.of(model.sites, model.config, model.vocab_size, model.dtype.itemsize),
+        cost=TokenCost.of(model.whole_sites, model.config, checked.cache_shape, model.dtype.itemsize, gpu, ranks),
         paged=checked.backend.shares,
     )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ..config import MOST_KV_TOKENS, Budgets, CacheShape, EngineConfig, budgets_within
 from ..device_memory import headroom, spare_bytes
 from .pass_shape import PassShape
+from .token_cost import TokenCost
 
 LEAST_PREFILL_TOKENS = 2048
 """A GPU's products reach full speed at about this many rows."""
@@ -22,6 +23,7 @@ class ModelSizes:
     """The default."""
     cache: CacheShape
     passes: PassShape
+    cost: TokenCost
     paged: bool = True
     """False on the plain path, where each sequence allocates its own cache, and the budget only counts tokens."""
 
@@ -40,6 +42,10 @@ class Allotment:
     @classmethod
     def fixed(cls, budgets: Budgets) -> "Allotment":
         return cls(budgets, budgets, budgets.kv_cache_tokens, budgets.kv_cache_tokens)
+
+    def paced(self, cost: TokenCost) -> "Allotment":
+        """With passes that shrink where the context is long."""
+        return replace(self, training=cost.paced(self.training), sampling=cost.paced(self.sampling))
 
 
 def allot(total: int, idle: int, config: EngineConfig, model: ModelSizes) -> Allotment:

@@ -10,6 +10,8 @@ from tinsmith.protocol.adapter_files import Site
 
 from ..attention.cached_attention import CachedAttention, KvCache, Span
 from ..attention.hook import Attention
+from ..attention.kept_keys import SliceKernel
+from ..attention.tiled_attention import TiledAttention
 from ..attention.tree import Forest
 from ..attention.tree_attention import TreeAttention
 from ..layers.frozen import FrozenWeight, Weight
@@ -39,6 +41,8 @@ class Operators:
     """Given the model's sites, makes the function that prepares the adapters of each pass."""
     experts: ExpertProducts = field(default_factory=ExpertProducts)
     tree_attention: TreeAttentionFactory = TreeAttention
+    slice_attention: Callable[[Forest, int, int], SliceKernel] = TiledAttention
+    """Takes the start and the end of a range of nodes."""
     cached_attention: CachedAttentionFactory = CachedAttention
     recurrence: RecurrenceFactory = field(default_factory=Scans)
     nucleus: Nucleus = sorted_nucleus

@@ -60,27 +60,30 @@ class Scans:
     decode: Step = chunked_scan
     """For cached segments of one row."""
 
-    def __call__(self, segments: Sequence[Segment], cache: KvCache | None, device: torch.device) -> "BatchedRecurrence":
+    def __call__(
+        self, segments: Sequence[Segment], states: KvCache | Tensor | None, device: torch.device
+    ) -> "BatchedRecurrence":
         tables = [table for wave in waves(segments) for own in _alike(wave) for table in _tables(own)]
         rows = np.concatenate([table.ravel() for table in tables[::4]])
         gather, scatter, *sent = upload([rows, np.unique(rows, return_index=True)[1], *tables], device)
         batches = [Batch(*sent[i : i + 4]) for i in range(0, len(sent), 4)]
         in_order = np.array_equal(rows, np.arange(len(rows)))
-        return BatchedRecurrence(self, batches, cache or slot_count(segments), None if in_order else (gather, scatter))
+        slots = slot_count(segments) if states is None else states
+        return BatchedRecurrence(self, batches, slots, None if in_order else (gather, scatter))
 
 
 @dataclass(frozen=True)
 class BatchedRecurrence:
     scans: Scans
     batches: Sequence[Batch]
-    slots: KvCache | int
-    """The cache, or a number of slots that last for one call and through which gradients flow."""
+    slots: KvCache | Tensor | int
+    """The cache, one layer's states, or a number of slots that last for one call. Only the cache has no gradients."""
     reorder: tuple[Tensor, Tensor] | None = None
     """The pass's row for each row of the batches, and the reverse."""
 
     def convolve(self, layer: Hashable, x_TC: Tensor, weight_CW: Tensor, bias_C: Tensor | None, silu: bool) -> Tensor:
-        step, (channels, width) = on_copies(partial(_convolve, weight_CW, bias_C, silu)), weight_CW.shape
-        return self._run(step, layer, (width - 1, channels), x_TC.dtype, x_TC)
+        step = on_copies(partial(_convolve, weight_CW, bias_C, silu))
+        return self._run(step, layer, *conv_state(x_TC, weight_CW), x_TC)
 
     def scan(
         self, layer: Hashable, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor | None
@@ -90,12 +93,14 @@ class BatchedRecurrence:
             return (self.scans.decode if decodes else self.scans.prefill)(batch, *tensors)
 
         inputs = [x for x in (q_THK, k_THK, v_THV, g_TH, beta_TH) if x is not None]
-        return self._run(step, layer, (v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]), torch.float32, *inputs)
+        return self._run(step, layer, *scan_state(k_THK, v_THV), *inputs)
 
     def _run(self, step: Step, layer: Hashable, shape: tuple[int, ...], dtype: torch.dtype, *inputs: Tensor) -> Tensor:
         def run(*inputs: Tensor) -> Tensor:
             if isinstance(self.slots, KvCache):
                 states = self.slots.states(layer, shape, dtype, inputs[0].device)
+            elif isinstance(self.slots, Tensor):
+                states = self.slots
             else:
                 states = inputs[0].new_zeros(self.slots, *shape, dtype=dtype)
             # One gather and one split for all batches: each separate slice would cost a full-size gradient.
@@ -108,10 +113,19 @@ class BatchedRecurrence:
             y = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
             return y.index_select(0, self.reorder[1]) if self.reorder else y
 
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or isinstance(self.slots, Tensor):
             return run(*inputs)
         # Keeping the states of all forks and chunks, in all layers, could take more memory than the rest of the pass.
         return cast(Tensor, checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False))
+
+
+def conv_state(x_TC: Tensor, weight_CW: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and type of one sequence's state."""
+    return (weight_CW.shape[1] - 1, weight_CW.shape[0]), x_TC.dtype
+
+
+def scan_state(k_THK: Tensor, v_THV: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    return (v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]), torch.float32
 
 
 def _alike(wave: Sequence[Segment]) -> list[list[Segment]]:

@@ -19,14 +19,14 @@ class Segment(NamedTuple):
     target: int
 
 
-def forest_segments(forest: Forest) -> list[Segment]:
-    """A tree is cut at each fork, whose state gets a slot from which all its branches start."""
+def forest_segments(forest: Forest, bounds: Sequence[int] = ()) -> list[Segment]:
+    """A tree is cut at each fork, whose state gets a slot from which all its branches start, and at `bounds`."""
     positions, ends = forest.positions, forest.subtree_ends
     # In depth-first order, a node's only child follows it, lies one deeper, and has the same last descendant.
     cuts = np.flatnonzero((np.diff(positions) != 1) | (np.diff(ends) != 0)) + 1
     segments: list[Segment] = []
     slot_before, forks = {0: EMPTY_STATE}, 0
-    for start, end in pairwise([0, *cuts.tolist(), len(positions)]):
+    for start, end in pairwise(sorted({0, *cuts.tolist(), *bounds, len(positions)})):
         target = DISCARDED_STATE
         if ends[start] > end:
             target = slot_before[int(positions[end - 1]) + 1] = RESERVED_STATES + forks

@@ -256,7 +256,8 @@ class Scheduler:
         assert slot_table is not None
         self.cache.reuse(slot_table, sample.tokens[: sample.next_row])
         start = self._first_new_row(sample, slot_table)
-        tokens = sample.tokens[: start + 1 + quotas[sample.lane]]
+        weight = self.budgets.row_weight(start)
+        tokens = sample.tokens[: start + 1 + int(quotas[sample.lane] / weight)]
         if not all(side.make_room(slot_table, start, len(tokens)) for side in self.side_caches):
             return False
         # The prompt's last token stays private: each sample computes it to get its first logits.
@@ -268,7 +269,7 @@ class Scheduler:
         span = sample.span = Span(tokens, start, wanted, sample.adapter, slots, sample.memo)
         for side in self.side_caches:
             side.reserve(slot_table, span, _likely_starts(slot_table, share) if start < share else ())
-        quotas[sample.lane] -= span.rows - 1
+        quotas[sample.lane] -= int((span.rows - 1) * weight)
         plan.append((sample, span))
         return True
 

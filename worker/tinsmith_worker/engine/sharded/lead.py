@@ -19,6 +19,7 @@ from ..check import CheckedModel
 from ..config import EngineConfig, usable_memory
 from ..lora.adapter import Adapter
 from ..lora.routes import Route
+from ..model.slices import SlicePlan, Slices
 from ..model.softmax import Chunk, Softmax
 from ..out_of_memory import DeviceLost
 from .orders import Group, Order
@@ -44,29 +45,49 @@ class LeadBackend:
         self._usable_memory = partial(usable_memory, config, checked.model.weight_bytes)
         self._names = WeakIdKeyDictionary()
         self._handles = WeakIdKeyDictionary()
-        """Of each KV cache that the ranks have allocated, and each tensor that `encode` has returned."""
+        """Of each KV cache that the ranks have allocated, and each tensor of features that they hold too."""
         self._numbers, self._unused = itertools.count(), deque[int]()
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
-        self._require_room(self._pass_bytes(len(forest.tokens)))
-        arrays, token = [forest.tokens, *(path for paths in forest.paths for path in paths)], _Token()
+        self._require_room(self._pass_bytes(len(forest.tokens), torch.is_grad_enabled(), self._model.recompute))
+        token = _Token()
         about: dict[str, Any] = {"counts": list(map(len, forest.paths)), "recompute": self._model.recompute}
         about |= {"routes": self._routes(routes), "learn": torch.is_grad_enabled()}
 
         def forward() -> Any:
-            return self._order("encode", arrays, name=self._name(token), **about)
+            return self._order("encode", _arrays(forest), name=self._name(token), **about)
 
         def backward(dfeatures_TD: Tensor) -> None:
             self._order("encode_backward", (), dfeatures_TD, name=self._name(token))
             for route in routes:
-                if route.gradient is not None:
-                    self._require_room(route.gradient.flat.nbytes)
-                    route.gradient.flat.add_(self._order("collect", gradient=self._name(route.gradient)))
+                self._collect(route)
 
         anchor = torch.empty(0, requires_grad=True)
         features_TD: Tensor = _OnAllRanks.apply(anchor, forward, backward)  # type: ignore[no-untyped-call]
         self._handles[features_TD] = token
         return features_TD
+
+    def slices(self, forest: Forest, route: Route, plan: SlicePlan) -> Slices:
+        working = self._pass_bytes(int(np.diff(plan.bounds).max()), route.gradient is not None, plan.recompute)
+        self._require_room(plan.held_bytes + working)
+        token, handle, features = _Token(), _Token(), list[Tensor]()
+        self._order("slices", _arrays(forest), name=self._name(token), routes=self._routes([route]), plan=asdict(plan))
+
+        def forward(index: int) -> Tensor:
+            self._require_room(working)
+            found_TD = self._order("slice_forward", name=self._name(token), features=self._name(handle), index=index)
+            if not features:
+                features.append(found_TD)
+                self._handles[found_TD] = handle
+            return features[0]
+
+        def backward(index: int, dfeatures_RD: Tensor) -> None:
+            self._require_room(working)
+            self._order("slice_backward", (), dfeatures_RD, name=self._name(token), index=index)
+            if not index:
+                self._collect(route)
+
+        return _RemoteSlices(forward, backward)
 
     def softmax(self, features_TD: Tensor, route: Route, chunk: Chunk) -> Softmax:
         if not 0 <= chunk.tokens_N.min() <= chunk.tokens_N.max() < self._model.vocab_size:  # No rank would claim it.
@@ -108,10 +129,15 @@ class LeadBackend:
     def describe_tables(self) -> dict[str, Any]:
         return cast(dict[str, Any], self._order("tables"))
 
-    def _pass_bytes(self, tokens: int) -> float:
+    def _collect(self, route: Route) -> None:
+        if route.gradient is not None:
+            self._require_room(route.gradient.flat.nbytes)
+            route.gradient.flat.add_(self._order("collect", gradient=self._name(route.gradient)))
+
+    def _pass_bytes(self, tokens: int, learn: bool = False, recompute: float = 0) -> float:
         layers = self._model.config.num_hidden_layers
-        kept = layers * (1 - self._model.recompute) if torch.is_grad_enabled() else 0
-        inputs = layers * self._model.config.hidden_size * self._model.dtype.itemsize * torch.is_grad_enabled()
+        kept = layers * (1 - recompute) * learn
+        inputs = layers * self._model.config.hidden_size * self._model.dtype.itemsize * learn
         return float(tokens * ((kept + 2) * self._token_bytes / layers + inputs))
 
     def _cache_bytes(self, cache: KvCache) -> int:
@@ -174,10 +200,20 @@ class LeadBackend:
         return cast(int, name)
 
 
+def _arrays(forest: Forest) -> list[np.ndarray]:
+    return [forest.tokens, *(path for paths in forest.paths for path in paths)]
+
+
 def _forget(name: int, held: dict[int, Any], unused: deque[int]) -> None:
     """Rank 0 frees its part at once, since the engine measures its free memory. The others do at the next order."""
     forget(held, name)
     unused.append(name)
+
+
+@dataclass
+class _RemoteSlices:
+    forward: Callable[[int], Tensor]
+    backward: Callable[[int, Tensor], None]
 
 
 @dataclass

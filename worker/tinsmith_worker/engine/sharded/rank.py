@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..attention.cached_attention import KvCache
-from ..attention.tree import pack
+from ..attention.tree import Forest, pack
 from ..check import CheckedModel
 from ..lora.adapter import Adapter, Layout, LoraSpec
 from ..lora.routes import Route
 from ..model.checksums import describe_tables
 from ..model.shaping import Shaping
 from ..model.shards import Shards
+from ..model.slices import SlicePlan, Slices, open_slices
 from ..model.softmax import Chunk, LocalSoftmax
 from .adapters import add_gradient, own_part
 from .orders import Order
@@ -31,6 +32,11 @@ def forget(held: dict[int, Any], name: int) -> None:
     if isinstance(thing := held.pop(name, None), KvCache):
         thing.free()
         torch.cuda.empty_cache()  # Or small tensors would settle in its blocks, and leave no room for the next cache.
+
+
+def _forest(order: Order, counts: Sequence[int]) -> Forest:
+    paths = iter(order.arrays[1:])  # Packed by rank 0's nodes, since equal tokens with other experts share none.
+    return replace(pack([list(islice(paths, count)) for count in counts]), tokens=order.arrays[0])
 
 
 class Rank:
@@ -59,16 +65,26 @@ class Rank:
     def _encode(
         self, order: Order, name: int, learn: bool, counts: list[int], routes: list[Any], recompute: float
     ) -> Tensor:
-        paths = iter(order.arrays[1:])  # Packed by rank 0's nodes, since equal tokens with other experts share none.
-        forest = replace(pack([list(islice(paths, count)) for count in counts]), tokens=order.arrays[0])
         self._model.recompute = recompute
         with torch.set_grad_enabled(learn):
-            self.held[name] = features_TD = self._backend.encode(forest, self._routes(routes))
+            self.held[name] = features_TD = self._backend.encode(_forest(order, counts), self._routes(routes))
         return features_TD.detach()
 
     def _encode_backward(self, order: Order, name: int) -> None:
         if (features_TD := self.held.pop(name)).requires_grad:  # False when only the unembedding is trained.
             features_TD.backward(order.tensor)
+
+    def _slices(self, order: Order, name: int, routes: list[Any], plan: dict[str, Any]) -> None:
+        forest, (route,) = _forest(order, [len(order.arrays) - 1]), self._routes(routes)
+        self.held[name] = open_slices(self._model, self._backend, forest, route, SlicePlan(**plan))
+
+    def _slice_forward(self, _: Order, name: int, features: int, index: int) -> Tensor:
+        slices: Slices = self.held[name]
+        self.held[features] = features_TD = slices.forward(index)
+        return features_TD.detach()
+
+    def _slice_backward(self, order: Order, name: int, index: int) -> None:
+        self.held[name].backward(index, order.tensor)
 
     def _softmax(
         self, order: Order, name: int | None, features: int, routes: list[Any], forms: list[Any], **options: Any

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ class MicroBatchResult:
 
 
 class Scoring:
-    """Computes one micro-batch's outputs, loss and gradient. Only `result` waits for the device."""
+    """Computes one micro-batch's outputs, loss and gradient, by ranges of nodes. Only `result` waits for the device."""
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Scoring:
         ]
         inputs = {name: np.concatenate([own[name] for own in completed]) for name in completed[0]}
         self._wanted_N = inputs.pop("read") | (job.all_logprobs and not job.loss_spec.reads_head)
-        self._steering_N, compared_N = inputs.pop("steering"), inputs.pop("compared")
+        steering_N, compared_N = inputs.pop("steering"), inputs.pop("compared")
         temperature = job.config.get("temperature", 1.0)
         self._inputs = {name: send(value, device) for name, value in (inputs | {"datum": self._datum_N}).items()}
         nodes = [np.repeat(path, own.size // len(path)) for path, own in zip(paths, targets, strict=True)]
@@ -67,31 +68,34 @@ class Scoring:
             compared_N=compared_N,
         )
         self._values_N = torch.zeros_like(self._projection.logprobs_N)
+        # With a loss by token, `learn` also reads the other targets of its nodes, so that no logits are taken twice.
+        if job.loss_spec.per_token:
+            steering_N = self._wanted_N & self._projection.on_same_nodes(steering_N)
+        self._learning_N = steering_N & job.backward
 
-    def run(self, dfeatures_TD: Tensor | None) -> None:
-        projection, wanted_N, head_D = self._projection, self._wanted_N, None
+    def read(self, nodes: slice) -> None:
+        """Compute the outputs at these nodes, except those that `learn` will give."""
+        here_N = self._at(nodes)
+        self._projection.read(here_N & self._wanted_N & ~(self._learning_N & self._job.loss_spec.per_token))
         if self._job.reads_head and self._route.adapter:
-            head_D, (nodes, rows) = self._route.adapter.head, np.unique(projection.nodes_N, return_inverse=True)
-            nodes_R, rows_N = upload([nodes, rows], self._values_N.device)
-            hidden_RD = self._backend.hidden(projection.features_TD.detach())[nodes_R].float()
-            self._values_N = head_values(hidden_RD, head_D)[rows_N]
-        if dfeatures_TD is None:
-            projection.read(wanted_N)
-        elif not self._job.loss_spec.per_token:
-            projection.read(wanted_N)
-            all_slopes = self._loss(slice(None))[0]
-            projection.learn(self._steering_N, lambda entries: self._of_logits(all_slopes, entries), dfeatures_TD)
-        else:
-            learning_N = projection.on_same_nodes(self._steering_N)
-            projection.read(wanted_N & ~learning_N)
-            projection.learn(wanted_N & learning_N, lambda at: self._of_logits(self._loss(at)[0]), dfeatures_TD)
+            entries, _, rows, hidden_RD = self._hidden(here_N)
+            self._values_N[entries] = head_values(hidden_RD, self._route.adapter.head)[rows]
+
+    def learn(self, nodes: slice, dfeatures_TD: Tensor) -> None:
+        """Add the gradient of the features at these nodes. All nodes must have been read."""
+        here_N = self._at(nodes)
+        self._projection.learn(here_N & self._learning_N, self._logit_slopes, dfeatures_TD)
+        if self._job.reads_head and self._route.adapter and self._route.gradient:
+            entries, nodes_R, rows, hidden_RD = self._hidden(here_N)
+            slopes_R = add_at(hidden_RD.new_zeros(len(hidden_RD)), rows, self._slopes(entries).values)
+            self._route.gradient.head.add_(row_sums(hidden_RD.T * slopes_R))
+            self._backend.hidden(dfeatures_TD)[nodes_R] += torch.outer(slopes_R, self._route.adapter.head)
+
+    def sum_up(self) -> None:
+        """Compute the loss and its metrics, once all outputs are there."""
         slopes, sums = self._loss(slice(None))
         self._slopes_N = slopes.logprobs + slopes.model_logprobs + slopes.values
         self._names, self._sums = list(sums), torch.stack([value.detach().double() for value in sums.values()])
-        if head_D is not None and dfeatures_TD is not None and self._route.gradient:
-            slopes_R = add_at(hidden_RD.new_zeros(len(hidden_RD)), rows_N, slopes.values)
-            self._route.gradient.head.add_(row_sums(hidden_RD.T * slopes_R))
-            self._backend.hidden(dfeatures_TD)[nodes_R] += torch.outer(slopes_R, head_D)
 
     def result(self) -> MicroBatchResult:
         job, totals = self._job, Totals(dict(zip(self._names, self._sums.tolist(), strict=True)))
@@ -112,11 +116,28 @@ class Scoring:
         flat = np.split(values_N, np.cumsum([math.prod(shape) for shape in self._shapes])[:-1])
         return [own.reshape(shape) for own, shape in zip(flat, self._shapes, strict=True)]
 
-    def _of_logits(
-        self, slopes: Outputs, entries: Tensor | slice = slice(None)
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        entropy = slopes.entropy[entries] if self._job.config.get("entropy_coeff") else None
-        return slopes.logprobs[entries], entropy, slopes.model_logprobs[entries]
+    def _at(self, nodes: slice) -> np.ndarray:
+        nodes_N = self._projection.nodes_N
+        return (nodes_N >= int(nodes.start)) & (nodes_N < int(nodes.stop))
+
+    def _hidden(self, chosen_N: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The chosen targets, their distinct nodes, each target's row among those, and what the head reads there."""
+        nodes, rows = np.unique(self._projection.nodes_N[chosen_N], return_inverse=True)
+        entries, nodes_R, own_rows = upload([np.flatnonzero(chosen_N), nodes, rows], self._values_N.device)
+        return entries, nodes_R, own_rows, self._backend.hidden(self._projection.features_TD.detach())[nodes_R].float()
+
+    def _logit_slopes(self, entries: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        slopes = self._slopes(entries)
+        return slopes.logprobs, slopes.entropy if self._job.config.get("entropy_coeff") else None, slopes.model_logprobs
+
+    def _slopes(self, entries: Tensor) -> Outputs:
+        if self._job.loss_spec.per_token:
+            return self._loss(entries)[0]
+        return Outputs(*(own_N[entries] for own_N in self._all_slopes))
+
+    @cached_property
+    def _all_slopes(self) -> Outputs:
+        return self._loss(slice(None))[0]
 
     @torch.enable_grad()
     def _loss(self, entries: Tensor | slice) -> tuple[Outputs, Sums]:

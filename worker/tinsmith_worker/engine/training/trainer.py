@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,17 +14,15 @@ from ..check import CheckedModel
 from ..config import Budgets
 from ..errors import settle
 from ..losses.compute import Totals
-from ..memory.pass_shape import PassShape
+from ..memory.allotment import ModelSizes
 from ..memory.pool import MemoryPool, Need
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
 from .jobs import MicroBatch, Run, TrainJob, TrainResult
+from .long_passes import LongPasses
 from .recorded_experts import check_experts, tree_keys
 from .scoring import MicroBatchResult
-from .training_pass import run_pass
-
-FRUGAL_LOGIT_ROWS = 8
-WORKING_LAYERS = 2
-"""A backward pass holds one layer's activations, and their gradients."""
+from .slicing import Slicing
+from .training_pass import FRUGAL_LOGIT_ROWS, run_pass, working_bytes
 
 
 @dataclass
@@ -34,8 +33,10 @@ class _Progress:
 
 
 class Trainer:
-    def __init__(self, checked: CheckedModel, budgets: Budgets, shape: PassShape, pool: MemoryPool) -> None:
-        self._checked, self._shape, self._pool = checked, shape, pool
+    def __init__(self, checked: CheckedModel, budgets: Budgets, sizes: ModelSizes, pool: MemoryPool) -> None:
+        self._checked, self._shape, self._pool = checked, sizes.passes, pool
+        slicing = Slicing(sizes.cost, budgets, checked.activation_token_bytes)
+        self._long = LongPasses(checked, slicing, sizes.passes, pool)
         # Where memory is short, smaller passes are cheaper than recomputed ones.
         fitting = budgets.activation_bytes // checked.activation_token_bytes
         self._budgets = ShrinkingBudgets(replace(budgets, pass_tokens=min(budgets.pass_tokens, fitting)))
@@ -58,9 +59,17 @@ class Trainer:
     def step(self) -> None:
         self._prune()
         self._end_turn()
-        if self._queues:
-            self._run(self._next_pass())
-            self._prune()
+        if not self._queues:
+            return
+        lanes = list(self._lanes())
+        # A long micro-batch stays at the head of its run's queue until its last slice.
+        first = next(lane for lane in lanes if not self._long.takes(lane[0]) or self._long.ready(lane[0]))
+        self._leader = first[0].job.run
+        if self._long.takes(first[0]):
+            self._run_slice(first)
+        else:
+            self._run(self._next_pass(first, [lane for lane in lanes if lane is not first]))
+        self._prune()
 
     def _end_turn(self) -> None:
         """Move the last pass's leader to the back. Doing so before the next pass lets newly arrived work go first."""
@@ -69,27 +78,25 @@ class Trainer:
             if self._leader in lanes:
                 lanes[self._leader] = lanes.pop(self._leader)
 
-    def _next_pass(self) -> list[MicroBatch]:
-        first, *others = self._lanes()
+    def _next_pass(self, first: deque[MicroBatch], others: Sequence[deque[MicroBatch]]) -> list[MicroBatch]:
         micro_batches = [first.popleft()]
-        self._leader = micro_batches[0].job.run
         room = self._budgets.budgets.pass_tokens - micro_batches[0].tokens if self._checked.backend.shares else 0
         for queue in [*others, first]:
-            while queue and queue[0].tokens <= room and self._may_join(queue[0].job, micro_batches):
+            while queue and queue[0].tokens <= room and self._may_join(queue[0], micro_batches):
                 micro_batches.append(queue.popleft())
                 room -= micro_batches[-1].tokens
         return micro_batches
 
-    def _may_join(self, job: TrainJob, micro_batches: Sequence[MicroBatch]) -> bool:
-        """Whether a job's micro-batch may join this pass.
+    def _may_join(self, joining: MicroBatch, micro_batches: Sequence[MicroBatch]) -> bool:
+        """Whether a micro-batch may join this pass.
 
         In float32, a pass has at most one micro-batch of each run. Whether two shared a pass would depend on when the
         calls arrived and on the room that other runs left, and it changes the order of the gradient's sums.
         """
-        beside_own = any(micro_batch.job.run is job.run for micro_batch in micro_batches)
-        return job.backward == micro_batches[0].job.backward and not (
-            beside_own and self._checked.model.dtype is torch.float32
-        )
+        if joining.job.backward != micro_batches[0].job.backward or self._long.takes(joining):
+            return False
+        beside_own = any(micro_batch.job.run is joining.job.run for micro_batch in micro_batches)
+        return not (beside_own and self._checked.model.dtype is torch.float32)
 
     def _lanes(self) -> Iterator[deque[MicroBatch]]:
         """Every tenant's first run, then every tenant's second, and so on."""
@@ -105,6 +112,26 @@ class Trainer:
             units = [list(range(first, first + job.unit)) for first in range(0, len(sequences), job.unit)]
             cuts = [(places, sum(len(sequences[place]) for place in places)) for places in units]
         return [MicroBatch(job, [indices[place] for place in places], tokens) for places, tokens in cuts]
+
+    def _run_slice(self, queue: deque[MicroBatch]) -> None:
+        micro_batch = queue[0]
+        try:
+            with _timed([micro_batch]):
+                result = self._long.step(micro_batch)
+        except Exception as error:
+            require_device(self._checked.model.device)
+            if not is_out_of_memory(error):
+                settle(micro_batch.job.future, error)
+                return
+        else:
+            if result:
+                self._long.remove(queue.popleft())
+                self._record(micro_batch, result)
+            return
+        if not self._long.retry_frugally(micro_batch):
+            # A whole pass holds up all other work, but it may borrow the KV cache, and keeps only the layers' inputs.
+            self._long.remove(queue.popleft())
+            self._run([micro_batch])
 
     def _run(self, micro_batches: list[MicroBatch], frugal: bool = False) -> None:
         budgets, first = self._budgets.budgets, micro_batches[0]
@@ -145,21 +172,15 @@ class Trainer:
             # What the pool grants decides only how many layers are recomputed, which changes no result.
             return run_pass(self._checked, replace(budgets, activation_bytes=activation_bytes), micro_batches)
 
-        started = time.perf_counter()
-        try:
+        with _timed(micro_batches):
             return self._pool.run(attempt, self._need(budgets, micro_batches, frugal))
-        finally:
-            for job in {micro_batch.job for micro_batch in micro_batches}:
-                job.seconds += time.perf_counter() - started
 
     def _need(self, budgets: Budgets, micro_batches: list[MicroBatch], frugal: bool) -> Need:
-        shape, tokens = self._shape, sum(micro_batch.tokens for micro_batch in micro_batches)
-        least = min(budgets.logit_rows, tokens) * shape.logit_row_bytes
-        if not micro_batches[0].job.backward:
-            return Need(least + tokens * shape.layer_token_bytes, last_resort=frugal)
+        tokens, backward = sum(micro_batch.tokens for micro_batch in micro_batches), micro_batches[0].job.backward
+        least = working_bytes(self._checked, self._shape, tokens, budgets.logit_rows, backward)
+        if not backward:
+            return Need(least, last_resort=frugal)
         kept = tokens * self._checked.activation_token_bytes
-        least += tokens * shape.input_token_bytes
-        least += WORKING_LAYERS * kept // self._checked.model.config.num_hidden_layers
         least += sum(run.state.adapter.flat.nbytes for run in {micro_batch.job.run for micro_batch in micro_batches})
         return Need(least, last_resort=True) if frugal else Need(least, activations=kept)
 
@@ -175,7 +196,8 @@ class Trainer:
         for micro_batch in reversed(micro_batches):
             self._queues[micro_batch.job.run.tenant][micro_batch.job.run].appendleft(micro_batch)
         for queue in self._lanes():
-            smaller = [part for micro_batch in queue for part in self._cut(micro_batch.job, micro_batch.indices)]
+            smaller = [queue.popleft()] if queue and queue[0] in self._long else []
+            smaller += [part for micro_batch in queue for part in self._cut(micro_batch.job, micro_batch.indices)]
             queue.clear()
             queue.extend(smaller)
 
@@ -193,6 +215,7 @@ class Trainer:
     def _prune(self) -> None:
         """Drop the rest of failed and cancelled jobs, and empty queues."""
         self._progress = {job: progress for job, progress in self._progress.items() if not job.future.done()}
+        self._long.keep_only(self._progress)
         for tenant, lanes in list(self._queues.items()):
             for run, queue in list(lanes.items()):
                 if any(micro_batch.job not in self._progress for micro_batch in queue):
@@ -203,3 +226,13 @@ class Trainer:
                 del self._queues[tenant]
         if not self._queues:
             self._leader = None
+
+
+@contextmanager
+def _timed(micro_batches: Sequence[MicroBatch]) -> Iterator[None]:
+    started = time.perf_counter()
+    try:
+        yield
+    finally:
+        for job in {micro_batch.job for micro_batch in micro_batches}:
+            job.seconds += time.perf_counter() - started

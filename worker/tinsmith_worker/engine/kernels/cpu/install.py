@@ -18,7 +18,7 @@ from ...model.operators import Operators
 from ..compare import compare
 from . import parity
 from .activations import fuse_activations
-from .attention import ForestAttention, SpanAttention
+from .attention import ForestAttention, SliceAttention, SpanAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
 from .library import Library, build, compiler
@@ -54,6 +54,7 @@ def _install_experts(library: Library, operators: Operators) -> None:
 
 def _install_trees(library: Library, operators: Operators) -> None:
     operators.tree_attention = partial(ForestAttention, library)
+    operators.slice_attention = partial(SliceAttention, library)
 
 
 def _install_attention(library: Library, operators: Operators) -> None:
