@@ -11,13 +11,14 @@ from .work import TINY_VOCABULARY, Shape
 Tokenizer = Any
 
 
-def llama(folder: Path, width: int, layers: int) -> str:
+def llama(folder: Path, width: int, layers: int, context: int = 2048) -> str:
     config = hf.LlamaConfig(
         vocab_size=TINY_VOCABULARY,
         hidden_size=width,
         intermediate_size=3 * width,
         num_hidden_layers=layers,
         num_attention_heads=4,
+        max_position_embeddings=context,
     )
     torch.manual_seed(0)
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -32,6 +32,7 @@ def run(names: Sequence[str], settings: Settings, output: Path) -> dict[str, str
             click.echo(f"Running {name}", err=True)
             rates[name] = machine.matrix_rates(settings.matrix_size)
             rate, library = max((rate, library) for each in rates.values() for library, rate in each.items())
+            suite.matrix_rate = rate
             try:
                 suite.results[name] = WORKLOADS[name](suite)
             except BenchmarkError as error:

@@ -45,6 +45,8 @@ class Suite(ExitStack):
         self.config = AutoConfig.from_pretrained(self.model)
         self.flops = Flops.of(self.config, RANK)
         self.results: dict[str, Result] = {}
+        self.matrix_rate = 0.0
+        """The machine's best FLOP/s so far, from which floors follow."""
         self._kept: dict[int, SideProcess] = {}
         self._cluster: SideProcess | None = None
         self.callback(self._end_cluster)
@@ -57,6 +59,12 @@ class Suite(ExitStack):
     def small_model(self) -> str:
         """Quick to train, but with adapters of 1.3 MB, so that keeping hundreds of them would show."""
         return self.model if self.settings.smoke else random_models.llama(self.folder / "small", width=256, layers=4)
+
+    @cached_property
+    def long_model(self) -> str:
+        """The tiny model, with a longer context."""
+        context = self.sizes.longest_datum_tokens
+        return self.model if self.settings.smoke else random_models.llama(self.folder / "long", 32, 2, context)
 
     @cached_property
     def hybrid_model(self) -> str:

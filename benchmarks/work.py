@@ -145,6 +145,7 @@ class Sizes:
     datums: int = 8
     datum_tokens: int = 96
     long_datum_tokens: int = 8192
+    longest_datum_tokens: int = 65_536
     one_prompt: Groups = Groups(1, 192, 32, 32)
     open_runs: int = 200
     resident_runs: int = 16

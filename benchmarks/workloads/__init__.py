@@ -26,6 +26,7 @@ MODELS: dict[str, Callable[[Suite], Result]] = {
 GROWTH: dict[str, Callable[[Suite], Result]] = {
     "many-datums": growth.many_datums,
     "long-datum": growth.long_datum,
+    "long-neighbour": growth.long_neighbour,
     "split-requests": growth.split_requests,
     "open-runs": growth.open_runs,
     "samplers": growth.samplers,

@@ -41,11 +41,30 @@ def long_datum(suite: Suite) -> Result:
     job = Job("ours.growth.datums", model=suite.model, steps=[[suite.inputs.prompts(1, 1 + tokens)]])
     side = suite.measure(job, warm_up=False)[OURS]
     side.require("loss_tokens_0", [tokens])
-    figure = Figure(
-        f"{tokens} tokens", side.each("seconds_0"), "s", side.peak_bytes, suite.flops.training(0, tokens, tokens)
+    flops = suite.flops.training(0, tokens, tokens)
+    figure = Figure(f"{tokens} tokens", side.each("seconds_0"), "s", side.peak_bytes, flops)
+    targets = [
+        Target("Time against the arithmetic floor", figure.median * suite.matrix_rate / flops, "at most", 1.8, "x"),
+        Target("Peak memory", side.peak_bytes / 1e9, "under", 2.5, "GB"),
+    ]
+    return Result("one update with loss on every token, run once", {OURS: side}, [figure], targets)
+
+
+def long_neighbour(suite: Suite) -> Result:
+    tokens = suite.sizes.longest_datum_tokens
+    side = suite.measure(Job("ours.growth.long_neighbour", model=suite.long_model, tokens=tokens), warm_up=False)[OURS]
+    side.require("loss_tokens", [tokens])
+    sample = Figure("A neighbour's slowest sample", side.each("sample_seconds"), "s")
+    figures = [
+        Figure(f"{tokens} tokens", side.each("seconds"), "s", side.peak_bytes),
+        sample,
+        Figure("A neighbour's slowest update", side.each("update_seconds"), "s"),
+    ]
+    work = (
+        f"one update on a tiny model, during which another tenant took turns at {side.median('rounds'):.0f} samples of "
+        "four tokens and as many small updates"
     )
-    target = Target("Peak memory", side.peak_bytes / 1e9, "under", 6, "GB")
-    return Result("one update with loss on every token, run once", {OURS: side}, [figure], [target])
+    return Result(work, {OURS: side}, figures, [Target(sample.title, sample.median, "under", 3, "s")])
 
 
 def split_requests(suite: Suite) -> Result:

@@ -34,6 +34,7 @@ TOY = Sizes(
     datums=2,
     datum_tokens=8,
     long_datum_tokens=200,
+    longest_datum_tokens=200,
     one_prompt=Groups(1, 12, 4, 3),
     open_runs=5,
     resident_runs=1,

@@ -1,13 +1,14 @@
 """The same work at a small size and at a large one."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import tinsmith
 
 from ... import memory
-from ...work import Groups, Reading, Tokens
+from ...work import TINY_VOCABULARY, Groups, Reading, Tokens
 from ..turns import Turns
 from .stack import stack_for
 from .steps import ADAM, exactly, generated_tokens, text_datum, update
@@ -29,6 +30,27 @@ def datums(turns: Turns, model: str, steps: list[list[list[Tokens]]]) -> None:
             )
             reading[f"worker_peak_{place}"] = memory.peak_bytes([stack.worker])
         turns.report(reading)
+
+
+def long_neighbour(turns: Turns, model: str, tokens: int) -> None:
+    """The neighbour always has a call under way, from before the long datum is sent until its step is done."""
+    stack = stack_for(model)
+    trainer, neighbour = stack.new_run(), stack.new_run(client=stack.tenant("neighbour"))
+    sampler = neighbour.save_weights_and_get_sampling_client().result()
+    data = [text_datum(np.random.default_rng(0).integers(0, TINY_VOCABULARY, 1 + tokens).tolist())]
+    samples: list[float] = []
+    updates: list[float] = []
+    turns.wait()
+    with ThreadPoolExecutor(1) as thread:
+        start, training = time.monotonic(), thread.submit(update, trainer, data, "cross_entropy")
+        while not (samples and training.done()):
+            asked = time.monotonic()
+            sampler.sample([1, 2], 1, exactly(4)).result()
+            samples.append((sampled := time.monotonic()) - asked)
+            update(neighbour, _batch(len(samples)), "cross_entropy")
+            updates.append(time.monotonic() - sampled)
+    waits = {"sample_seconds": max(samples), "update_seconds": max(updates), "rounds": len(samples)}
+    turns.report(training.result() | waits | {"seconds": time.monotonic() - start})
 
 
 def one_prompt(turns: Turns, model: str, groups: Groups, steps: list[list[Tokens]]) -> None:
