@@ -10,6 +10,7 @@ import numpy as np
 from .chat import Message, Renderer
 from .chat.renderer import Messages, TrainOn
 from .errors import BadRequestError
+from .protocol.draws import starting_at
 from .protocol.wire import show
 from .types import Datum, ModelInput, SampledSequence, SampleResponse
 from .types.inputs import ArrayLike, Tokens, to_array
@@ -76,6 +77,8 @@ def datums_from_samples(
 ) -> list[Datum]:
     """A datum for each sample, for any policy loss. Prompt rows are masked out.
 
+    It trains on the distribution that the sample was drawn from, whatever the sampling parameters were.
+
     Args:
         prompt: What was passed to `sample`.
         samples: Its response, or some of that response's `sequences`.
@@ -98,6 +101,10 @@ def datums_from_samples(
         tokens = prefix + sequence.tokens
         rows = {"logprobs": sequence.logprobs, "advantages": values, "mask": np.ones(count)}
         inputs = {name: np.concatenate([padding, np.asarray(row)]) for name, row in rows.items()}
+        if (drawn := sequence.drawn) and count:
+            logprobs = drawn.logprobs[:count]  # The caller may have cut the sample short.
+            inputs["logprobs"][len(padding) :][: len(logprobs)] = logprobs
+            inputs["draws"] = starting_at(drawn.draws.to_numpy(), len(padding))
         data.append(Datum(tokens[:-1], {"target_tokens": tokens[1:], **inputs}))
     return data
 

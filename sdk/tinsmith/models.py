@@ -66,7 +66,7 @@ class Served:
         self, messages: Sequence[Message], max_tokens: int, temperature: float, seed: int, tools: Sequence[Tool] = ()
     ) -> tuple[Message, bool]:
         ends = self._renderer.end_tokens or None
-        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=ends)
+        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=ends, skip_draws=True)
         [sample] = self._sampler.sample(self._renderer.prompt(messages, tools), 1, params).result().sequences
         reply = self._renderer.read(sample.tokens, messages, tools)
         return reply | {"content": reply["content"].strip()}, sample.stop_reason == "stop"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0011"
+REVISION = "0012"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -487,6 +487,8 @@ class EpisodeCall(Base):
     tokens: Mapped[bytes]
     logprobs: Mapped[bytes]
     """As little-endian float32."""
+    drawn: Mapped[bytes | None]
+    """A serialized `Drawn`, unless the reply was drawn from the model's own distribution."""
 
 
 SERVICE_METRICS = "service/"

@@ -34,8 +34,9 @@ def test_the_migrations_and_a_first_start_build_the_tables_of_the_code(empty_dat
                 assert (key["name"], key["constrained_columns"]) == (f"pk_{name}", table.primary_key.columns.keys())
 
 
-def test_every_row_of_the_first_schema_comes_through_an_upgrade(empty_database):
-    empty_database.migrate("0007")
+@pytest.mark.parametrize("revision", ["0007", "0011"])
+def test_every_row_of_an_earlier_schema_comes_through_an_upgrade(empty_database, revision):
+    empty_database.migrate(revision)
     first, samples = MetaData(), {str: "x", int: 2**40, float: 0.1, bool: True, bytes: b"\0\xff"}
     with empty_database.write() as session:
         first.reflect(session.connection(), only=lambda name, _: name != "alembic_version")

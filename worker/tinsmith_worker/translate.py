@@ -91,6 +91,7 @@ def sample_job(request: sampling_pb2.SampleRequest, adapter: Adapter | None, ten
         top_prompt_logprobs=request.topk_prompt_logprobs,
         prompt_alternatives=request.prompt_alt_tokens_k,
         score=request.include_score,
+        record_draws=not params.skip_draws,
     )
     prompt = unpack_tensor(request.prompt).astype(np.int64)
     targets = unpack_tensor(request.target_prompt_logprobs) if request.HasField("target_prompt_logprobs") else None
@@ -98,11 +99,13 @@ def sample_job(request: sampling_pb2.SampleRequest, adapter: Adapter | None, ten
 
 
 def sampled_sequence(completion: Completion) -> sampling_pb2.SampledSequence:
+    drawn = completion.drawn
     return sampling_pb2.SampledSequence(
         tokens=pack_tensor(completion.tokens.astype(np.int32)),
         logprobs=pack_tensor(completion.logprobs),
         stop_reason=_STOP_REASONS[completion.stopped],
         topk_logprobs=_top_k(completion.top),
+        drawn=drawn and sampling_pb2.Drawn(logprobs=pack_tensor(drawn.logprobs), draws=pack_tensor(drawn.draws)),
     )
 
 

@@ -61,6 +61,7 @@ def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -
             stop_reason="stop" if sequence.stop_reason == sampling_pb2.STOP_REASON_STOP else "length",
             weight_version=response.weight_version,
             topk_logprobs=_top_k(sequence.topk_logprobs) if sequence.HasField("topk_logprobs") else None,
+            drawn=_drawn(sequence.drawn) if sequence.HasField("drawn") else None,
         )
         for sequence in response.sequences
     ]
@@ -80,6 +81,10 @@ def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -
 
 def _tensor(tensor: common_pb2.Tensor) -> types.TensorData:
     return types.TensorData(unpack_tensor(tensor))
+
+
+def _drawn(drawn: sampling_pb2.Drawn) -> types.Drawn:
+    return types.Drawn(unpack_tensor(drawn.logprobs).tolist(), _tensor(drawn.draws))
 
 
 def _alt_tokens(drawn: sampling_pb2.TopK) -> types.PromptAltTokens:

@@ -46,7 +46,10 @@ def tokens(values: Tokens) -> common_pb2.Tensor:
 
 
 def tensor(values: ArrayLike, field: str) -> common_pb2.Tensor:
-    return pack_tensor(to_array(values, field))
+    array = to_array(values, field)
+    if field == "draws" and array.dtype.kind == "i" and np.array_equal(array, words := array.astype(np.int32)):
+        array = words  # They can be most of a batch.
+    return pack_tensor(array)
 
 
 def chat_format(given: ChatFormat | None) -> text_pb2.ChatFormat | None:
@@ -130,7 +133,7 @@ def sampling_params(params: SamplingParams) -> sampling_pb2.SamplingParams:
         ignore_eos=not stops,
         logprobs_mode=_MODES[params.logprobs_mode],
         logit_bias=params.logit_bias,
-        **_changed(params, "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+        **_changed(params, "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "skip_draws"),
         **_constraint(params),
     )
 

@@ -72,7 +72,9 @@ def sample(
     chat.append({"role": "user", "content": text})
     tokens = renderer.vocabulary.encode_plain(text) if plain else renderer.prompt(chat)
     ends: list[Any] = [*stop, *([] if plain else renderer.end_tokens)]
-    drawn = sampler.sample(tokens, samples, SamplingParams(stop=ends or None, **params)).result().sequences
+    drawn = (
+        sampler.sample(tokens, samples, SamplingParams(stop=ends or None, skip_draws=True, **params)).result().sequences
+    )
     read = partial(renderer.tokenizer.decode, skip_special_tokens=True) if plain else renderer.text
     replies = [read(each.tokens) for each in drawn]
     if as_json:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
 CustomLossFn = Callable[[list[Datum], list["torch.Tensor"]], tuple["torch.Tensor", Mapping[str, float]]]
+_SENT = "target_tokens", "draws"
 
 
 class CustomLoss:
@@ -30,11 +31,18 @@ class CustomLoss:
                 raise BadRequestError(f"datum {index}: loss_fn_inputs lacks target_tokens")
         self._data, self._loss_fn = data, loss_fn
         # Copies, so that both passes see the same tokens whatever happens to the datums in between.
-        self._inputs = [(d.model_input, to_array(d.loss_fn_inputs["target_tokens"], "target_tokens")) for d in data]
+        self._inputs = [
+            (
+                d.model_input,
+                {name: to_array(d.loss_fn_inputs[name], name) for name in _SENT if name in d.loss_fn_inputs},
+            )
+            for d in data
+        ]
         self._forward: ForwardBackwardOutput
 
     def forward_operations(self) -> list[ops.Operation]:
-        return self._cross_entropy([np.zeros(targets.shape) for _, targets in self._inputs], forward_only=True)
+        zeros = [np.zeros(inputs["target_tokens"].shape) for _, inputs in self._inputs]
+        return self._cross_entropy(zeros, forward_only=True)
 
     def backward_operations(self, forward: ForwardBackwardOutput) -> list[ops.Operation]:
         import torch
@@ -64,7 +72,7 @@ class CustomLoss:
 
     def _cross_entropy(self, weights: Sequence[Any], **flags: bool) -> list[ops.Operation]:
         data = [
-            Datum(model_input, {"target_tokens": targets, "weights": own})
-            for (model_input, targets), own in zip(self._inputs, weights, strict=True)
+            Datum(model_input, inputs | {"weights": own})
+            for (model_input, inputs), own in zip(self._inputs, weights, strict=True)
         ]
         return encode.batch(data, "cross_entropy", None, **flags)

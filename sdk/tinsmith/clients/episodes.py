@@ -9,7 +9,7 @@ import numpy as np
 from .._transport.connection import Connection
 from ..errors import EpisodeLostError, NotFoundError, RequestFailedError
 from ..protocol.wire import unpack_tensor
-from ..types import EpisodeRecord, RecordedCall, RecordedSequence
+from ..types import Drawn, EpisodeRecord, RecordedCall, RecordedSequence, TensorData
 from ..v1 import episodes_pb2 as pb
 from ..v1.operations_pb2 import Datum
 from ..v1.sampling_pb2 import STOP_REASON_STOP
@@ -76,6 +76,8 @@ def _record(response: pb.FinishEpisodeResponse) -> EpisodeRecord:
     listed = [sequence.tokens.tolist() for sequence in sequences]
     for call in response.calls:
         tokens, reply = listed[call.datum], slice(call.prompt_length, call.prompt_length + call.reply_length)
+        if call.HasField("logprobs"):
+            sequences[call.datum].logprobs[reply] = unpack_tensor(call.logprobs)
         calls.append(
             RecordedCall(
                 prompt=tokens[: reply.start],
@@ -91,4 +93,7 @@ def _record(response: pb.FinishEpisodeResponse) -> EpisodeRecord:
 def _sequence(datum: Datum) -> RecordedSequence:
     """A datum's rows belong to the tokens that they predict, so the first token has none."""
     first = {"target_tokens": unpack_tensor(datum.model_input)[0], "mask": 0, "logprobs": 0}
-    return RecordedSequence(*(np.insert(unpack_tensor(datum.loss_fn_inputs[name]), 0, first[name]) for name in first))
+    inputs = {name: unpack_tensor(tensor) for name, tensor in datum.loss_fn_inputs.items()}
+    tokens, mask, logprobs = (np.insert(inputs[name], 0, first[name]) for name in first)
+    drawn = Drawn(logprobs.tolist(), TensorData(inputs["draws"])) if "draws" in inputs else None
+    return RecordedSequence(tokens, mask, logprobs, drawn)

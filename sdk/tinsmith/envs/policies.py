@@ -63,7 +63,7 @@ class Served:
         if not (sample := self._sample(episode, prompt, params)):
             return None
         text = self._template.decode(sample.tokens)
-        episode.segments += [*bridge, Segment("action", text, sample.tokens, sample.logprobs)]
+        episode.segments += [*bridge, Segment("action", text, sample.tokens, sample.logprobs, sample.drawn)]
         return text
 
     def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
@@ -89,7 +89,7 @@ class Served:
         if prompt[: len(episode.tokens)] != episode.tokens:
             episode.earlier, episode.segments = [*episode.earlier, episode.segments], []
         reply = reader.read(sample.tokens)
-        action = Segment("action", as_text(reply), sample.tokens, sample.logprobs)
+        action = Segment("action", as_text(reply), sample.tokens, sample.logprobs, sample.drawn)
         episode.segments += [*self._marked(prompt[len(episode.tokens) :], results), action]
         return reply
 

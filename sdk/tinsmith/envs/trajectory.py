@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ..data import read_records
+from ..types import Drawn
 from .tasks import Task
 
 FORMAT = 2
@@ -27,6 +28,8 @@ class Segment:
     """For an action, these are the sampled tokens. Empty if the policy is an endpoint."""
     logprobs: list[float] = field(default_factory=list)
     """The sampler's logprobs, for an action."""
+    drawn: Drawn | None = field(default=None, compare=False)
+    """The sample's, for training on it at once. It is not saved."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,8 @@ class Trajectory:
 
     def as_row(self) -> dict[str, Any]:
         """In the oldest format that holds it."""
-        row = {name: value for name, value in asdict(self).items() if value or name not in _SINCE_FORMAT_1}
+        fields = asdict(self, dict_factory=lambda pairs: {name: value for name, value in pairs if name != "drawn"})
+        row = {name: value for name, value in fields.items() if value or name not in _SINCE_FORMAT_1}
         return {"format": 1 if row.keys().isdisjoint(_SINCE_FORMAT_1) else FORMAT, **row}
 
 

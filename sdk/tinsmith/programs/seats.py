@@ -15,7 +15,7 @@ from ..data import Record
 from ..envs.logs import logged_messages
 from ..envs.trajectory import Segment, Trajectory, Turn
 from ..errors import BadRequestError, EpisodeLostError
-from ..types import EpisodeRecord, RecordedSequence
+from ..types import Drawn, EpisodeRecord, RecordedSequence, TensorData
 from .upstreams import Foreign, Upstream
 
 SPARE_SECONDS = 600
@@ -81,7 +81,11 @@ def _segments(sequence: RecordedSequence, tokenizer: Any) -> Iterator[Segment]:
     for start, end in pairwise([0, *np.flatnonzero(np.diff(sequence.mask)) + 1, len(sequence.tokens)]):
         text = tokenizer.decode(tokens := sequence.tokens[start:end].tolist())
         if sequence.mask[start]:
-            yield Segment("action", text, tokens, sequence.logprobs[start:end].tolist())
+            drawn = None
+            if whole := sequence.drawn:  # Draws say where they apply, so the first action can carry those of all.
+                draws = np.empty(0, np.int64) if sequence.mask[:start].any() else whole.draws
+                drawn = Drawn(whole.logprobs[start:end], TensorData(draws))
+            yield Segment("action", text, tokens, sequence.logprobs[start:end].tolist(), drawn)
         else:
             yield Segment("context", text, tokens)
 

@@ -6,9 +6,8 @@ Journals store them, so the layout below can change only with a new `MARK`.
 Axes: L a sample's tokens, S its sets of allowed tokens, F their flips, B its bitmaps, W the words of a bitmap.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -53,15 +52,13 @@ class Steering:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-
-    @cached_property
-    def bias(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.fromiter(self.logit_bias, np.int32), np.fromiter(self.logit_bias.values(), np.float32)
+    bias_tokens: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    bias_amounts: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
     @property
     def adjusts_tokens(self) -> bool:
-        return bool(self.logit_bias or self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+        penalized = self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1
+        return bool(penalized or len(self.bias_tokens))
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,7 @@ class Draws:
         return np.asarray(pack_bits(flipped) ^ (self.bitmaps_BW[base - 2] if base > 1 else -base))
 
     def pack(self) -> np.ndarray:
-        tokens, amounts = self.steering.bias
+        tokens, amounts = self.steering.bias_tokens, self.steering.bias_amounts
         counts = map(len, (tokens, self.set_L, self.base_S, self.flips_F, self.bitmaps_BW))
         options = (getattr(self.steering, name) for name in RANGES)
         header = np.array([(MARK, self.start, self.length, self.vocab, *counts, *options)], _HEADER)
@@ -153,8 +150,7 @@ def _read(words: np.ndarray) -> tuple[Draws, np.ndarray]:
     amounts, floor_L = amounts.view(np.float32), floor_L.view(np.float32)
     _require(_within(tokens, 0, vocab - 1) and _within(amounts, -MAX_BIAS, MAX_BIAS), "its logit_bias is damaged")
     temperature, repetition, frequency, presence = options
-    bias = dict(zip(tokens.tolist(), amounts.tolist(), strict=True))
-    steering = Steering(temperature, repetition, frequency, presence, bias)
+    steering = Steering(temperature, repetition, frequency, presence, tokens, amounts)
     bitmaps_BW = bitmaps_BW.reshape(bitmaps, bitmap_words(vocab))
     return Draws(start, length, vocab, steering, set_L, floor_L, base_S, end_S, flips_F, bitmaps_BW), rest
 

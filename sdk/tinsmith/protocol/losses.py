@@ -68,7 +68,7 @@ def policy(*inputs: str, **defaults: float) -> Loss:
     return Loss(
         "policy",
         ("target_tokens", "logprobs", "advantages"),
-        ("mask", *inputs, "loss_weights", "ref_logprobs", "cross_entropy_weights"),
+        ("mask", *inputs, "loss_weights", "ref_logprobs", "cross_entropy_weights", "draws"),
         {"temperature": 1.0} | defaults | {"ref_kl_coeff": 0.0, "entropy_coeff": 0.0},
         {"ref_kl_estimator": ("k3", "k3_weighted")},
         positive=("temperature",),
@@ -82,7 +82,7 @@ def preference(*inputs: str, **defaults: float) -> Loss:
 
 _REFERENCED = "target_tokens", "mask", "ref_logprobs"
 LOSSES: Mapping[str, Loss] = {
-    "cross_entropy": Loss("supervised", ("target_tokens", "weights"), several_targets=True),
+    "cross_entropy": Loss("supervised", ("target_tokens", "weights"), ("draws",), several_targets=True),
     "importance_sampling": policy(),
     "ppo": policy(
         "returns", "values", clip_low_threshold=0.8, clip_high_threshold=1.2, value_coeff=0.1, value_clip=0.2

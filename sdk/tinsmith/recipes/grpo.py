@@ -63,7 +63,7 @@ def batch(config: GrpoConfig, items: Sequence[Item]) -> tuple[list[tinsmith.Datu
         if advantage or config.kl_coeff or config.entropy_coeff:  # Otherwise the reply has no gradient.
             lengths = {"replies": reply.length, "tokens": mean_length, "max_tokens": config.max_tokens}
             weight = 1 / lengths[variant.mean_over] / len(items)
-            rows = {"logprobs": reply.sample.logprobs, "advantages": advantage, "loss_weights": weight}
+            rows = {"advantages": advantage, "loss_weights": weight}
             data.append(reply.datum(**rows, ref_logprobs=None if frozen is None else frozen[-reply.length :]))
     return data, {
         "clip_low_threshold": variant.clip[0] if config.clip_low is None else config.clip_low,

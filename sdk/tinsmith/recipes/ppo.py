@@ -76,7 +76,7 @@ def update(
     acting, valuing = [], []
     for reply, values, advantages, returns in items:
         critique = {"values": values, "returns": returns}
-        rows = {"logprobs": reply.sample.logprobs, "advantages": advantages} | (critique if shared else {})
+        rows = {"advantages": advantages} | (critique if shared else {})
         acting.append(reply.datum(**rows, loss_weights=weight))
         valuing.append(reply.value_datum(**critique, loss_weights=weight))
     clipping = {"value_clip": config.value_clip}

@@ -21,7 +21,7 @@ from .catalog import (
 )
 from .episodes import EpisodeRecord, RecordedCall, RecordedSequence
 from .inputs import Datum, EncodedTextChunk, ModelInput, TensorData
-from .sampling import PromptAltTokens, SampledSequence, SampleResponse, SamplingParams
+from .sampling import Drawn, PromptAltTokens, SampledSequence, SampleResponse, SamplingParams
 from .training import (
     AdamParams,
     ForwardBackwardOutput,
@@ -41,6 +41,7 @@ __all__ = [
     "CheckpointsListResponse",
     "Cursor",
     "Datum",
+    "Drawn",
     "EncodedTextChunk",
     "EpisodeRecord",
     "ForwardBackwardOutput",

@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from .inputs import Datum
+from .inputs import ArrayLike, Datum
+from .sampling import Drawn
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class RecordedSequence:
     mask: np.ndarray
     """1 for the sampled tokens that this sequence trains on. No other sequence trains on them."""
     logprobs: np.ndarray
+    drawn: Drawn | None = None
+    """For all of its tokens, if any reply was not drawn from the model's own distribution."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ class EpisodeRecord:
         """A datum for each sequence, for any policy loss. Send them in one call, which computes shared starts once."""
         data = []
         for each in self.sequences:
-            rows = {"target_tokens": each.tokens, "mask": each.mask, "logprobs": each.logprobs}
+            logprobs = np.array(each.drawn.logprobs) if each.drawn else each.logprobs
+            rows = {"target_tokens": each.tokens, "mask": each.mask, "logprobs": logprobs}
             rows["advantages"] = each.mask * advantage
-            data.append(Datum(each.tokens[:-1], {name: row[1:] for name, row in rows.items()}))
+            inputs: dict[str, ArrayLike] = {name: row[1:] for name, row in rows.items()}
+            data.append(Datum(each.tokens[:-1], inputs | ({"draws": each.drawn.draws} if each.drawn else {})))
         return data

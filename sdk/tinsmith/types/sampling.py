@@ -1,7 +1,7 @@
 """What sampling calls take and return."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -40,6 +40,18 @@ class SamplingParams:
     regex: str | None = None
     grammar: str | None = None
     """In llguidance's dialect of Lark."""
+    skip_draws: bool = False
+    """Leaves out each sample's `drawn`, which only training needs."""
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The loss inputs with which a datum trains on the distribution that its tokens were drawn from."""
+
+    logprobs: list[float]
+    """Each token's, under that distribution."""
+    draws: TensorData = field(repr=False)
+    """Describes the distributions. It has no row for each token, and those of several turns go end to end."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,8 @@ class SampledSequence:
     weight_version: str
     """The id of the sampler that made it."""
     topk_logprobs: list[TopLogprobs] | None = None
+    drawn: Drawn | None = None
+    """None if the sample was drawn from the model's own distribution, or `skip_draws` was set."""
 
     @property
     def tokens_np(self) -> np.ndarray:

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from tinsmith.v1 import common_pb2 as _common_pb2
 from tinsmith.v1 import operations_pb2 as _operations_pb2
 from tinsmith.v1 import sampling_pb2 as _sampling_pb2
 import builtins as _builtins
@@ -147,6 +148,7 @@ class RecordedCall(_message.Message):
     REPLY_LENGTH_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     datum: _builtins.int
     """The index of the datum that trains on the reply."""
     prompt_length: _builtins.int
@@ -157,6 +159,10 @@ class RecordedCall(_message.Message):
     """Why the reply ended."""
     weight_version: _builtins.str
     """The id of the sampler, which names its weights."""
+    @_builtins.property
+    def logprobs(self) -> _common_pb2.Tensor:
+        """The model's own logprobs of the reply, if the datum has those of another distribution."""
+
     def __init__(
         self,
         *,
@@ -165,10 +171,11 @@ class RecordedCall(_message.Message):
         reply_length: _builtins.int = ...,
         stop_reason: _sampling_pb2.StopReason.ValueType = ...,
         weight_version: _builtins.str = ...,
+        logprobs: _common_pb2.Tensor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["datum", b"datum", "prompt_length", b"prompt_length", "reply_length", b"reply_length", "stop_reason", b"stop_reason", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["datum", b"datum", "logprobs", b"logprobs", "prompt_length", b"prompt_length", "reply_length", b"reply_length", "stop_reason", b"stop_reason", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -187,8 +194,8 @@ class FinishEpisodeResponse(_message.Message):
     """Whether a call was refused because it did not fit the model's context."""
     @_builtins.property
     def data(self) -> _containers.RepeatedCompositeFieldContainer[_operations_pb2.Datum]:
-        """One for each sequence, with `target_tokens`, `mask` and the model's own `logprobs`. A policy loss also needs
-        `advantages`. Each sampled token has a mask of 1 in exactly one datum.
+        """One for each sequence, with `target_tokens`, `mask`, `logprobs` and, as in `Drawn`, any `draws`. A policy loss also
+        needs `advantages`. Each sampled token has a mask of 1 in exactly one datum.
         """
 
     @_builtins.property

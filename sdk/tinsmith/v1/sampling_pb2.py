@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tinsmith.v1 import common_pb2 as tinsmith_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atinsmith/v1/sampling.proto\x12\x0btinsmith.v1\x1a\x18tinsmith/v1/common.proto\"\xa6\x05\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x02 \x01(\x03H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x05\x88\x01\x01\x12\x14\n\x0cstop_strings\x18\x06 \x03(\t\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\x03\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x30\n\rlogprobs_mode\x18\t \x01(\x0e\x32\x19.tinsmith.v1.LogprobsMode\x12\x12\n\x05min_p\x18\n \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12>\n\nlogit_bias\x18\x0e \x03(\x0b\x32*.tinsmith.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x0bjson_schema\x18\x0f \x01(\tH\x00\x12\x0f\n\x05regex\x18\x10 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x11 \x01(\tH\x00\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\nconstraintB\r\n\x0b_max_tokensB\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x15\n\x13_repetition_penalty\"\xb9\x03\n\rSampleRequest\x12\x12\n\nsampler_id\x18\x01 \x01(\t\x12#\n\x06prompt\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12\x18\n\x0bnum_samples\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12+\n\x06params\x18\x04 \x01(\x0b\x32\x1b.tinsmith.v1.SamplingParams\x12\x1f\n\x17include_prompt_logprobs\x18\x05 \x01(\x08\x12\x1c\n\x14topk_prompt_logprobs\x18\x06 \x01(\x03\x12\x1c\n\x14topk_sample_logprobs\x18\x07 \x01(\x03\x12#\n\x16prompt_logprobs_last_n\x18\x08 \x01(\x03H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x33\n\x16target_prompt_logprobs\x18\n \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12\x1b\n\x13prompt_alt_tokens_k\x18\x0b \x01(\x03\x12\x15\n\rinclude_score\x18\x0c \x01(\x08\x42\x0e\n\x0c_num_samplesB\x19\n\x17_prompt_logprobs_last_n\"R\n\x04TopK\x12#\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12%\n\x08logprobs\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\"\xb5\x01\n\x0fSampledSequence\x12#\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12%\n\x08logprobs\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12,\n\x0bstop_reason\x18\x03 \x01(\x0e\x32\x17.tinsmith.v1.StopReason\x12(\n\rtopk_logprobs\x18\x04 \x01(\x0b\x32\x11.tinsmith.v1.TopK\"\xda\x02\n\x0eSampleResponse\x12/\n\tsequences\x18\x01 \x03(\x0b\x32\x1c.tinsmith.v1.SampledSequence\x12\x16\n\x0eweight_version\x18\x02 \x01(\t\x12,\n\x0fprompt_logprobs\x18\x03 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12/\n\x14topk_prompt_logprobs\x18\x04 \x01(\x0b\x32\x11.tinsmith.v1.TopK\x12\x1f\n\x17prompt_cache_hit_tokens\x18\x05 \x01(\r\x12\x33\n\x16target_prompt_logprobs\x18\x06 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12,\n\x11prompt_alt_tokens\x18\x07 \x01(\x0b\x32\x11.tinsmith.v1.TopK\x12\x12\n\x05score\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_score\"p\n\rSampleOutcome\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1b.tinsmith.v1.SampleResponseH\x00\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tinsmith.v1.ErrorH\x00\x42\t\n\x07outcome*a\n\x0cLogprobsMode\x12\x1d\n\x19LOGPROBS_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11LOGPROBS_MODE_RAW\x10\x01\x12\x1b\n\x17LOGPROBS_MODE_PROCESSED\x10\x02*W\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x14\n\x10STOP_REASON_STOP\x10\x01\x12\x16\n\x12STOP_REASON_LENGTH\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atinsmith/v1/sampling.proto\x12\x0btinsmith.v1\x1a\x18tinsmith/v1/common.proto\"\xba\x05\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x02 \x01(\x03H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x03H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x05\x88\x01\x01\x12\x14\n\x0cstop_strings\x18\x06 \x03(\t\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\x03\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x30\n\rlogprobs_mode\x18\t \x01(\x0e\x32\x19.tinsmith.v1.LogprobsMode\x12\x12\n\x05min_p\x18\n \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12>\n\nlogit_bias\x18\x0e \x03(\x0b\x32*.tinsmith.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x0bjson_schema\x18\x0f \x01(\tH\x00\x12\x0f\n\x05regex\x18\x10 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x11 \x01(\tH\x00\x12\x12\n\nskip_draws\x18\x12 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\nconstraintB\r\n\x0b_max_tokensB\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x15\n\x13_repetition_penalty\"\xb9\x03\n\rSampleRequest\x12\x12\n\nsampler_id\x18\x01 \x01(\t\x12#\n\x06prompt\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12\x18\n\x0bnum_samples\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12+\n\x06params\x18\x04 \x01(\x0b\x32\x1b.tinsmith.v1.SamplingParams\x12\x1f\n\x17include_prompt_logprobs\x18\x05 \x01(\x08\x12\x1c\n\x14topk_prompt_logprobs\x18\x06 \x01(\x03\x12\x1c\n\x14topk_sample_logprobs\x18\x07 \x01(\x03\x12#\n\x16prompt_logprobs_last_n\x18\x08 \x01(\x03H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x33\n\x16target_prompt_logprobs\x18\n \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12\x1b\n\x13prompt_alt_tokens_k\x18\x0b \x01(\x03\x12\x15\n\rinclude_score\x18\x0c \x01(\x08\x42\x0e\n\x0c_num_samplesB\x19\n\x17_prompt_logprobs_last_n\"R\n\x04TopK\x12#\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12%\n\x08logprobs\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\"R\n\x05\x44rawn\x12%\n\x08logprobs\x18\x01 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12\"\n\x05\x64raws\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\"\xd8\x01\n\x0fSampledSequence\x12#\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12%\n\x08logprobs\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12,\n\x0bstop_reason\x18\x03 \x01(\x0e\x32\x17.tinsmith.v1.StopReason\x12(\n\rtopk_logprobs\x18\x04 \x01(\x0b\x32\x11.tinsmith.v1.TopK\x12!\n\x05\x64rawn\x18\x05 \x01(\x0b\x32\x12.tinsmith.v1.Drawn\"\xda\x02\n\x0eSampleResponse\x12/\n\tsequences\x18\x01 \x03(\x0b\x32\x1c.tinsmith.v1.SampledSequence\x12\x16\n\x0eweight_version\x18\x02 \x01(\t\x12,\n\x0fprompt_logprobs\x18\x03 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12/\n\x14topk_prompt_logprobs\x18\x04 \x01(\x0b\x32\x11.tinsmith.v1.TopK\x12\x1f\n\x17prompt_cache_hit_tokens\x18\x05 \x01(\r\x12\x33\n\x16target_prompt_logprobs\x18\x06 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12,\n\x11prompt_alt_tokens\x18\x07 \x01(\x0b\x32\x11.tinsmith.v1.TopK\x12\x12\n\x05score\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_score\"p\n\rSampleOutcome\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1b.tinsmith.v1.SampleResponseH\x00\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tinsmith.v1.ErrorH\x00\x42\t\n\x07outcome*a\n\x0cLogprobsMode\x12\x1d\n\x19LOGPROBS_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11LOGPROBS_MODE_RAW\x10\x01\x12\x1b\n\x17LOGPROBS_MODE_PROCESSED\x10\x02*W\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x14\n\x10STOP_REASON_STOP\x10\x01\x12\x16\n\x12STOP_REASON_LENGTH\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +34,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_LOGPROBSMODE']._serialized_start=1925
-  _globals['_LOGPROBSMODE']._serialized_end=2022
-  _globals['_STOPREASON']._serialized_start=2024
-  _globals['_STOPREASON']._serialized_end=2111
+  _globals['_LOGPROBSMODE']._serialized_start=2064
+  _globals['_LOGPROBSMODE']._serialized_end=2161
+  _globals['_STOPREASON']._serialized_start=2163
+  _globals['_STOPREASON']._serialized_end=2250
   _globals['_SAMPLINGPARAMS']._serialized_start=70
-  _globals['_SAMPLINGPARAMS']._serialized_end=748
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=550
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=598
-  _globals['_SAMPLEREQUEST']._serialized_start=751
-  _globals['_SAMPLEREQUEST']._serialized_end=1192
-  _globals['_TOPK']._serialized_start=1194
-  _globals['_TOPK']._serialized_end=1276
-  _globals['_SAMPLEDSEQUENCE']._serialized_start=1279
-  _globals['_SAMPLEDSEQUENCE']._serialized_end=1460
-  _globals['_SAMPLERESPONSE']._serialized_start=1463
-  _globals['_SAMPLERESPONSE']._serialized_end=1809
-  _globals['_SAMPLEOUTCOME']._serialized_start=1811
-  _globals['_SAMPLEOUTCOME']._serialized_end=1923
+  _globals['_SAMPLINGPARAMS']._serialized_end=768
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=570
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=618
+  _globals['_SAMPLEREQUEST']._serialized_start=771
+  _globals['_SAMPLEREQUEST']._serialized_end=1212
+  _globals['_TOPK']._serialized_start=1214
+  _globals['_TOPK']._serialized_end=1296
+  _globals['_DRAWN']._serialized_start=1298
+  _globals['_DRAWN']._serialized_end=1380
+  _globals['_SAMPLEDSEQUENCE']._serialized_start=1383
+  _globals['_SAMPLEDSEQUENCE']._serialized_end=1599
+  _globals['_SAMPLERESPONSE']._serialized_start=1602
+  _globals['_SAMPLERESPONSE']._serialized_end=1948
+  _globals['_SAMPLEOUTCOME']._serialized_start=1950
+  _globals['_SAMPLEOUTCOME']._serialized_end=2062
 # @@protoc_insertion_point(module_scope)

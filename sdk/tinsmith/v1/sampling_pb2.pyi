@@ -111,6 +111,7 @@ class SamplingParams(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    SKIP_DRAWS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Default: up to the end of the context. 0 only scores the prompt."""
     seed: _builtins.int
@@ -139,6 +140,8 @@ class SamplingParams(_message.Message):
     """A regular expression for the whole text."""
     grammar: _builtins.str
     """A grammar in llguidance's dialect of Lark."""
+    skip_draws: _builtins.bool
+    """Leave out each sample's `drawn`, which only training needs."""
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A sample ends with the token that completes one of these."""
@@ -171,10 +174,11 @@ class SamplingParams(_message.Message):
         json_schema: _builtins.str = ...,
         regex: _builtins.str = ...,
         grammar: _builtins.str = ...,
+        skip_draws: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_strings", b"stop_strings", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_draws", b"skip_draws", "stop_strings", b"stop_strings", "stop_tokens", b"stop_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -335,6 +339,38 @@ class TopK(_message.Message):
 Global___TopK: _TypeAlias = TopK  # noqa: Y015
 
 @_typing.final
+class Drawn(_message.Message):
+    """The loss inputs with which a datum trains on the distribution that a sample was drawn from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    DRAWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def logprobs(self) -> _common_pb2.Tensor:
+        """Each token's logprob under that distribution."""
+
+    @_builtins.property
+    def draws(self) -> _common_pb2.Tensor:
+        """Describes the distributions, and has no row for each token. Pass it on whole. A datum of several samples takes
+        theirs end to end, and must have each sample after the very tokens that were its prompt.
+        """
+
+    def __init__(
+        self,
+        *,
+        logprobs: _common_pb2.Tensor | None = ...,
+        draws: _common_pb2.Tensor | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draws", b"draws", "logprobs", b"logprobs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draws", b"draws", "logprobs", b"logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drawn: _TypeAlias = Drawn  # noqa: Y015
+
+@_typing.final
 class SampledSequence(_message.Message):
     """One sample."""
 
@@ -344,6 +380,7 @@ class SampledSequence(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
     TOPK_LOGPROBS_FIELD_NUMBER: _builtins.int
+    DRAWN_FIELD_NUMBER: _builtins.int
     stop_reason: Global___StopReason.ValueType
     """Why it ended."""
     @_builtins.property
@@ -358,6 +395,10 @@ class SampledSequence(_message.Message):
     def topk_logprobs(self) -> Global___TopK:
         """If `topk_sample_logprobs` was set."""
 
+    @_builtins.property
+    def drawn(self) -> Global___Drawn:
+        """Absent if the sample was drawn from the model's own distribution, or `skip_draws` was set."""
+
     def __init__(
         self,
         *,
@@ -365,10 +406,11 @@ class SampledSequence(_message.Message):
         logprobs: _common_pb2.Tensor | None = ...,
         stop_reason: Global___StopReason.ValueType = ...,
         topk_logprobs: Global___TopK | None = ...,
+        drawn: Global___Drawn | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drawn", b"drawn", "logprobs", b"logprobs", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "stop_reason", b"stop_reason", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drawn", b"drawn", "logprobs", b"logprobs", "stop_reason", b"stop_reason", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

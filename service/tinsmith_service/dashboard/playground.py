@@ -30,7 +30,7 @@ async def compare(view: Viewing) -> Response:
         temperature = float(view.text("temperature"))
     except ValueError:
         raise BadRequestError(f"temperature is {show(view.text('temperature'))}; it must be a number") from None
-    params = SamplingParams(max_tokens=view.whole("max_tokens"), temperature=temperature)
+    params = SamplingParams(max_tokens=view.whole("max_tokens"), temperature=temperature, skip_draws=True)
     prompt, models = view.fields.get("prompt", ""), (view.text("first"), view.text("second"))
     id_ = await view.wait(view.core.playground.compare(view.caller, prompt, models, params, not view.text("plain")))
     return done(go=f"/playground/{id_}")

@@ -9,6 +9,7 @@ import trl
 from datasets import Dataset
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
+import tinsmith
 from tests.support.adapters import gradient_error, load, load_classifier, save_peft_adapter, stored_tensors
 from tests.support.commands import write_rows
 from tests.support.models import byte_tokenizer
@@ -148,7 +149,7 @@ def test_grpo(adapter, peer, client, service, model, variant, kl_coeff):
         prompt, tokens = (inputs[f"{p}_ids"][n][inputs[f"{p}_mask"][n] > 0].tolist() for p in ("prompt", "completion"))
         fresh = sampler.compute_logprobs(prompt + tokens).result()[-len(tokens) :]
         stale[n, : len(tokens)] = torch.tensor(fresh + random.normal(0, 1.2, len(tokens)))
-        sample = SimpleNamespace(tokens=tokens, logprobs=stale[n, : len(tokens)].tolist())
+        sample = tinsmith.SampledSequence(tokens, stale[n, : len(tokens)].tolist(), "length", "")
         replies.append(Reply(Row(None, [Rendered.of_reply(prompt, [])]), sample, "", score))
     frozen = Tempered(client.create_lora_training_client(model, 1), 0.8).logprobs([r.sequence for r in replies])
     (loss := theirs.compute_loss(policy.model, inputs)).backward()

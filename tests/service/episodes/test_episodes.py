@@ -18,6 +18,9 @@ from tests.support.models import CONTEXT
 from tests.support.rest import ok, refusal, rest_client
 from tests.support.services import Service, sft_datum, stored_bytes, train
 from tests.support.templates import save_model_for
+from tinsmith.envs import Trajectory
+from tinsmith.programs.seats import _segments
+from tinsmith.recipes.agents.train import batch
 from tinsmith_service.core.episodes.records import MAX_BYTES
 from tinsmith_service.core.housekeeping import Housekeeping
 from tinsmith_store.process.settings import Retention
@@ -75,6 +78,23 @@ def test_turns_on_any_replica_form_one_sequence_of_the_sampled_tokens(service, t
     assert calls[2].prompt != retokenized and tokenizer.decode(calls[2].prompt) == tokenizer.decode(retokenized)
     assert {call.weight_version for call in calls} == {sampler.weight_version}
     assert sampler_gap(trainer, record) < 1e-4
+
+
+def test_each_reply_trains_on_the_distribution_that_the_agent_asked_for(trainer, sampler, connect):
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+    with sampler.open_episode(seed=1) as episode:
+        api, messages = connect(episode), [user("Tin?")]
+        masked = {"response_format": schema, "extra_body": {"show_schema": False}}
+        for options in {"temperature": 0.6, "top_p": 0.8}, {}, masked, {"temperature": 0}:
+            messages += [say(api, messages, **options), user("More")]
+        record = episode.finish()
+    [sequence] = record.sequences
+    assert sampler_gap(trainer, record) < 1e-4
+    own = np.array(sampler.compute_logprobs(sequence.tokens).result()[1:])[sequence.mask[1:] > 0]
+    np.testing.assert_allclose([logprob for call in record.calls for logprob in call.logprobs], own, atol=1e-4)
+    side = Trajectory({}, segments=list(_segments(sequence, sampler.get_tokenizer())), reward=1)
+    data = batch([[side, Trajectory({})]], echo=0)
+    assert trainer.forward(data, "ppo").result().metrics["sampler_gap:max"] < 1e-4
 
 
 def test_rewrites_branches_and_parallel_calls_are_further_sequences_that_train_each_token_once(

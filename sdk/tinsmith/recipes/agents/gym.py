@@ -51,10 +51,12 @@ class Gym:
         temperature: float = 0,
         round: int = 0,
         briefing: Briefing | None = None,
+        training: bool = False,
     ) -> list[list[Trajectory]]:
-        """Each `round` has seeds of its own."""
+        """Each `round` has seeds of its own. Greedy episodes are never trained on."""
         seed = self._config.seed << 24 | round
         params = SamplingParams(max_tokens=self._config.max_tokens, temperature=temperature, seed=seed)
+        params = replace(params, skip_draws=not (training and temperature))
         policy = policy.native() if self.arena.adapter.native else policy
         return self.arena.play(policy, briefing or self.briefing, tasks, samples, params)
 

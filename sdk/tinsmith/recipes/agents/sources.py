@@ -132,7 +132,7 @@ class Environment(Source):
     def in_training(self, samplers: Mapping[str, SamplingClient], renderer: Renderer) -> Play:
         assert self._service
         context = context_length(self._service, samplers[POLICY].get_base_model())
-        return partial(self._gym.play, Served(samplers[POLICY], context, lambda _: renderer))
+        return partial(self._gym.play, Served(samplers[POLICY], context, lambda _: renderer), training=True)
 
     def prepare(self, hardest: Task) -> dict[str, bytes]:
         self._gym.arena.check(hardest)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -113,9 +114,13 @@ def _datum(episode: Trajectory, advantage: float, weight: float) -> list[tinsmit
     if not len(taught := np.flatnonzero((mask * advantage != 0) | (weights != 0))):
         return []
     tokens, logprobs, end = episode.tokens, np.zeros_like(mask), taught[-1] + 1
-    logprobs[mask > 0] = [logprob for segment in episode.segments for logprob in segment.logprobs]
+    logprobs[mask > 0] = [logprob for segment in episode.segments for logprob in (segment.drawn or segment).logprobs]
     rows = {"mask": mask, "logprobs": logprobs, "advantages": mask * advantage, "cross_entropy_weights": weights}
     inputs = {name: row[:end] for name, row in rows.items()}
+    starts = accumulate((len(segment.tokens) for segment in episode.segments), initial=0)
+    kept = (segment for segment, start in zip(episode.segments, starts, strict=False) if start <= end)
+    if draws := [segment.drawn.draws.to_numpy() for segment in kept if segment.drawn]:
+        inputs["draws"] = np.concatenate(draws)
     return [tinsmith.Datum(tokens[:end], {"target_tokens": tokens[1 : end + 1], **inputs})]
 
 

@@ -56,7 +56,7 @@ def answer(trainer: tinsmith.TrainingClient, held_out: Sequence[Problem]) -> lis
     """The present weights' greedy reply to each problem, and whether it ended its turn."""
     tokenizer = trainer.get_tokenizer()
     sampler = trainer.save_weights_and_get_sampling_client()
-    greedy = tinsmith.SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
+    greedy = tinsmith.SamplingParams(max_tokens=MAX_TOKENS, temperature=0, skip_draws=True)
     futures = [sampler.sample(tinsmith.chat_prompt(tokenizer, problem.chat), 1, greedy) for problem in held_out]
     return [read(tokenizer, future.result().sequences[0]) for future in futures]
 

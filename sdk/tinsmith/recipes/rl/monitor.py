@@ -49,7 +49,7 @@ class Monitor:
         path = trainer.save_weights_for_sampler(f"eval-{run.step}").result().path
         sampler = run.service.create_sampling_client(path)
         # Every evaluation uses the same seeds, so that differences come from the policy.
-        asked = [ask(sampler, row, 1, self._config, (1, index)) for index, row in enumerate(rows)]
+        asked = [ask(sampler, row, 1, self._config, (1, index), training=False) for index, row in enumerate(rows)]
         replies = [read(row, future.result(), run.renderer)[0] for row, future in zip(rows, asked, strict=True)]
 
         def each(scorer: Scorer) -> list[float]:

@@ -41,8 +41,10 @@ class Reply:
         return Rendered.of_reply(self.row.sequences[0].tokens, self.sample.tokens)
 
     def datum(self, **rows: Any) -> tinsmith.Datum:
-        """Each input is one number, one for each sampled token, or None to leave it out."""
-        return self.sequence.datum(**self._spread(rows))
+        """For a policy loss. Each input is one number, one for each sampled token, or None to leave it out."""
+        drawn = self.sample.drawn
+        inputs = self._spread({"logprobs": (drawn or self.sample).logprobs} | rows)
+        return self.sequence.datum(**inputs, **({"draws": drawn.draws} if drawn else {}))
 
     def value_datum(self, **rows: Any) -> tinsmith.Datum:
         """Like `datum`, but without target tokens, for a critic."""
@@ -63,12 +65,16 @@ Group = list[Reply]
 
 
 def ask(
-    sampler: tinsmith.SamplingClient, row: Row, count: int, config: RlConfig, stream: Sequence[int]
+    sampler: tinsmith.SamplingClient, row: Row, count: int, config: RlConfig, stream: Sequence[int], training: bool
 ) -> tinsmith.APIFuture[tinsmith.SampleResponse]:
     """Request `count` samples of the row's prompt, with a seed derived from `config.seed` and `stream`."""
     seed = int(np.random.default_rng([config.seed, *stream]).integers(2**63))
     params = tinsmith.SamplingParams(
-        max_tokens=config.max_tokens, temperature=config.temperature, seed=seed, logprobs_mode="processed"
+        max_tokens=config.max_tokens,
+        temperature=config.temperature,
+        seed=seed,
+        logprobs_mode="processed",  # The KL compares them with the reference's at the same temperature.
+        skip_draws=not training,
     )
     return sampler.sample(row.sequences[0].tokens, count, params)
 

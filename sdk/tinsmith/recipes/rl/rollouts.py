@@ -80,7 +80,7 @@ class Rollouts:
         else:
             position, run.state["position"] = run.state["position"], run.state["position"] + 1
         row = run.rows.at(position)
-        sampling = ask(sampler, row, self._config.group_size, self._config, (0, position))
+        sampling = ask(sampler, row, self._config.group_size, self._config, (0, position), training=True)
 
         def score() -> Group:
             self._rewards.score(group := read(row, sampling.result(), run.renderer))

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from tinsmith.errors import BadRequestError
+from tinsmith.protocol.draws import MAX_BIASES
 
 from ...core.text.chats import MAX_MESSAGES
-from ...core.validation.sampling import MAX_BIASES, MAX_SAMPLES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from ...core.validation.sampling import MAX_SAMPLES, MAX_STOP_STRINGS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
 

@@ -96,6 +96,7 @@ class Order:
             presence_penalty=body.presence_penalty,
             repetition_penalty=body.repetition_penalty,
             logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
+            skip_draws=True,
         )
         if self.grammar:
             params.grammar = self.grammar

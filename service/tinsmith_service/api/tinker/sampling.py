@@ -64,6 +64,7 @@ class Params(Body):
             stop_strings=[stop for stop in stops if isinstance(stop, str)],
             stop_tokens=[stop for stop in stops if isinstance(stop, int)],
             ignore_eos=self.stop == [],
+            skip_draws=True,
         )
 
 

@@ -19,6 +19,7 @@ from tinsmith.errors import (
     RequestFailedError,
     TinsmithError,
 )
+from tinsmith.protocol.draws import RANGES
 from tinsmith.protocol.wire import show
 from tinsmith.v1 import episodes_pb2 as pb
 from tinsmith.v1.sampling_pb2 import SamplingParams
@@ -31,7 +32,6 @@ from ..sampling.samplers import Samplers
 from ..tenancy.access import EPISODE_KEY_PREFIX, Caller, hash_key
 from ..text import Texts
 from ..validation.checks import in_range
-from ..validation.sampling import MAX_TEMPERATURE
 from . import records
 
 TTL_SECONDS, MAX_TTL_SECONDS = 3600, 24 * 3600
@@ -51,6 +51,7 @@ class Turn(NamedTuple):
 
     def overrule(self, params: SamplingParams) -> None:
         """An agent's own settings suit production. In training they could make a group's episodes all the same."""
+        params.skip_draws = False
         if self.settings.HasField("temperature"):
             params.temperature = self.settings.temperature
             for name in (*_SHAPING, "seed"):
@@ -69,7 +70,7 @@ class Episodes:
         caller.require_member("open episodes")
         seconds = request.ttl_seconds if request.HasField("ttl_seconds") else TTL_SECONDS
         in_range("ttl_seconds", seconds, 1, MAX_TTL_SECONDS)
-        in_range("temperature", request.temperature, 0, MAX_TEMPERATURE)
+        in_range("temperature", request.temperature, *RANGES["temperature"])
         if request.HasField("max_tokens"):
             in_range("max_tokens", request.max_tokens, 1, 2**31 - 1)
         await self._texts.tokenizer(await self._samplers.base_model(caller, request.sampler_id))

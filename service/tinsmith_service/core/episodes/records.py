@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from tinsmith.errors import QuotaExceededError
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1.episodes_pb2 import FinishEpisodeResponse
-from tinsmith.v1.sampling_pb2 import SampledSequence, StopReason
+from tinsmith.v1.sampling_pb2 import Drawn, SampledSequence, StopReason
 from tinsmith_store.storage import quota
 from tinsmith_store.tables import ROW_BYTES, Episode, EpisodeCall
 
@@ -18,6 +18,8 @@ from .histories import History, longest_extended
 
 MAX_CALLS = 1000
 MAX_BYTES = 8 << 20
+MAX_DRAWN_BYTES = 24 << 20
+"""Counted apart from the tokens. With both limits reached, a record still fits one message."""
 _TOKEN, _LOGPROB = np.dtype("<i4"), np.dtype("<f4")
 
 
@@ -68,13 +70,20 @@ def append(session: Session, episode: Episode, call: Call) -> None:
         context=np.array(call.prompt[len(parent.tokens) if parent else 0 :], _TOKEN).tobytes(),
         tokens=unpack_tensor(call.reply.tokens).astype(_TOKEN).tobytes(),
         logprobs=unpack_tensor(call.reply.logprobs).astype(_LOGPROB).tobytes(),
+        drawn=call.reply.drawn.SerializeToString() if call.reply.HasField("drawn") else None,
     )
-    size = ROW_BYTES + len(row.context) + len(row.tokens) + len(row.logprobs)
-    for what, count, limit in ("calls", row.position + 1, MAX_CALLS), ("bytes", episode.size_bytes + size, MAX_BYTES):
+    size, drawn = ROW_BYTES + len(row.context) + len(row.tokens) + len(row.logprobs), len(row.drawn or b"")
+    sizes = select(func.sum(func.length(EpisodeCall.drawn))).where(EpisodeCall.episode_id == episode.id)
+    drawn_before = session.scalar(sizes) or 0
+    for what, count, limit in (
+        ("calls", row.position + 1, MAX_CALLS),
+        ("bytes", episode.size_bytes - drawn_before + size, MAX_BYTES),
+        ("bytes of draws", drawn_before + drawn, MAX_DRAWN_BYTES),
+    ):
         if count > limit:
             raise QuotaExceededError(f"an episode's record may hold {limit} {what}, and this one is full", limit=limit)
-    quota.require_room(session, episode.tenant_id, size)
-    episode.size_bytes += size
+    quota.require_room(session, episode.tenant_id, size + drawn)
+    episode.size_bytes += size + drawn
     session.add(row)
     session.flush()
 
@@ -83,19 +92,26 @@ def read(session: Session, episode: Episode) -> FinishEpisodeResponse:
     record = FinishEpisodeResponse(overflowed=episode.overflowed)
     sequences: dict[int, _Sequence] = {}
     for row in session.scalars(select(EpisodeCall).filter_by(episode_id=episode.id).order_by(EpisodeCall.position)):
-        sequence, reply = sequences.setdefault(row.sequence, _Sequence([], [], [])), np.frombuffer(row.tokens, _TOKEN)
+        sequence = sequences.setdefault(row.sequence, _Sequence([], [], [], []))
+        reply, logprobs = np.frombuffer(row.tokens, _TOKEN), np.frombuffer(row.logprobs, _LOGPROB)
         sequence.extend(np.frombuffer(row.context, _TOKEN))
-        record.calls.add(
+        call = record.calls.add(
             datum=row.sequence,
             prompt_length=sum(map(len, sequence.tokens)),
             reply_length=len(reply),
             stop_reason=StopReason.ValueType(row.stop_reason),
             weight_version=row.weight_version,
         )
-        sequence.extend(reply, np.frombuffer(row.logprobs, _LOGPROB))
+        if row.drawn:
+            call.logprobs.CopyFrom(pack_tensor(logprobs))
+            logprobs = unpack_tensor((drawn := Drawn.FromString(row.drawn)).logprobs)
+            sequence.draws.append(unpack_tensor(drawn.draws))
+        sequence.extend(reply, logprobs)
     for sequence in sequences.values():
-        tokens, mask, logprobs = map(np.concatenate, sequence)
+        tokens, mask, logprobs = map(np.concatenate, sequence[:3])
         inputs = {"target_tokens": tokens[1:], "mask": mask[1:], "logprobs": logprobs[1:]}
+        if sequence.draws:
+            inputs["draws"] = np.concatenate(sequence.draws)
         packed = {name: pack_tensor(values) for name, values in inputs.items()}
         record.data.add(model_input=pack_tensor(tokens[:-1]), loss_fn_inputs=packed)
     return record
@@ -105,6 +121,7 @@ class _Sequence(NamedTuple):
     tokens: list[np.ndarray]
     mask: list[np.ndarray]
     logprobs: list[np.ndarray]
+    draws: list[np.ndarray]
 
     def extend(self, tokens: np.ndarray, logprobs: np.ndarray | None = None) -> None:
         """Tokens without logprobs were not sampled."""

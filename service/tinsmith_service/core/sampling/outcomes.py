@@ -27,7 +27,8 @@ def size_of(response: sampling_pb2.SampleResponse) -> int:
     k = math.prod(sequences[0].topk_logprobs.tokens.shape[1:] or [0]) if sequences else 0
     tensors = response.prompt_logprobs, response.target_prompt_logprobs, *(top.tokens for top in tops)
     logprobs = (1 + k) * sum(sequence.tokens.shape[0] for sequence in sequences)
-    return size_for(logprobs + sum(math.prod(tensor.shape) for tensor in tensors), len(sequences))
+    drawn = sum(sum(each.drawn.logprobs.shape) + sum(each.drawn.draws.shape) for each in sequences)
+    return size_for(logprobs + sum(math.prod(tensor.shape) for tensor in tensors), len(sequences)) + 4 * drawn
 
 
 def size_for(logprobs: int, sequences: int) -> int:

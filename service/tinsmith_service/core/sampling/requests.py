@@ -28,7 +28,7 @@ from ..common import fingerprint, in_thread_if_large
 from ..deployment import SampleOrder, WorkerLostError, Workers
 from ..tenancy.access import Caller
 from ..validation.checks import in_range
-from ..validation.sampling import MAX_BUNDLE, complete_sample
+from ..validation.sampling import MAX_BUNDLE, complete_sample, most_drawn_bytes
 from .feed import Feed
 from .ledger import Charge, Ledger
 from .long_samples import LongSamples
@@ -249,7 +249,8 @@ def _verdict(
     )
     account = Account(caller.tenant_id, caller.key_id, model)
     charge = Charge(digest[16:].hex(), account, len(prompt), order.most_tokens)
-    return _Admitted(order, charge, not source.stored, size_for(logprobs, request.num_samples))
+    size = size_for(logprobs, request.num_samples) + most_drawn_bytes(request, source.model)
+    return _Admitted(order, charge, not source.stored, size)
 
 
 def _most_tokens(request: sampling_pb2.SampleRequest) -> int:

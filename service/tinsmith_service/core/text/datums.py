@@ -21,7 +21,16 @@ class Weighted(NamedTuple):
 
 
 def datums_of(sequences: Sequence[Weighted], loss_fn: str, given: Mapping[str, np.ndarray]) -> list[Datum]:
-    """The datums of one text or chat. Each input in `given` is a scalar, or has one value per trained token."""
+    """The datums of one text or chat. Each input in `given` is a scalar, or has one value per trained token.
+
+    `draws` is taken as it is.
+    """
+    if (draws := given.get("draws")) is not None:
+        if len(sequences) > 1:
+            raise BadRequestError("draws belongs to one sequence; give a sample's tokens as the completion")
+        [datum] = datums_of(sequences, loss_fn, {name: values for name, values in given.items() if name != "draws"})
+        datum.loss_fn_inputs["draws"].CopyFrom(pack_tensor(draws))
+        return [datum]
     if "target_tokens" in given:
         raise BadRequestError("target_tokens goes with model_input; from text it is made for you")
     if len(given) > MAX_INPUTS:

@@ -2,10 +2,12 @@
 
 import logging
 from functools import cache
+from itertools import islice
 
 import numpy as np
 
 from tinsmith.errors import BadRequestError
+from tinsmith.protocol.draws import unpack_draws
 from tinsmith.protocol.losses import LOSSES
 from tinsmith.protocol.wire import show, unpack_tensor
 from tinsmith.v1 import operations_pb2 as pb
@@ -15,7 +17,8 @@ from .checks import check_token_ids, first_position, in_range, sequence_length
 
 logger = logging.getLogger(__name__)
 
-
+MAX_DRAWN_SAMPLES = 32_768
+"""The most samples in the draws of one operation, which bounds the time that it takes to check them."""
 _ZERO_OR_ONE = ("mask", "sequence_ratio_mask", "label")
 _NEEDS = {"ref_kl_coeff": "ref_logprobs", "value_coeff": "returns"}
 """Maps each option to the optional input without which it would have no effect."""
@@ -38,9 +41,12 @@ def complete_batch(batch: pb.ForwardBackward, model: Model) -> None:
     for names in (["ref_logprobs"], ["cross_entropy_weights"], ["returns", "values"]):
         if given := next((name for name in names for datum in batch.data if name in datum.loss_fn_inputs), None):
             needs |= dict.fromkeys(names, f"a batch with {given}")
+    samples_left = MAX_DRAWN_SAMPLES
     for index, datum in enumerate(batch.data, batch.first_datum):
         try:
             _check_datum(datum, batch.loss_fn, needs, model)
+            if "draws" in datum.loss_fn_inputs:
+                samples_left -= _check_draws(datum, samples_left)
         except BadRequestError as error:
             raise BadRequestError(f"datum {index}: {error}") from None
     if loss.warning:
@@ -88,6 +94,7 @@ def _check_datum(datum: pb.Datum, loss_fn: str, needs: dict[str, str], model: Mo
         raise BadRequestError(f"loss_fn_inputs lacks {lacking}, which {needs[lacking]} needs on every datum")
 
     inputs = {name: unpack_tensor(tensor, name) for name, tensor in sorted(datum.loss_fn_inputs.items())}
+    inputs.pop("draws", None)
     shape: tuple[int, ...]
     shape, like = (length,), "model_input"
     if (targets := inputs.pop("target_tokens", None)) is not None:
@@ -103,6 +110,18 @@ def _check_datum(datum: pb.Datum, loss_fn: str, needs: dict[str, str], model: Mo
             raise BadRequestError(f"{first_position(name, bad)} is {values[bad][0]}; it must be {rule}")
     if "mask" in loss.required and not inputs["mask"].any():
         raise BadRequestError(f"mask is all 0; {loss_fn} needs a reply of at least 1 token")
+
+
+def _check_draws(datum: pb.Datum, most: int) -> int:
+    """Returns the number of samples."""
+    words, targets = (unpack_tensor(datum.loss_fn_inputs[name]) for name in ("draws", "target_tokens"))
+    try:
+        samples = sum(1 for _ in islice(unpack_draws(words, targets), most + 1))
+    except ValueError as error:
+        raise BadRequestError(f"draws cannot be used: {error}") from None
+    if samples > most:
+        raise BadRequestError(f"the draws of one operation may cover {MAX_DRAWN_SAMPLES} samples; send fewer datums")
+    return samples
 
 
 def _check_targets(targets: np.ndarray, length: int, loss_fn: str, model: Model) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tinsmith.errors import BadRequestError
+from tinsmith.protocol.draws import MAX_BIAS, MAX_BIASES, RANGES, Room
 from tinsmith.protocol.wire import unpack_tensor
 from tinsmith.v1 import sampling_pb2 as pb
 from tinsmith_store.tables import Model
@@ -15,8 +16,6 @@ MAX_TOP_LOGPROBS = 256
 MAX_STOP_TOKENS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
-MAX_TEMPERATURE = 1_000_000
-MAX_BIASES = 4096
 MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_LOGPROBS = 1 << 25
 """The most logprobs in one response, assuming that every sample runs to `max_tokens`."""
@@ -57,6 +56,18 @@ def complete_sample(request: pb.SampleRequest, model: Model, seed: int) -> int:
     return logprobs
 
 
+def most_drawn_bytes(request: pb.SampleRequest, model: Model) -> int:
+    """The most that the samples of a completed request can have in `drawn`."""
+    params, samples = request.params, request.num_samples
+    truncated = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0)
+    constrained = params.temperature > 0 and params.HasField("constraint")
+    penalized = params.frequency_penalty or params.presence_penalty or params.repetition_penalty not in (0, 1)
+    if params.skip_draws or not (truncated or constrained or penalized or params.logit_bias or params.temperature != 1):
+        return 0
+    room = Room.of(samples, params.max_tokens, model.vocab_size, len(params.logit_bias), truncated, constrained)
+    return 4 * samples * (params.max_tokens + sum(room))
+
+
 def _target_width(request: pb.SampleRequest, length: int, model: Model) -> int:
     field = "target_prompt_logprobs"
     if not request.HasField("target_prompt_logprobs"):
@@ -80,7 +91,7 @@ def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool
             f"the prompt's {length} tokens and max_tokens {params.max_tokens} exceed "
             f"the context length of {model.context_length}"
         )
-    in_range("temperature", params.temperature, 0, MAX_TEMPERATURE)
+    in_range("temperature", params.temperature, *RANGES["temperature"])
     in_range("top_p", params.top_p, 0, 1, above=True)
     if params.top_k < 1 and params.top_k != -1:
         raise BadRequestError(f"top_k is {params.top_k}; it must be at least 1, or -1 to keep every token")
@@ -99,14 +110,14 @@ def _complete_params(params: pb.SamplingParams, length: int, scores_prompt: bool
 
 def _check_steering(params: pb.SamplingParams, model: Model) -> None:
     in_range("min_p", params.min_p, 0, 1)
-    in_range("frequency_penalty", params.frequency_penalty, -2, 2)
-    in_range("presence_penalty", params.presence_penalty, -2, 2)
+    in_range("frequency_penalty", params.frequency_penalty, *RANGES["frequency_penalty"])
+    in_range("presence_penalty", params.presence_penalty, *RANGES["presence_penalty"])
     if params.HasField("repetition_penalty"):
-        in_range("repetition_penalty", params.repetition_penalty, 0.1, 10)
+        in_range("repetition_penalty", params.repetition_penalty, *RANGES["repetition_penalty"])
     in_range("the number of tokens in logit_bias", len(params.logit_bias), 0, MAX_BIASES)
     for token, bias in params.logit_bias.items():
         in_range("a token id in logit_bias", token, 0, model.vocab_size - 1)
-        in_range(f"logit_bias[{token}]", bias, -100, 100)
+        in_range(f"logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
 
 
 def _check_constraint(params: pb.SamplingParams, model: Model) -> None:

@@ -139,7 +139,7 @@ def _edits(rows: Sequence[Distribution]) -> tuple[list[_Edit], list[_Edit], list
         if not (steering := row.steering).adjusts_tokens:
             continue
         tokens, counts = np.unique(row.drawn, return_counts=True)
-        biases.append((index, *steering.bias))
+        biases.append((index, steering.bias_tokens, steering.bias_amounts))
         if steering.repetition_penalty != 1:
             seen = np.append(row.prompt, tokens)
             repetitions.append((index, seen, np.full(len(seen), steering.repetition_penalty)))

@@ -48,7 +48,8 @@ class SamplingOptions:
     @cached_property
     def steering(self) -> Steering:
         penalties = self.repetition_penalty, self.frequency_penalty, self.presence_penalty
-        return Steering(self.temperature, *penalties, self.logit_bias)
+        bias = np.fromiter(self.logit_bias, np.int32), np.fromiter(self.logit_bias.values(), np.float32)
+        return Steering(self.temperature, *penalties, *bias)
 
     @property
     def truncates(self) -> bool:
