@@ -20,13 +20,14 @@ from ..layers.nucleus import Nucleus, sorted_nucleus
 from ..lora.expert_products import ExpertProducts
 from ..lora.experts import route_sparsely
 from ..lora.routes import LoopedUpdates, Route, Updates
+from ..recurrent.carry import Carry
 from ..recurrent.chunked import Scans
 from ..recurrent.hook import Recurrence
 from ..recurrent.segments import Segment
 
 TreeAttentionFactory = Callable[[Forest, torch.device], Attention]
 CachedAttentionFactory = Callable[[KvCache, Sequence[Span], torch.device], Attention]
-RecurrenceFactory = Callable[[Sequence[Segment], KvCache | None, torch.device], Recurrence]
+RecurrenceFactory = Callable[[Sequence[Segment], KvCache | Carry | None, torch.device], Recurrence]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..attention.kept_keys import AttentionToKept, KeptKeys, Outputs
 from ..attention.tree import Forest
 from ..lora.routes import Route
-from ..recurrent.carried import CarriedRecurrence, CarriedStates, slice_segments
+from ..recurrent.carry import slice_segments
 from .adapted import AdaptedModel
 from .backends import Backend, PackedBackend
 
@@ -65,8 +65,8 @@ class LocalSlices:
         self, model: AdaptedModel, backend: PackedBackend, forest: Forest, route: Route, plan: SlicePlan
     ) -> None:
         self._model, self._backend, self._forest, self._route, self._plan = model, backend, forest, route, plan
-        self._keys, self._states = KeptKeys(len(forest.tokens), route.gradient is not None), CarriedStates()
-        self._segments = slice_segments(forest, plan.bounds) if backend.recurrent else None
+        self._keys = KeptKeys(len(forest.tokens), route.gradient is not None)
+        self._segments = slice_segments(forest, plan.bounds) if backend.recurrent else []
         self._outputs: dict[int, Outputs] = {index: {} for index in range(plan.outputs_from, plan.graphs_from)}
         self._graphs: dict[int, Tensor] = {}
         self._features_TD: Tensor | None = None
@@ -87,15 +87,13 @@ class LocalSlices:
         if features_RD.requires_grad:  # False when only the unembedding is trained.
             features_RD.backward(dfeatures_RD)
         self._outputs.pop(index, None)
+        del self._segments[index:]  # With the states that this slice handed on.
 
     def _run(self, index: int) -> Tensor:
         model, backend, forest, nodes = self._model, self._backend, self._forest, self._plan.nodes(index)
         kernel = model.operators.slice_attention(forest, nodes.start, nodes.stop)
         attention = AttentionToKept(self._keys, kernel, nodes, self._outputs.get(index))
-        recurrence = None
-        if self._segments:
-            own = self._segments[index]
-            recurrence = CarriedRecurrence(self._states, own, backend.recurrence, backend.scans, model.device)
+        recurrence = backend.recurrence(*self._segments[index], model.device) if self._segments else None
         model.recompute = self._plan.recompute
         routes = [self._route.rows(nodes.start, nodes.stop)]
         return backend.run(forest.tokens[nodes], forest.positions[nodes], routes, attention, recurrence)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..attention.cached_attention import KvCache
 from ..upload import upload
+from .carry import Carry
 from .hook import L2_EPS
 from .segments import Segment, slot_count, waves
 
@@ -61,14 +62,14 @@ class Scans:
     """For cached segments of one row."""
 
     def __call__(
-        self, segments: Sequence[Segment], states: KvCache | Tensor | None, device: torch.device
+        self, segments: Sequence[Segment], slots: KvCache | Carry | None, device: torch.device
     ) -> "BatchedRecurrence":
         tables = [table for wave in waves(segments) for own in _alike(wave) for table in _tables(own)]
         rows = np.concatenate([table.ravel() for table in tables[::4]])
         gather, scatter, *sent = upload([rows, np.unique(rows, return_index=True)[1], *tables], device)
         batches = [Batch(*sent[i : i + 4]) for i in range(0, len(sent), 4)]
         in_order = np.array_equal(rows, np.arange(len(rows)))
-        slots = slot_count(segments) if states is None else states
+        slots = slots or Carry(slot_count(segments))
         return BatchedRecurrence(self, batches, slots, None if in_order else (gather, scatter))
 
 
@@ -76,14 +77,14 @@ class Scans:
 class BatchedRecurrence:
     scans: Scans
     batches: Sequence[Batch]
-    slots: KvCache | Tensor | int
-    """The cache, one layer's states, or a number of slots that last for one call. Only the cache has no gradients."""
+    slots: KvCache | Carry
+    """Gradients flow only through the states of a `Carry`."""
     reorder: tuple[Tensor, Tensor] | None = None
     """The pass's row for each row of the batches, and the reverse."""
 
     def convolve(self, layer: Hashable, x_TC: Tensor, weight_CW: Tensor, bias_C: Tensor | None, silu: bool) -> Tensor:
-        step = on_copies(partial(_convolve, weight_CW, bias_C, silu))
-        return self._run(step, layer, *conv_state(x_TC, weight_CW), x_TC)
+        step, (channels, width) = on_copies(partial(_convolve, weight_CW, bias_C, silu)), weight_CW.shape
+        return self._run(step, layer, (width - 1, channels), x_TC.dtype, x_TC)
 
     def scan(
         self, layer: Hashable, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor | None
@@ -93,16 +94,15 @@ class BatchedRecurrence:
             return (self.scans.decode if decodes else self.scans.prefill)(batch, *tensors)
 
         inputs = [x for x in (q_THK, k_THK, v_THV, g_TH, beta_TH) if x is not None]
-        return self._run(step, layer, *scan_state(k_THK, v_THV), *inputs)
+        return self._run(step, layer, (v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]), torch.float32, *inputs)
 
     def _run(self, step: Step, layer: Hashable, shape: tuple[int, ...], dtype: torch.dtype, *inputs: Tensor) -> Tensor:
         def run(*inputs: Tensor) -> Tensor:
-            if isinstance(self.slots, KvCache):
-                states = self.slots.states(layer, shape, dtype, inputs[0].device)
-            elif isinstance(self.slots, Tensor):
-                states = self.slots
-            else:
-                states = inputs[0].new_zeros(self.slots, *shape, dtype=dtype)
+            states = self.slots.states(layer, shape, dtype, inputs[0].device)
+            carry = self.slots if isinstance(self.slots, Carry) else None
+            if carry and carry.entering and any(x.requires_grad for x in inputs):
+                states.requires_grad_().register_hook(partial(carry.hand_back, layer))  # type: ignore[no-untyped-call]
+                states = states.clone()
             # One gather and one split for all batches: each separate slice would cost a full-size gradient.
             sizes = [batch.rows_BL.numel() for batch in self.batches]
             parts = [(x.index_select(0, self.reorder[0]) if self.reorder else x).split(sizes) for x in inputs]
@@ -111,21 +111,29 @@ class BatchedRecurrence:
                 for batch, *own in zip(self.batches, *parts, strict=True)
             ]
             y = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-            return y.index_select(0, self.reorder[1]) if self.reorder else y
+            y = y.index_select(0, self.reorder[1]) if self.reorder else y
+            if carry and carry.leaving:
+                y = _HandOn.apply(carry, layer, y, states)  # type: ignore[no-untyped-call]
+            return y
 
-        if not torch.is_grad_enabled() or isinstance(self.slots, Tensor):
+        if not torch.is_grad_enabled():
             return run(*inputs)
         # Keeping the states of all forks and chunks, in all layers, could take more memory than the rest of the pass.
         return cast(Tensor, checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False))
 
 
-def conv_state(x_TC: Tensor, weight_CW: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and type of one sequence's state."""
-    return (weight_CW.shape[1] - 1, weight_CW.shape[0]), x_TC.dtype
+class _HandOn(torch.autograd.Function):
+    """Ties the states to `y`, so that the backward pass reaches them with what later slices have handed back."""
 
+    @staticmethod
+    def forward(ctx: Any, carry: Carry, layer: Hashable, y: Tensor, states: Tensor) -> Tensor:
+        carry.hand_on(layer, states)
+        ctx.gradients = partial(carry.gradients, layer, states.shape[1:], states.dtype, states.device)
+        return y.clone()
 
-def scan_state(k_THK: Tensor, v_THV: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
-    return (v_THV.shape[1], k_THK.shape[2], v_THV.shape[2]), torch.float32
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, Tensor, Tensor]:
+        return None, None, dy, ctx.gradients()
 
 
 def _alike(wave: Sequence[Segment]) -> list[list[Segment]]:

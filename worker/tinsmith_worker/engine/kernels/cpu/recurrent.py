@@ -3,13 +3,14 @@
 import ctypes
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...attention.cached_attention import DISCARDED_STATE, RESERVED_STATES, KvCache
+from ...attention.cached_attention import RESERVED_STATES, KvCache
+from ...recurrent.carry import Carry
 from ...recurrent.chunked import Scans
 from ...recurrent.hook import Recurrence
 from ...recurrent.segments import Segment, slot_count
@@ -23,13 +24,15 @@ MAX_STATE = 1 << 17
 
 class TokenRecurrence:
     def __init__(
-        self, library: Library, segments: Sequence[Segment], cache: KvCache | None, device: torch.device
+        self, library: Library, segments: Sequence[Segment], slots: KvCache | Carry | None, device: torch.device
     ) -> None:
-        self._library, self.segments, self._cache, self._device = library, segments, cache, device
-        self._rows, self._slots = sum(segment.rows for segment in segments), slot_count(segments)
+        self._library, self.segments, self._device = library, segments, device
+        self._rows, count = sum(segment.rows for segment in segments), slot_count(segments)
+        self._slots = slots or Carry(count)
         self._tables = torch.tensor(segments, dtype=torch.int64), torch.from_numpy(_independent_groups(segments))
-        if cache and self._slots > RESERVED_STATES + cache.sizes[2]:
-            raise IndexError(f"a state lies outside the cache's {cache.sizes[2]}")
+        room = self._slots.slots if isinstance(self._slots, Carry) else RESERVED_STATES + self._slots.sizes[2]
+        if count > room:
+            raise IndexError(f"a state lies outside the {room} slots")
 
     def convolve(self, layer: Hashable, x_TC: Tensor, weight_CW: Tensor, bias_C: Tensor | None, silu: bool) -> Tensor:
         x_TC, (channels, width) = x_TC.contiguous(), weight_CW.shape
@@ -37,7 +40,8 @@ class TokenRecurrence:
             raise ValueError(f"cannot convolve {tuple(x_TC.shape)} over {self._rows} rows")
         weights = weight_CW.float().T.contiguous(), None if bias_C is None else bias_C.float().contiguous()
         states = self.states(layer, (width - 1, channels))
-        return cast(Tensor, _Convolve.apply(self, states, silu, x_TC, *weights))  # type: ignore[no-untyped-call]
+        y_TC = _Convolve.apply(self, layer, states, silu, x_TC, *weights)  # type: ignore[no-untyped-call]
+        return self._handed_on(layer, states, y_TC)
 
     def scan(
         self, layer: Hashable, q_THK: Tensor, k_THK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor | None
@@ -52,12 +56,17 @@ class TokenRecurrence:
         if counts != {self._rows} or q.shape != k.shape or heads % key_heads:
             raise ValueError(f"cannot scan {tuple(k.shape)} and {tuple(v.shape)} over {self._rows} rows")
         states = self.states(layer, (heads, key_size, value_size))
-        return cast(Tensor, _Scan.apply(self, states, q, k, v, g, beta))  # type: ignore[no-untyped-call]
+        y_THV = _Scan.apply(self, layer, states, q, k, v, g, beta)  # type: ignore[no-untyped-call]
+        return self._handed_on(layer, states, y_THV)
 
     def states(self, layer: Hashable, shape: Sequence[int]) -> Tensor:
-        if self._cache:
-            return self._cache.states(layer, shape, torch.float32, self._device)
-        return torch.zeros(self._slots, *shape, dtype=torch.float32)
+        return self._slots.states(layer, shape, torch.float32, self._device)
+
+    def call_backward(self, name: str, layer: Hashable, states: Tensor, fields: Sequence[Any], *rest: int) -> None:
+        assert isinstance(self._slots, Carry)
+        dstates = self._slots.gradients(layer, states.shape[1:], states.dtype, states.device)
+        self.call(name, (states, dstates), fields, *rest)
+        self._slots.hand_back(layer, dstates)
 
     def call(self, name: str, states: Sequence[Tensor | None], fields: Sequence[Any], *rest: int) -> None:
         """`states` are the states and their gradient, and `fields` are those of the function's second structure."""
@@ -68,12 +77,18 @@ class TokenRecurrence:
     @cached_property
     def up_to_forks(self) -> "TokenRecurrence | None":
         """The part of a training pass whose states other segments start from."""
-        stems = [segment for segment in self.segments if segment.target != DISCARDED_STATE]
+        sources = {segment.source for segment in self.segments}
+        stems = [segment for segment in self.segments if segment.target in sources]
         return TokenRecurrence(self._library, stems, None, self._device) if stems else None
 
     @cached_property
     def _reference(self) -> Recurrence:
-        return Scans()(self.segments, self._cache, self._device)
+        return Scans()(self.segments, self._slots, self._device)
+
+    def _handed_on(self, layer: Hashable, states: Tensor, y: Tensor) -> Tensor:
+        if isinstance(self._slots, Carry):
+            self._slots.hand_on(layer, states)
+        return y
 
 
 def _structure(fields: Sequence[Tensor | int | None]) -> Any:
@@ -96,6 +111,7 @@ class _Convolve(torch.autograd.Function):
     def forward(
         ctx: Any,
         recurrence: TokenRecurrence,
+        layer: Hashable,
         states: Tensor,
         silu: bool,
         x: Tensor,
@@ -104,7 +120,7 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         y, (width, channels) = torch.empty_like(x), weight.shape
         recurrence.call("convolve", (states, None), (x, weight, bias, None, y, None, channels, width, silu))
-        ctx.recurrence, ctx.silu = recurrence, silu
+        ctx.recurrence, ctx.layer, ctx.silu = recurrence, layer, silu
         ctx.save_for_backward(states, x, weight, bias)
         return y
 
@@ -113,8 +129,8 @@ class _Convolve(torch.autograd.Function):
         states, x, weight, bias = ctx.saved_tensors
         dx, (width, channels) = torch.zeros_like(x), weight.shape
         fields = x, weight, bias, dy.contiguous(), None, dx, channels, width, ctx.silu
-        ctx.recurrence.call("convolve_backward", (states, torch.zeros_like(states)), fields)
-        return None, None, None, dx, None, None
+        ctx.recurrence.call_backward("convolve_backward", ctx.layer, states, fields)
+        return None, None, None, None, dx, None, None
 
 
 def _sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
@@ -129,11 +145,11 @@ def _scan(recurrence: TokenRecurrence, states: Tensor, inputs: Sequence[Any], re
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recurrence: TokenRecurrence, states: Tensor, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, recurrence: TokenRecurrence, layer: Hashable, states: Tensor, *inputs: Any) -> Tensor:
         _, _, v, _, beta = inputs
         recalled = v.new_empty(v.shape) if beta is not None and any(ctx.needs_input_grad) else None
         # The states of the forks are large, and are computed again.
-        ctx.recurrence, ctx.state_shape = recurrence, states.shape[1:]
+        ctx.recurrence, ctx.layer, ctx.state_shape = recurrence, layer, states.shape[1:]
         ctx.save_for_backward(*inputs, recalled)
         return _scan(recurrence, states, inputs, recalled)
 
@@ -141,7 +157,7 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, recalled = ctx.saved_tensors
         (q, k, v, g, beta), recurrence = inputs, ctx.recurrence
-        states, (heads, key_size, value_size) = recurrence.states(None, ctx.state_shape), ctx.state_shape
+        states, (heads, key_size, value_size) = recurrence.states(ctx.layer, ctx.state_shape), ctx.state_shape
         if recurrence.up_to_forks:
             _scan(recurrence.up_to_forks, states, inputs, None)
         dq, dk = q.new_empty(2, len(q), heads, key_size)
@@ -149,7 +165,7 @@ class _Scan(torch.autograd.Function):
         room = (2 + max(segment.rows for segment in recurrence.segments) // ANCHOR) * key_size * value_size
         scratch = q.new_empty(torch.get_num_threads(), room)
         fields = *inputs, dout.contiguous(), None, recalled, dq, dk, *rest, *_sizes(q, k, v)
-        recurrence.call("scan_backward", (states, torch.zeros_like(states)), fields, scratch.data_ptr(), room)
+        recurrence.call_backward("scan_backward", ctx.layer, states, fields, scratch.data_ptr(), room)
         if heads != k.shape[1]:
             dq, dk = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dq, dk))
-        return None, None, dq, dk, *rest
+        return None, None, None, dq, dk, *rest
