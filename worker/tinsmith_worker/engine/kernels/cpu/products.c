@@ -6,7 +6,8 @@
 
 #define BLOCK_ROWS 96   /* Rows that stay in the second-level cache while the panels go by. */
 #define TURNED_ROWS 576 /* Rows that share the cost of transposing a panel. */
-#define STRIP 96        /* An adapter's inputs or outputs that make one piece of work. */
+#define DOT_ROWS 18     /* Rows of `low` that make one piece of work. */
+#define STRIP 96        /* Columns that make one piece of work. */
 #define PREFETCH_BYTES 16384
 
 /* `[outputs][inputs]`, held as the panels of its transpose. The last panel is padded. */
@@ -34,48 +35,80 @@ INLINE number bytes_after(Weight w, number first) {
 INLINE void forward_block(Weight w, const float *x, float *y, number rows, number first) {
     Product p = {ROWS(x, w.inputs), weights_from(w, first * w.inputs), w.inputs, y + first, w.outputs,
                  MIN(WIDTH, w.outputs - first), 0, MIN(PREFETCH_BYTES, bytes_after(w, first))};
-    multiply(p, rows, w.narrow);
+    multiply(&p, rows, w.narrow);
 }
 
-/* What DEPTH outputs from `start` on add to WIDTH columns of `dx = dy W`. */
-INLINE void backward_block(Weight w, const float *dy, float *dx, number rows, number start, number first) {
-    number depth = MIN(DEPTH, w.outputs - start), columns = MIN(WIDTH, w.inputs - first);
-    Panel turned;
-    for (number n = 0; n < depth; n += WIDTH) {
-        number place = (start + n) * w.inputs + first * WIDTH;
-        floats square[WIDTH][2];
-        for (int k = 0; k < WIDTH; k++) {
-            load(weights_from(w, place), MIN(k, columns - 1), w.narrow, &square[k][0], &square[k][1]);
-            if (first + WIDTH + k < w.inputs) __builtin_prefetch(weights_from(w, place + (WIDTH + k) * WIDTH), 0, 2);
+/* `turned[n][k] = W[start + n][first + k]` for WIDTH of each. Inputs past the last repeat it. */
+INLINE void turn_weights(float (*turned)[WIDTH], Weight w, number start, number first) {
+    const float *panel = (const float *)weights_from(w, start * w.inputs);
+    int size = w.narrow ? LANES : WIDTH;
+    for (int k = 0; k < WIDTH; k += 4)
+        for (int n = 0; n < size; n += 4) {
+            four square[4];
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) square[i] = *(four *)(panel + MIN(first + k + i, w.inputs - 1) * size + n);
+            transpose(square);
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; i++) {
+                typedef uint32_t pairs __attribute__((vector_size(16)));
+                *(four *)&turned[n + i][k] = w.narrow ? (four)((pairs)square[i] << 16) : square[i];
+                if (w.narrow) *(four *)&turned[n + i + LANES][k] = (four)((pairs)square[i] & 0xffff0000);
+            }
         }
-        fill(turned + n, TURNED((float *)square, WIDTH), WIDTH, WIDTH, 1);
+}
+
+/* Up to STRIP columns of `dx = dy W`. */
+static void backward_strip(Weight w, const float *dy, float *dx, number rows, number first, number end) {
+    Panel turned[STRIP / WIDTH];
+    for (number start = 0; start < w.outputs; start += DEPTH) {
+        number depth = MIN(DEPTH, w.outputs - start);
+        for (number n = 0; n < depth; n += WIDTH) {
+            if (start + n + DEPTH < w.outputs)
+                for (number k = first; k < end; k += 32 / WIDTH)
+                    __builtin_prefetch(weights_from(w, (start + n + DEPTH) * w.inputs + k * WIDTH), 0, 2);
+            for (number j = first; j < end; j += WIDTH) turn_weights(turned[(j - first) / WIDTH] + n, w, start + n, j);
+        }
+        for (number row = 0; row < rows; row += BLOCK_ROWS)
+            for (number j = first; j < end; j += WIDTH)
+                multiply(&(Product){ROWS(dy + row * w.outputs + start, w.outputs), turned[(j - first) / WIDTH], depth,
+                                   dx + row * w.inputs + j, w.inputs, MIN(WIDTH, end - j), start > 0},
+                         MIN(BLOCK_ROWS, rows - row), 0);
     }
-    multiply((Product){ROWS(dy + start, w.outputs), turned, depth, dx + first, w.inputs, columns, start > 0}, rows, 0);
+}
+
+/* WIDTH columns of `y += scale * low B'`, for the share's rows within `start:end`. */
+INLINE void add_share(Share s, const float *low, number max_rank, float *y, number outputs, number start, number end,
+                      number first) {
+    start = MAX(start, s.start), end = MIN(end, s.start + s.rows);
+    if (start < end)
+        product(y + start * outputs + first, outputs, 1, s.scale, ROWS(low + start * max_rank, max_rank),
+                TURNED(s.b + first * s.rank, s.rank), end - start, s.rank, MIN(WIDTH, outputs - first));
 }
 
 /* `y = x W' + scale * low B'` and `low = x A'`. A row of `low` has room for the largest rank. */
 void forward(const Weight *weight, const float *x, float *y, number rows, number threads, const Share *shares,
              number count, float *low, number max_rank) {
     const Weight w = *weight;
+    number blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for schedule(dynamic) nowait
-        for (number i = 0; i < count; i++) {
-            Share s = shares[i];
-            product(low + s.start * max_rank, max_rank, 0, 1, ROWS(x + s.start * w.inputs, w.inputs),
-                    TURNED(s.a, w.inputs), s.rows, w.inputs, s.rank);
-        }
 #pragma omp for schedule(guided) collapse(2)
-        for (number row = 0; row < rows; row += BLOCK_ROWS)
-            for (number first = 0; first < w.outputs; first += WIDTH)
-                forward_block(w, x + row * w.inputs, y + row * w.outputs, MIN(BLOCK_ROWS, rows - row), first);
-#pragma omp for schedule(guided) collapse(2) nowait
         for (number i = 0; i < count; i++)
-            for (number first = 0; first < w.outputs; first += STRIP) {
+            for (number row = 0; row < MIN(rows, BLOCK_ROWS); row += DOT_ROWS) {
                 Share s = shares[i];
-                product(y + s.start * w.outputs + first, w.outputs, 1, s.scale,
-                        ROWS(low + s.start * max_rank, max_rank), TURNED(s.b + first * s.rank, s.rank), s.rows, s.rank,
-                        MIN(STRIP, w.outputs - first));
+                dots(low + (s.start + row) * max_rank, max_rank, x + (s.start + row) * w.inputs, s.a,
+                     MIN(DOT_ROWS, s.rows - row), w.inputs, s.rank);
+            }
+#pragma omp for schedule(guided) collapse(2) nowait
+        for (number block = 0; block < blocks; block++)
+            for (number first = 0; first < w.outputs; first += WIDTH) {
+                number start = rows * block / blocks, end = rows * (block + 1) / blocks;
+                for (const Share *s = shares; s < shares + count; s++)
+                    if (s->start < end && start < s->start + s->rows)
+                        for (number at = first * s->rank; at < MIN(first + WIDTH, w.outputs) * s->rank; at += 16)
+                            __builtin_prefetch(s->b + at, 0, 2);
+                forward_block(w, x + start * w.inputs, y + start * w.outputs, end - start, first);
+                for (number i = 0; i < count; i++) add_share(shares[i], low, max_rank, y, w.outputs, start, end, first);
             }
     }
 }
@@ -83,12 +116,16 @@ void forward(const Weight *weight, const float *x, float *y, number rows, number
 /* `dx = dy W`, from the same panels. */
 void backward(const Weight *weight, const float *dy, float *dx, number rows, number threads) {
     const Weight w = *weight;
-#pragma omp parallel num_threads(threads)
-    for (number row = 0; row < rows; row += TURNED_ROWS)
-        for (number start = 0; start < w.outputs; start += DEPTH)
-#pragma omp for schedule(guided)
-            for (number first = 0; first < w.inputs; first += WIDTH)
-                backward_block(w, dy + row * w.outputs, dx + row * w.inputs, MIN(TURNED_ROWS, rows - row), start, first);
+    number blocks = (rows + TURNED_ROWS - 1) / TURNED_ROWS, panels = (w.inputs + WIDTH - 1) / WIDTH;
+    /* Strips of like width, and a whole number of them for each thread. */
+    number strips = MIN(panels, ((w.inputs + STRIP - 1) / STRIP + threads - 1) / threads * threads);
+#pragma omp parallel for num_threads(threads) schedule(dynamic) collapse(2)
+    for (number strip = 0; strip < strips; strip++)
+        for (number block = 0; block < blocks; block++) {
+            number start = rows * block / blocks, end = rows * (block + 1) / blocks;
+            backward_strip(w, dy + start * w.outputs, dx + start * w.inputs, end - start,
+                           panels * strip / strips * WIDTH, MIN(panels * (strip + 1) / strips * WIDTH, w.inputs));
+        }
 }
 
 /* Adds the adapters' part to `dx`, unless that is null, and to their own gradients. `dlow` is scratch. */
@@ -142,7 +179,7 @@ static number list_used(Groups groups, number *used) {
 /* `y = x W'`, or `y = x W` if `back`. `stack` has all experts' panels, and each expert's last one is padded. */
 void stack_product(const Groups *groups, const Weight *stack, number outputs, const float *x, float *y, number back) {
     number used[groups->count], count = list_used(*groups, used), inputs = stack->inputs;
-    number depth = back ? outputs : inputs, columns = back ? inputs : outputs, strip = back ? 4 * STRIP : 2 * STRIP;
+    number depth = back ? outputs : inputs, columns = back ? inputs : outputs, strip = back ? STRIP : 2 * STRIP;
 #pragma omp parallel for num_threads(groups->threads) schedule(dynamic) collapse(2)
     for (number i = 0; i < count; i++)
         for (number from = 0; from < columns; from += strip) {
@@ -151,10 +188,10 @@ void stack_product(const Groups *groups, const Weight *stack, number outputs, co
                         stack->narrow};
             for (number row = groups->starts[g], rows; row < end; row += rows) {
                 rows = MIN(back ? TURNED_ROWS : BLOCK_ROWS, end - row);
-                for (number start = 0; start < (back ? depth : 1); start += DEPTH)
+                if (back) backward_strip(w, x + row * depth, y + row * columns, rows, from, to);
+                else
                     for (number first = from; first < to; first += WIDTH)
-                        if (back) backward_block(w, x + row * depth, y + row * columns, rows, start, first);
-                        else forward_block(w, x + row * depth, y + row * columns, rows, first);
+                        forward_block(w, x + row * depth, y + row * columns, rows, first);
             }
         }
 }

@@ -4,45 +4,47 @@
 
 #define TILE_ROWS 6 /* Twelve sums, two vectors of weights and two spares fill sixteen registers. */
 
-INLINE void tile(Product p, int rows, int narrow) {
-    floats sums[TILE_ROWS][2] = {0};
-    for (number k = 0; k < p.depth; k++) {
-        floats low, high;
-        load(p.panel, k, narrow, &low, &high);
-        if (p.ahead) __builtin_prefetch((const char *)p.panel + k * WIDTH * (narrow ? 2 : 4) + p.ahead, 0, 2);
+static __attribute__((noinline)) void store_part(float *y, floats low, floats high, number columns, int add) {
+    for (int j = 0; j < columns; j++) y[j] = (add ? y[j] : 0) + (j < LANES ? low : high)[j % LANES];
+}
+
+/* Rows `row:end`, in tiles of `height`. */
+INLINE void tiles(const Product *p, number row, number end, int height, int narrow) {
+    for (; row < end; row += height) {
+        floats sums[TILE_ROWS][2] = {0};
+        const float *x = p->x.at + row * p->x.down;
+        const char *ahead = (const char *)p->panel + p->ahead;
+        for (number k = 0; k < p->depth; k++, x += p->x.across) {
+            floats low, high;
+            load(p->panel, k, narrow, &low, &high);
+            if (p->ahead) __builtin_prefetch(ahead + k * WIDTH * (narrow ? 2 : 4), 0, 2);
 #pragma GCC unroll 6
-        for (int i = 0; i < rows; i++) {
-            sums[i][0] += p.x.at[i * p.x.down + k * p.x.across] * low;
-            sums[i][1] += p.x.at[i * p.x.down + k * p.x.across] * high;
+            for (int i = 0; i < height; i++) sums[i][0] += x[i * p->x.down] * low, sums[i][1] += x[i * p->x.down] * high;
+        }
+        number stride = p->y_stride, columns = p->columns, add = p->add;
+        float *first = p->y + row * stride;
+#pragma GCC unroll 6
+        for (int i = 0; i < height; i++) {
+            floats *y = (floats *)(first + i * stride);
+            if (columns < WIDTH) store_part((float *)y, sums[i][0], sums[i][1], columns, add);
+            else if (add) y[0] += sums[i][0], y[1] += sums[i][1];
+            else y[0] = sums[i][0], y[1] = sums[i][1];
         }
     }
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
-        floats *y = (floats *)(p.y + i * p.y_stride);
-        if (p.add) y[0] += sums[i][0], y[1] += sums[i][1];
-        else y[0] = sums[i][0], y[1] = sums[i][1];
-    }
 }
 
-static void any_tile(Product p, int rows, int narrow) {
-#define CASE(n) case n: narrow ? tile(p, n, 1) : tile(p, n, 0); break;
-    switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+static __attribute__((noinline)) void any_tiles(const Product *p, number row, number end, int height, int narrow) {
+#define CASE(n) case n: narrow ? tiles(p, row, end, n, 1) : tiles(p, row, end, n, 0); break;
+    switch (height) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
 }
 
-static void edge_tile(Product p, int rows, int narrow) {
-    float whole[TILE_ROWS][WIDTH];
-    any_tile((Product){p.x, p.panel, p.depth, whole[0], WIDTH, WIDTH, 0, p.ahead}, rows, narrow);
-    for (int i = 0; i < rows; i++, p.y += p.y_stride)
-        for (int j = 0; j < p.columns; j++) p.y[j] = p.add ? p.y[j] + whole[i][j] : whole[i][j];
-}
-
-void multiply(Product p, int rows, int narrow) {
-    /* Tiles of like height: a last one of one or two rows would wait on its own sums. */
-    for (int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS; tiles; tiles--) {
-        int own = rows / tiles;
-        (p.columns == WIDTH ? any_tile : edge_tile)(p, own, narrow);
-        p.x.at += own * p.x.down, p.y += own * p.y_stride, rows -= own;
-    }
+void multiply(const Product *p, number rows, int narrow) {
+    /* A last tile of fewer than four rows would wait on its own sums, so it takes some from the one before. */
+    number rest = rows % TILE_ROWS, last = rest && rest < 4 && rows > rest ? rest + TILE_ROWS : rest;
+    number whole = rows - last, middle = last > TILE_ROWS ? whole + last / 2 : whole;
+    if (whole) any_tiles(p, 0, whole, TILE_ROWS, narrow);
+    if (middle > whole) any_tiles(p, whole, middle, middle - whole, narrow);
+    if (rows > middle) any_tiles(p, middle, rows, rows - middle, narrow);
 }
 
 void fill(float (*restrict panel)[WIDTH], Matrix matrix, number depth, number columns, float scale) {
@@ -72,6 +74,36 @@ void product(float *y, number y_stride, int add, float scale, Matrix left, Matri
             Matrix part = {right.at + k * right.down + j * right.across, right.down, right.across};
             p.x.at += k * left.across;
             fill(panel, part, p.depth, p.columns, scale);
-            multiply(p, rows, 0);
+            multiply(&p, rows, 0);
+        }
+}
+
+/* The last row or column stands in for those that a tile at the edge lacks, so every entry takes the same code. */
+void dots(float *y, number y_stride, const float *left, const float *right, number rows, number depth, number columns) {
+    number whole = depth - depth % LANES;
+    for (number row = 0; row < rows; row += 3)
+        for (number column = 0; column < columns; column += 4) {
+            const float *a[3], *b[4];
+            for (int i = 0; i < 3; i++) a[i] = left + MIN(row + i, rows - 1) * depth;
+            for (int j = 0; j < 4; j++) b[j] = right + MIN(column + j, columns - 1) * depth;
+            floats sums[3][4] = {0};
+            for (number k = 0; k < whole; k += LANES)
+#pragma GCC unroll 4
+                for (int j = 0; j < 4; j++)
+#pragma GCC unroll 3
+                    for (int i = 0; i < 3; i++) sums[i][j] += *(floats *)(a[i] + k) * *(floats *)(b[j] + k);
+            four totals[3];
+#pragma GCC unroll 3
+            for (int i = 0; i < 3; i++) {
+                four parts[4];
+#pragma GCC unroll 4
+                for (int j = 0; j < 4; j++) parts[j] = fold(sums[i][j]);
+                transpose(parts);
+                totals[i] = (parts[0] + parts[2]) + (parts[1] + parts[3]);
+            }
+            for (int i = 0; i < MIN(3, rows - row); i++) {
+                for (number k = whole; k < depth; k++) totals[i] += a[i][k] * (four){b[0][k], b[1][k], b[2][k], b[3][k]};
+                for (int j = 0; j < MIN(4, columns - column); j++) y[(row + i) * y_stride + column + j] = totals[i][j];
+            }
         }
 }

@@ -41,7 +41,7 @@ INLINE void load(const void *panel, number k, int narrow, floats *low, floats *h
     }
 }
 
-void multiply(Product p, int rows, int narrow);
+void multiply(const Product *p, number rows, int narrow);
 
 /* `panel = scale * matrix`, with zeros past `columns`. One of the matrix's strides is 1. */
 void fill(float (*restrict panel)[WIDTH], Matrix matrix, number depth, number columns, float scale);
@@ -49,3 +49,7 @@ void fill(float (*restrict panel)[WIDTH], Matrix matrix, number depth, number co
 /* `y = scale * left right`, or `y += ...`, for `left` of `[rows][depth]` and `right` of `[depth][columns]`. */
 void product(float *y, number y_stride, int add, float scale, Matrix left, Matrix right, number rows, number depth,
              number columns);
+
+/* `y[i][j]` becomes the dot product of row `i` of `left` and row `j` of `right`. It transposes nothing, so it suits
+ * a `right` of few rows that is read only once. */
+void dots(float *y, number y_stride, const float *left, const float *right, number rows, number depth, number columns);

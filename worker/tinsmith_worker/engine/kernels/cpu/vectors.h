@@ -16,25 +16,37 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 
+INLINE four fold(floats x) {
+    union { floats whole; four parts[LANES / 4]; } own = {x};
+#pragma GCC unroll 4
+    for (int i = 1; i < LANES / 4; i++) own.parts[0] += own.parts[i];
+    return own.parts[0];
+}
+
 INLINE float dot(const float *a, const float *b, number size) {
     floats sums = {0};
     number d = 0;
     for (; d + LANES <= size; d += LANES) sums += *(const floats *)(a + d) * *(const floats *)(b + d);
-    four folded = *(four *)&sums;
-    for (int i = 1; i < LANES / 4; i++) folded += ((four *)&sums)[i];
+    four folded = fold(sums);
     float sum = (folded[0] + folded[2]) + (folded[1] + folded[3]);
     for (; d < size; d++) sum += a[d] * b[d];
     return sum;
 }
 
+INLINE void transpose(four rows[4]) {
+#define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
+    four ac = ZIP(rows[0], rows[2], 0), bd = ZIP(rows[1], rows[3], 0);
+    four ac2 = ZIP(rows[0], rows[2], 2), bd2 = ZIP(rows[1], rows[3], 2);
+    rows[0] = ZIP(ac, bd, 0), rows[1] = ZIP(ac, bd, 2), rows[2] = ZIP(ac2, bd2, 0), rows[3] = ZIP(ac2, bd2, 2);
+}
+
 /* Transposes four rows of four floats, and scales them. */
 INLINE void turn_four(float *to, number stride, const float *a, const float *b, const float *c, const float *d,
                       float scale) {
-#define ZIP(a, b, i) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){i, i + 4, i + 1, i + 5})
-    four ac = ZIP(*(four *)a, *(four *)c, 0), bd = ZIP(*(four *)b, *(four *)d, 0);
-    four ac2 = ZIP(*(four *)a, *(four *)c, 2), bd2 = ZIP(*(four *)b, *(four *)d, 2);
-    *(four *)to = scale * ZIP(ac, bd, 0), *(four *)(to + stride) = scale * ZIP(ac, bd, 2);
-    *(four *)(to + 2 * stride) = scale * ZIP(ac2, bd2, 0), *(four *)(to + 3 * stride) = scale * ZIP(ac2, bd2, 2);
+    four rows[4] = {*(four *)a, *(four *)b, *(four *)c, *(four *)d};
+    transpose(rows);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) *(four *)(to + i * stride) = scale * rows[i];
 }
 
 /* `exp(x)` for `x <= 0`, in a form that a loop can vectorise: a power of two times a short series. */
