@@ -51,5 +51,7 @@ class Operators:
     """A product whose sums have one order for any batch. With it, the model is made batch-invariant."""
     fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])
     """Each is called with every module of the decoder, and may replace that module's `forward`."""
+    whole_layer: Callable[[nn.Module], Callable[..., Tensor | None] | None] | None = None
+    """May give a decoder layer a quicker forward for passes without a gradient, which declines by returning None."""
     why_plain: str | None = None
     """Why the CPU's kernels are not in use."""

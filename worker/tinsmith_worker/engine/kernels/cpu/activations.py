@@ -42,6 +42,7 @@ class Activation:
 
     def __init__(self, library: Library, linear: float, cubic: float) -> None:
         self._function, self._curve = library.functions.activate, (ctypes.c_float * 2)(linear, cubic)
+        self.address = ctypes.addressof(self._curve)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -66,7 +67,7 @@ class Activation:
         else:
             x, up, stride = x.contiguous(), None if up is None else up.contiguous(), width
         addresses = [0 if own is None else own.data_ptr() for own in (x, up, dy, y, dup)]
-        self._function(ctypes.addressof(self._curve), *addresses, rows, width, stride, torch.get_num_threads())
+        self._function(self.address, *addresses, rows, width, stride, torch.get_num_threads())
 
 
 class _Activate(torch.autograd.Function):

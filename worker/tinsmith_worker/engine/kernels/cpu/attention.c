@@ -144,10 +144,10 @@ static int next_group(const Pass *p, const Queries *q, number block, Group *g) {
     return g->count;
 }
 
-/* Asks for a group's rows of a tensor, which lie too far apart for the hardware to guess. */
+/* Points at a group's rows of a tensor. Few queries would wait for them, since the hardware cannot guess them. */
 static void fetch(float **rows, const float *tensor, const Group *g, number size) {
     point(rows, tensor, g->place, g->count, size);
-    for (int j = 0; j < g->count; j++)
+    for (int j = 0; j < g->count && g->stop - g->start <= QUERIES / 2; j++)
         for (number d = 0; d < size; d += 16) __builtin_prefetch(rows[j] + d, 0, 2);
 }
 
@@ -246,10 +246,11 @@ static void differentiate_queries(const Pass *p, const Queries *q, number part) 
 }
 
 void attend(const Pass *p) {
-    /* A decode step has few queries, and every thread should get several turns. */
-    number count = p->rows * p->heads / p->kv_heads, share = p->rows * p->heads / (6 * p->threads);
-    number step = MIN(QUERIES, MAX(1, (share + LANES - 1) / LANES) * LANES);
-#pragma omp parallel for num_threads(p->threads) schedule(dynamic) collapse(2)
+    /* A token's heads lie side by side, so one thread takes them all if that leaves two turns for each thread. */
+    number count = p->rows * p->heads / p->kv_heads, turns = 2 * p->threads;
+    number together = count >= turns * LANES ? p->kv_heads : 1, share = count * p->kv_heads / together / turns;
+    number step = MIN(QUERIES, MAX(1, share / LANES) * LANES);
+#pragma omp parallel for num_threads(p->threads) schedule(dynamic, together) collapse(2)
     for (number start = (count - 1) / step * step; start >= 0; start -= step)
         for (number head = 0; head < p->kv_heads; head++) {
             Queries q;
@@ -266,8 +267,8 @@ void attend_backward(const Pass *p) {
     {
 #pragma omp for schedule(dynamic) collapse(3)
         for (number part = 0; part < PARTS; part++)
-            for (number tree = 0; tree < p->tree_count; tree++)
-                for (number head = 0; head < p->kv_heads; head++)
+            for (number head = 0; head < p->kv_heads; head++)
+                for (number tree = 0; tree < p->tree_count; tree++)
                     for (number start = p->trees[tree] * sharing, end = p->trees[tree + 1] * sharing; start < end;
                          start += QUERIES) {
                         Queries q;

@@ -28,8 +28,11 @@ class GroupedLora:
         self._library = library
         self._sites = {site.name: (index, site) for index, site in enumerate(sites)}
 
-    def __call__(self, routes: Sequence[Route]) -> "_GroupedUpdates":
-        return _GroupedUpdates(self._library, self._sites, routes)
+    def __call__(self, routes: Sequence[Route]) -> "GroupedUpdates":
+        return GroupedUpdates(self._library, self._sites, routes)
+
+    def place(self, site: str) -> int:
+        return self._sites[site][0]
 
 
 class _Table(NamedTuple):
@@ -37,12 +40,13 @@ class _Table(NamedTuple):
 
     rows: int
     shares: np.ndarray
+    address: int
     addresses: list[int]
     """The address of each site's shares, or zero if the site has no adapter."""
     scratch: Tensor
 
 
-class _GroupedUpdates:
+class GroupedUpdates:
     def __init__(self, library: Library, sites: dict[str, tuple[int, Site]], routes: Sequence[Route]) -> None:
         self._library, self._sites, self.routes = library, sites, routes
         self._max_rank = max((route.adapter.layout.spec.rank for route in routes if route.adapter), default=0)
@@ -51,15 +55,23 @@ class _GroupedUpdates:
     def at(self, site: str, row_count: int) -> Update | None:
         if not self._max_rank:
             return None
+        table, (index, own) = self._table(site, row_count), self._sites[site]
+        address = table.addresses[index]
+        return GroupedUpdate(self._library, self.routes, own, table, address) if address else None
+
+    def addresses(self, row_count: int) -> tuple[int, int, int, int]:
+        """The first four fields of the `Pass` in `layer.c`."""
+        table = self._table("a layer", row_count)
+        return table.address, table.shares.shape[1], table.scratch.data_ptr(), self._max_rank
+
+    def _table(self, site: str, row_count: int) -> _Table:
         if (table := self._tables.get(row_count)) is None:
             require_row_count(self.routes, site, row_count)
             shares = self._shares(row_count)
             addresses = (shares.ctypes.data + np.arange(len(shares)) * shares.strides[0]) * shares["rank"].any(axis=1)
             scratch = torch.empty(row_count, self._max_rank, dtype=torch.float32)
-            table = self._tables[row_count] = _Table(row_count, shares, addresses.tolist(), scratch)
-        index, own = self._sites[site]
-        address = table.addresses[index]
-        return GroupedUpdate(self._library, self.routes, own, table, address) if address else None
+            table = self._tables[row_count] = _Table(row_count, shares, shares.ctypes.data, addresses.tolist(), scratch)
+        return table
 
     def _shares(self, row_count: int) -> np.ndarray:
         """`[sites, blocks of rows]`."""

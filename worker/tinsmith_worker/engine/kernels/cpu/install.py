@@ -21,6 +21,7 @@ from .activations import fuse_activations
 from .attention import ForestAttention, SliceAttention, SpanAttention
 from .experts import GroupedProducts
 from .grouped import GroupedLora
+from .layer import fuse_layer
 from .library import Library, build, compiler
 from .matmul import freeze, matmul
 from .nucleus import keep_nucleus
@@ -109,6 +110,7 @@ def choose_operators(device: torch.device, dtype: torch.dtype) -> Operators:
     operators = Operators()
     for kernel in KERNELS:
         kernel.install(library, operators)
+    operators.whole_layer = partial(fuse_layer, library)  # It only calls the others, so the model's check covers it.
     return operators
 
 

@@ -36,6 +36,8 @@ ARGUMENT_COUNTS = {
     "normalize": 8,
     "rotate": 9,
     "activate": 10,
+    "before_attention": 9,
+    "after_attention": 6,
     "batched_product": 7,
     "keep_nucleus": 7,
 }

@@ -29,6 +29,13 @@ class PanelWeight:
         self.header = (ctypes.c_int64 * 4)(self._panels.data_ptr(), self.inputs, self.outputs, self._narrow)
 
     @property
+    def addresses(self) -> tuple[int, int]:
+        """Of the `Weight` and of the bias, for C code that calls `forward` itself."""
+        if self.bias is not None:
+            require_floats(self.bias, self.outputs)
+        return ctypes.addressof(self.header), 0 if self.bias is None else self.bias.data_ptr()
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.outputs, self.inputs
 

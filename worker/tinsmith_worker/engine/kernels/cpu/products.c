@@ -2,27 +2,13 @@
  *
  * Work is handed out dynamically, because the cores of a shared host do not run at one speed.
  */
-#include "tiles.h"
+#include "products.h"
 
 #define BLOCK_ROWS 96   /* Rows that stay in the second-level cache while the panels go by. */
 #define TURNED_ROWS 576 /* Rows that share the cost of transposing a panel. */
 #define DOT_ROWS 18     /* Rows of `low` that make one piece of work. */
 #define STRIP 96        /* Columns that make one piece of work. */
 #define PREFETCH_BYTES 16384
-
-/* `[outputs][inputs]`, held as the panels of its transpose. The last panel is padded. */
-typedef struct {
-    const char *panels;
-    number inputs, outputs, narrow;
-} Weight;
-
-/* At most BLOCK_ROWS rows with one adapter. Its rank is zero if it has no matrices for this layer. */
-typedef struct {
-    number start, rows, rank;
-    const float *a, *b;
-    float *da, *db; /* Null where no gradient is wanted. */
-    double scale;
-} Share;
 
 INLINE const char *weights_from(Weight w, number place) { return w.panels + place * (w.narrow ? 2 : 4); }
 
@@ -63,9 +49,9 @@ static void backward_strip(Weight w, const float *dy, float *dx, number rows, nu
     for (number start = 0; start < w.outputs; start += DEPTH) {
         number depth = MIN(DEPTH, w.outputs - start);
         for (number n = 0; n < depth; n += WIDTH) {
-            if (start + n + DEPTH < w.outputs)
+            if (start + n + 4 * WIDTH < w.outputs)
                 for (number k = first; k < end; k += 32 / WIDTH)
-                    __builtin_prefetch(weights_from(w, (start + n + DEPTH) * w.inputs + k * WIDTH), 0, 2);
+                    __builtin_prefetch(weights_from(w, (start + n + 4 * WIDTH) * w.inputs + k * WIDTH), 0, 2);
             for (number j = first; j < end; j += WIDTH) turn_weights(turned[(j - first) / WIDTH] + n, w, start + n, j);
         }
         for (number row = 0; row < rows; row += BLOCK_ROWS)
@@ -85,7 +71,6 @@ INLINE void add_share(Share s, const float *low, number max_rank, float *y, numb
                 TURNED(s.b + first * s.rank, s.rank), end - start, s.rank, MIN(WIDTH, outputs - first));
 }
 
-/* `y = x W' + scale * low B'` and `low = x A'`. A row of `low` has room for the largest rank. */
 void forward(const Weight *weight, const float *x, float *y, number rows, number threads, const Share *shares,
              number count, float *low, number max_rank) {
     const Weight w = *weight;

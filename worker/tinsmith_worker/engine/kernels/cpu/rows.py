@@ -36,14 +36,15 @@ class Norm(KernelNorm):
         self._function, self._weight, self._eps = library.functions.normalize, weight.float(), ctypes.c_float(eps)
         require_floats(self._weight, size := len(weight))
         self._size = size
+        self.addresses = self._weight.data_ptr(), ctypes.addressof(self._eps)
 
     def run(self, x: Tensor, dy: Tensor | None = None) -> Tensor:
         rows = require_floats(x := x.contiguous(), self._size)
         if dy is not None and require_floats(dy := dy.contiguous(), self._size) != rows:
             raise ValueError(f"{tuple(dy.shape)} is no gradient for {tuple(x.shape)}")
         y = torch.empty_like(x)
-        addresses = x.data_ptr(), 0 if dy is None else dy.data_ptr(), y.data_ptr(), self._weight.data_ptr()
-        self._function(*addresses, ctypes.addressof(self._eps), rows, self._size, torch.get_num_threads())
+        addresses = x.data_ptr(), 0 if dy is None else dy.data_ptr(), y.data_ptr()
+        self._function(*addresses, *self.addresses, rows, self._size, torch.get_num_threads())
         return y
 
 
