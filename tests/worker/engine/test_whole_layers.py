@@ -12,7 +12,7 @@ from tests.support.models import tiny_model
 from tinsmith_worker.engine import Engine, EngineConfig
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
-WHOLE = {"llama3": True, "qwen2_5": True, "qwen3": True, "mistral": True, "qwen3_moe": False, "granite4_dense": False}
+WHOLE = {"llama3": True, "qwen2_5": True, "qwen3": True, "mistral": True, "qwen3_moe": False, "olmo3": False}
 
 
 def called_modules_and_logprobs(model, backward):
