@@ -47,7 +47,8 @@ def test_a_lagging_loop_sends_one_message_and_the_feed_gets_the_whole_sample():
             for _ in range(passes):
                 engine.step()
             await asyncio.sleep(0)
-        response = pb.SampleResponse(sequences=map(translate.sampled_sequence, job.future.result(0).completions))
+        completions = job.future.result(0).completions
+        response = pb.SampleResponse(sequences=(translate.sampled_sequence(job, "m", own) for own in completions))
         feed = Feed()
         for message in frames.decode(b"".join(map(frames.encode, sent))):
             feed.add(message)

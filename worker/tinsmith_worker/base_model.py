@@ -99,11 +99,13 @@ def _facts(engine: Engine, config_text: str, choices: Choices) -> dict[str, Any]
     if engine.kernels.choices.made and not engine.model.shards:
         device = EngineConfig(str(engine.model.device)).device_name()
         choices = choices | {device: engine.kernels.choices.made | choices.get(device, {})}
+    recorded = engine.model.routing.recorded
+    about = {"kernel_choices": choices, "expert_bytes": recorded.token_bytes if recorded else 0}
     return {
         "vocab_size": engine.model.vocab_size,
         "context_length": engine.context_length,
         "training_length": engine.training_length,
-        "anatomy": describe_anatomy(engine, config_text) | {"kernel_choices": choices},
+        "anatomy": describe_anatomy(engine, config_text) | about,
         "end_tokens": json.dumps(_end_tokens(engine.tokenizer)),
     }
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tinsmith.errors import BadRequestError, InternalServerError, RequestFailedError, TinsmithError
+from tinsmith.protocol.draws import unpack_experts
+from tinsmith.protocol.experts import ExpertRecord, applicable, most_tokens
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1 import operations_pb2, sampling_pb2
 
@@ -25,6 +27,7 @@ from .engine import (
     TrainJob,
     TrainResult,
 )
+from .engine.sampling.jobs import Drawn
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +38,18 @@ _STOP_REASONS = {
 }
 
 
-def train_job(request: operations_pb2.ForwardBackward, run: Run) -> TrainJob:
-    datums = [
-        Datum(
-            unpack_tensor(datum.model_input),
-            {name: unpack_tensor(tensor) for name, tensor in datum.loss_fn_inputs.items()},
-        )
-        for datum in request.data
-    ]
+def train_job(request: operations_pb2.ForwardBackward, run: Run, model: str) -> TrainJob:
+    datums: list[Datum] = []
+    prompt: list[ExpertRecord] = []
+    for datum in request.data:
+        tokens = unpack_tensor(datum.model_input)
+        inputs = {name: unpack_tensor(tensor) for name, tensor in datum.loss_fn_inputs.items()}
+        own = list(unpack_experts(inputs["draws"])) if "draws" in inputs else []
+        if own and own[0].first:  # It lacks the experts of its prompt, and shares those of the datum before.
+            own = prompt + own
+        else:
+            prompt = own[:1]
+        datums.append(Datum(tokens, inputs, applicable(model, tokens, own)))
     return TrainJob(
         run,
         datums,
@@ -98,8 +105,12 @@ def sample_job(request: sampling_pb2.SampleRequest, adapter: Adapter | None, ten
     return SampleJob(prompt, request.num_samples, options, adapter, request.sampler_id, tenant, targets=targets)
 
 
-def sampled_sequence(completion: Completion) -> sampling_pb2.SampledSequence:
+def sampled_sequence(job: SampleJob, model: str, completion: Completion) -> sampling_pb2.SampledSequence:
     drawn = completion.drawn
+    if completion.experts is not None:
+        tokens = np.concatenate([job.prompt, completion.tokens])
+        record = _expert_record(model, tokens, len(job.prompt) - 1, completion.experts, job.count)
+        drawn = Drawn(drawn.logprobs, np.r_[record, drawn.draws]) if drawn else Drawn(completion.logprobs, record)
     return sampling_pb2.SampledSequence(
         tokens=pack_tensor(completion.tokens.astype(np.int32)),
         logprobs=pack_tensor(completion.logprobs),
@@ -109,8 +120,13 @@ def sampled_sequence(completion: Completion) -> sampling_pb2.SampledSequence:
     )
 
 
-def prompt_response(request: sampling_pb2.SampleRequest, result: SampleResult) -> sampling_pb2.SampleResponse:
+def prompt_response(
+    request: sampling_pb2.SampleRequest, model: str, result: SampleResult
+) -> sampling_pb2.SampleResponse:
     """All of the response but its sequences."""
+    record = None
+    if result.prompt_experts is not None and len(result.prompt_experts):
+        record = pack_tensor(_expert_record(model, unpack_tensor(request.prompt), 0, result.prompt_experts, 1))
     return sampling_pb2.SampleResponse(
         weight_version=request.sampler_id,
         prompt_logprobs=pack_tensor(result.prompt_logprobs) if request.include_prompt_logprobs else None,
@@ -119,6 +135,7 @@ def prompt_response(request: sampling_pb2.SampleRequest, result: SampleResult) -
         target_prompt_logprobs=None if result.target_logprobs is None else pack_tensor(result.target_logprobs),
         prompt_alt_tokens=_top_k(result.alternatives),
         score=result.score,
+        prompt_draws=record,
     )
 
 
@@ -146,6 +163,10 @@ def public_error(error: Exception) -> TinsmithError:
         return RequestFailedError(str(error))
     logger.error("unexpected error", exc_info=error)
     return InternalServerError(f"the worker failed with {type(error).__name__}; the service's log has the details")
+
+
+def _expert_record(model: str, tokens: np.ndarray, first: int, experts_TLK: np.ndarray, samples: int) -> np.ndarray:
+    return ExpertRecord.of(model, tokens, first, experts_TLK[: most_tokens(samples, experts_TLK[0].nbytes)]).pack()
 
 
 def _top_k(top: TopK | None) -> sampling_pb2.TopK | None:

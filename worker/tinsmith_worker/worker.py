@@ -137,7 +137,7 @@ class Worker:
         )
         self._runs = Runs(host, self._membership)
         self._samplers = Samplers(self._store, thread, self._runs.unstored_weights, settings.resident_runs)
-        self._samples = OpenSamples(thread, self._samplers, isolation, link.send, link.drain)
+        self._samples = OpenSamples(self._membership.model, thread, self._samplers, isolation, link.send, link.drain)
         self._reporter = Reporter(thread, residency, self._samplers, self._samples)
         self._serving = True
 

@@ -54,6 +54,7 @@ def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -
     def aligned(last: list[T]) -> list[T | None]:
         return [*[None] * (prompt_length - len(last)), *last]
 
+    prompt_draws = _tensor(response.prompt_draws) if response.HasField("prompt_draws") else None
     sequences = [
         types.SampledSequence(
             tokens=unpack_tensor(sequence.tokens).tolist(),
@@ -61,7 +62,7 @@ def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -
             stop_reason="stop" if sequence.stop_reason == sampling_pb2.STOP_REASON_STOP else "length",
             weight_version=response.weight_version,
             topk_logprobs=_top_k(sequence.topk_logprobs) if sequence.HasField("topk_logprobs") else None,
-            drawn=_drawn(sequence.drawn) if sequence.HasField("drawn") else None,
+            drawn=_drawn(sequence.drawn, prompt_draws) if sequence.HasField("drawn") else None,
         )
         for sequence in response.sequences
     ]
@@ -83,8 +84,8 @@ def _tensor(tensor: common_pb2.Tensor) -> types.TensorData:
     return types.TensorData(unpack_tensor(tensor))
 
 
-def _drawn(drawn: sampling_pb2.Drawn) -> types.Drawn:
-    return types.Drawn(unpack_tensor(drawn.logprobs).tolist(), _tensor(drawn.draws))
+def _drawn(drawn: sampling_pb2.Drawn, prompt_draws: types.TensorData | None) -> types.Drawn:
+    return types.Drawn(unpack_tensor(drawn.logprobs).tolist(), _tensor(drawn.draws), prompt_draws)
 
 
 def _alt_tokens(drawn: sampling_pb2.TopK) -> types.PromptAltTokens:

@@ -8,6 +8,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from ..errors import BadRequestError
+from ..protocol import experts
 from ..protocol.losses import LOSSES, UNKNOWN
 from ..protocol.wire import MAX_MESSAGE_BYTES, pack_json, pack_tensor, show
 from ..types import AdamParams, ChatFormat, Datum, ModelInput, SamplingParams
@@ -74,14 +75,16 @@ def batch(
     )
     chunks, size = [ops.Operation(forward_backward=require_sendable(settings, "loss_fn_config"))], 0
     paired = LOSSES.get(settings.loss_fn, UNKNOWN).paired
+    prompt = b""
     for index, datum in enumerate(datums(data)):
         message = _datum(datum, index)
         chunk = chunks[-1].forward_backward
         begins_unit = index % 2 == 0 or not paired
         if chunk.data and begins_unit and (len(chunk.data) >= CHUNK_DATUMS or size + message.ByteSize() > CHUNK_BYTES):
-            chunk.more_chunks, size = True, 0
+            chunk.more_chunks, size, prompt = True, 0, b""
             chunks.append(ops.Operation(forward_backward=settings))
             chunks[-1].forward_backward.first_datum = index
+        prompt = _share_prompt(message, prompt)
         chunks[-1].forward_backward.data.append(message)
         size += message.ByteSize()
     return chunks
@@ -103,6 +106,16 @@ def _datum(datum: Datum, index: int) -> ops.Datum:
         return require_sendable(ops.Datum(model_input=tokens(datum.model_input), loss_fn_inputs=inputs), "it")
     except BadRequestError as error:
         raise BadRequestError(f"datum {index}: {error}") from None
+
+
+def _share_prompt(message: ops.Datum, previous: bytes) -> bytes:
+    """Leave out the experts of the datum's prompt if they are `previous`, those of the datum before. Returns them."""
+    if (draws := message.loss_fn_inputs.get("draws")) is None or draws.dtype != common_pb2.DTYPE_INT32:
+        return b""
+    prompt, rest = experts.split_prompt(np.frombuffer(draws.data, np.int32))
+    if previous and prompt.tobytes() == previous:
+        draws.CopyFrom(pack_tensor(rest))
+    return prompt.tobytes()
 
 
 def optim_step(params: AdamParams | None) -> ops.Operation:

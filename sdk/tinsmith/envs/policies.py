@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import accumulate
 from typing import Protocol, TypeVar
 
 from ..chat import Message, Renderer, Tool, as_text
@@ -63,7 +64,7 @@ class Served:
         if not (sample := self._sample(episode, prompt, params)):
             return None
         text = self._template.decode(sample.tokens)
-        episode.segments += [*bridge, Segment("action", text, sample.tokens, sample.logprobs, sample.drawn)]
+        episode.segments += [*bridge, _action(episode, text, sample)]
         return text
 
     def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
@@ -89,7 +90,7 @@ class Served:
         if prompt[: len(episode.tokens)] != episode.tokens:
             episode.earlier, episode.segments = [*episode.earlier, episode.segments], []
         reply = reader.read(sample.tokens)
-        action = Segment("action", as_text(reply), sample.tokens, sample.logprobs, sample.drawn)
+        action = _action(episode, as_text(reply), sample)
         episode.segments += [*self._marked(prompt[len(episode.tokens) :], results), action]
         return reply
 
@@ -164,3 +165,11 @@ class Remote:
         self._has_worked = True
         episode.used_tokens += used_tokens
         return reply
+
+
+def _action(episode: Trajectory, text: str, sample: SampledSequence) -> Segment:
+    """Its draws leave out what earlier actions have. The last token of an action is computed only in the next turn."""
+    ends = accumulate(len(segment.tokens) for segment in episode.segments)
+    recorded = max((end - 1 for end, segment in zip(ends, episode.segments, strict=True) if segment.drawn), default=0)
+    drawn = sample.drawn.after(recorded) if sample.drawn and recorded else sample.drawn
+    return Segment("action", text, sample.tokens, sample.logprobs, drawn)

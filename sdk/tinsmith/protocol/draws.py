@@ -1,6 +1,7 @@
 """A sample's *draws*: what the trainer needs to repeat the distribution that each of its tokens was drawn from.
 
 Clients pass them on unread, as 32-bit words. A datum of several turns has the words of its samples, end to end.
+A sample's words begin with any records of its experts, which `experts.py` describes.
 Journals store them, so the layout below can change only with a new `MARK`.
 
 Axes: L a sample's tokens, S its sets of allowed tokens, F their flips, B its bitmaps, W the words of a bitmap.
@@ -11,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+
+from . import experts
 
 MARK = 0x31575244
 MAX_VOCAB = 1 << 20
@@ -113,10 +116,24 @@ def pack_bits(flags: np.ndarray) -> np.ndarray:
 
 def starting_at(words: np.ndarray, row: int) -> np.ndarray:
     """One sample's words, for a datum in which its first token is the target of `row`."""
-    return np.concatenate([words[:1], [row], words[2:]])
+    records, rest = experts.split_off(words)
+    return np.concatenate([records, rest[:1], [row], rest[2:]]) if len(rest) else words
+
+
+def unpack_experts(words: np.ndarray) -> Iterator[experts.ExpertRecord]:
+    """The records of experts among a datum's words, which have been checked."""
+    words = words.astype(np.int32, copy=False)
+    while len(words):
+        record, words = _read_any(words)
+        if isinstance(record, experts.ExpertRecord):
+            yield record
 
 
 def unpack_draws(words: np.ndarray, targets: np.ndarray) -> Iterator[Draws]:
+    return (record for record in unpack_records(words, targets) if isinstance(record, Draws))
+
+
+def unpack_records(words: np.ndarray, targets: np.ndarray) -> Iterator[Draws | experts.ExpertRecord]:
     """The samples of a datum with these target tokens. The datum may end before its last sample does.
 
     Raises a `ValueError` for anything that no sampler could have written for them.
@@ -126,7 +143,10 @@ def unpack_draws(words: np.ndarray, targets: np.ndarray) -> Iterator[Draws]:
     _require(targets.ndim == 1, "it needs one target token at each position")
     row = 0
     while len(words):
-        draws, words = _read(words)
+        draws, words = _read_any(words)
+        if isinstance(draws, experts.ExpertRecord):
+            yield draws
+            continue
         where = f"its sample at target {draws.start}"
         _require(row <= draws.start, f"{where} begins before the previous one ends")
         _require(draws.start < len(targets), f"{where} lies beyond the datum's {len(targets)} targets")
@@ -134,6 +154,10 @@ def unpack_draws(words: np.ndarray, targets: np.ndarray) -> Iterator[Draws]:
         _check_sets(draws)
         _check_tokens(draws, targets[draws.start : row])
         yield draws
+
+
+def _read_any(words: np.ndarray) -> tuple[Draws | experts.ExpertRecord, np.ndarray]:
+    return experts.read_record(words) if words[0] == experts.MARK else _read(words)
 
 
 def _read(words: np.ndarray) -> tuple[Draws, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..protocol import experts
 from .inputs import TensorData
 
 TopLogprobs = list[tuple[int, float]]
@@ -50,8 +51,23 @@ class Drawn:
 
     logprobs: list[float]
     """Each token's, under that distribution."""
-    draws: TensorData = field(repr=False)
-    """Describes the distributions. It has no row for each token, and those of several turns go end to end."""
+    own: TensorData = field(repr=False)
+    prompt: TensorData | None = field(default=None, repr=False)
+    """The part of `draws` that the samples of one request share."""
+
+    @property
+    def draws(self) -> TensorData:
+        """Describes the distributions. It has no row for each token, and those of several turns go end to end."""
+        if self.prompt is None:
+            return self.own
+        return TensorData(np.concatenate([self.prompt.to_numpy(), self.own.to_numpy()]))
+
+    def after(self, position: int) -> "Drawn":
+        """For a later turn of a sequence, whose earlier turns have the draws of its tokens before `position`."""
+        if self.prompt is None:
+            return self
+        new = experts.after(self.prompt.to_numpy(), position)
+        return Drawn(self.logprobs, TensorData(np.concatenate([new, self.own.to_numpy()])))
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,7 @@ class SampledSequence:
     """The id of the sampler that made it."""
     topk_logprobs: list[TopLogprobs] | None = None
     drawn: Drawn | None = None
-    """None if the sample was drawn from the model's own distribution, or `skip_draws` was set."""
+    """None if `skip_draws` was set, or the sample is from the model's own distribution and has no record of experts."""
 
     @property
     def tokens_np(self) -> np.ndarray:

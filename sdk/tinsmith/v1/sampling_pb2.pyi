@@ -397,7 +397,7 @@ class SampledSequence(_message.Message):
 
     @_builtins.property
     def drawn(self) -> Global___Drawn:
-        """Absent if the sample was drawn from the model's own distribution, or `skip_draws` was set."""
+        """Absent if `skip_draws` was set, or the sample is from the model's own distribution and has no record of experts."""
 
     def __init__(
         self,
@@ -430,6 +430,7 @@ class SampleResponse(_message.Message):
     TARGET_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_ALT_TOKENS_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
+    PROMPT_DRAWS_FIELD_NUMBER: _builtins.int
     weight_version: _builtins.str
     """The id of the sampler, which names its weights."""
     prompt_cache_hit_tokens: _builtins.int
@@ -456,6 +457,12 @@ class SampleResponse(_message.Message):
     def prompt_alt_tokens(self) -> Global___TopK:
         """[prompt length - 1, k], in the order drawn, with raw logprobs."""
 
+    @_builtins.property
+    def prompt_draws(self) -> _common_pb2.Tensor:
+        """The experts of the prompt's tokens, if the model records its routing. They go before each sample's `draws`. A datum
+        may leave them out if the datum before it in the same operation has them.
+        """
+
     def __init__(
         self,
         *,
@@ -467,10 +474,11 @@ class SampleResponse(_message.Message):
         target_prompt_logprobs: _common_pb2.Tensor | None = ...,
         prompt_alt_tokens: Global___TopK | None = ...,
         score: _builtins.float | None = ...,
+        prompt_draws: _common_pb2.Tensor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_draws", b"prompt_draws", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_cache_hit_tokens", b"prompt_cache_hit_tokens", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "sequences", b"sequences", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_cache_hit_tokens", b"prompt_cache_hit_tokens", "prompt_draws", b"prompt_draws", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "sequences", b"sequences", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__score: _TypeAlias = _typing.Literal["score"]  # noqa: Y015
     _WhichOneofArgType__score: _TypeAlias = _typing.Literal["_score", b"_score"]  # noqa: Y015

@@ -14,6 +14,7 @@ from tests.support.engines import count_passes, oracle_for, random_run, run, sam
 from tests.support.families import BODY, FAMILIES, GROUPED_EXPERTS, LATENT, LOCAL_EXPERTS, Family
 from tests.support.oracle import relative_error
 from tests.support.ranks import gloo_ranks
+from tests.support.slices import any_work_is_long  # noqa: F401
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError, TrainJob
 from tinsmith_worker.engine.lora.experts import LoraExperts
 from tinsmith_worker.engine.model.loading import load_model
@@ -50,7 +51,7 @@ def forced_job(lora_run, sequences, records, **options):
 
 
 def replayed_job(lora_run, prompt, result, **options):
-    records = [{0: result.prompt_experts, len(prompt) - 1: own.experts} for own in result.completions]
+    records = list(map(result.experts_of, result.completions))
     return forced_job(lora_run, [np.r_[prompt, own.tokens] for own in result.completions], records, **options)
 
 
@@ -130,6 +131,17 @@ def test_shared_passes_and_recomputed_layers_keep_each_runs_experts(monkeypatch)
     assert len(choices) == 2 * engine.model.routing.shape.layers  # One pass, each of whose layers ran twice.
     for ours, expected in zip(together, alone, strict=True):
         assert relative_error(ours.run.state.gradient, expected.run.state.gradient) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_work_is_long")
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_slices_keep_the_experts_of_their_rows(family):
+    whole, sliced = loaded(family), Engine(MODELS[family].model(), None, replace(CONFIG, pass_tokens=16))
+    passes, records = count_passes(sliced), [{0: any_experts(whole, 30, 0), 35: any_experts(whole, 20, 1)}]
+    ours, expected = (forced_job(random_run(engine), [tokens(61)], records) for engine in (sliced, whole))
+    np.testing.assert_allclose(run(sliced, ours).logprobs, run(whole, expected).logprobs, atol=1e-4)
+    assert max(passes) <= 16 and relative_error(ours.run.state.gradient, expected.run.state.gradient) < 1e-4
 
 
 @pytest.mark.parametrize("ahead", [False, True])

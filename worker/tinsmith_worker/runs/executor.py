@@ -106,7 +106,7 @@ class Executor:
         """
         replayed = operation.status == Status.DONE and operation.kind == Kind.FORWARD_BACKWARD
         if (replayed or operation.status == Status.PENDING) and (request := await self._request(operation)):
-            job = translate.train_job(request.forward_backward, self._run)
+            job = translate.train_job(request.forward_backward, self._run, self._lease.run.base_model)
             jobs[operation.id] = job, self._thread.submit(job)
             return request.ByteSize()
         return 0

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 
 from tinsmith.v1 import sampling_pb2
 from tinsmith_store.messaging import messages, pieces
@@ -22,6 +23,7 @@ from .samplers import Samplers
 class OpenSamples:
     def __init__(
         self,
+        model: str,
         thread: EngineThread,
         samplers: Samplers,
         isolation: Isolation,
@@ -29,7 +31,7 @@ class OpenSamples:
         drain: Callable[[], Awaitable[None]],
     ) -> None:
         self._thread, self._samplers, self._isolation = thread, samplers, isolation
-        self._send, self._drain = send, drain
+        self._model, self._send, self._drain = model, send, drain
         self._grammars = Grammars(thread)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._wanted_at: dict[str, float] = {}
@@ -86,8 +88,8 @@ class OpenSamples:
                 if message.streamed:
                     job.on_tokens = ProgressRelay(message.ticket, self._send).add
                 result = await self._thread.submit(job)
-            rest = sampling_pb2.SampleOutcome(response=translate.prompt_response(request, result))
-            outcome = pieces.cut(map(translate.sampled_sequence, result.completions), rest)
+            rest = sampling_pb2.SampleOutcome(response=translate.prompt_response(request, self._model, result))
+            outcome = pieces.cut(map(partial(translate.sampled_sequence, job, self._model), result.completions), rest)
         except Exception as error:
             outcome = pieces.cut_whole(sampling_pb2.SampleOutcome(error=translate.public_error(error).to_proto()))
         for piece in outcome:

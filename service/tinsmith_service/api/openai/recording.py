@@ -68,12 +68,12 @@ class Recording:
 
 
 def _calls(order: Order, asked: Asked, response: SampleResponse) -> list[Call]:
-    calls = []
+    calls, shared = [], unpack_tensor(response.prompt_draws) if response.HasField("prompt_draws") else None
     for reply in response.sequences:
         if tokens := unpack_tensor(reply.tokens).tolist():  # A request may only score its prompt.
             texts = set() if asked.text is None else {asked.text + order.tokenizer.vocabulary.decode_after(tokens)}
             if (chat := order.chat) and not (order.reader and order.reader.continues):
                 texts.update(as_sent_back(chat.renderer, chat.messages, chat.tools, tokens))
             histories = sorted(map(History.of, texts))
-            calls.append(Call(asked.parent, asked.prompt.tokens, reply, response.weight_version, histories))
+            calls.append(Call(asked.parent, asked.prompt.tokens, reply, response.weight_version, histories, shared))
     return calls

@@ -8,6 +8,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import QuotaExceededError
+from tinsmith.protocol import experts
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1.episodes_pb2 import FinishEpisodeResponse
 from tinsmith.v1.sampling_pb2 import Drawn, SampledSequence, StopReason
@@ -20,6 +21,8 @@ MAX_CALLS = 1000
 MAX_BYTES = 8 << 20
 MAX_DRAWN_BYTES = 24 << 20
 """Counted apart from the tokens. With both limits reached, a record still fits one message."""
+MAX_EXPERT_BYTES = 16 << 20
+"""A call whose experts would take the draws beyond this is recorded without them."""
 _TOKEN, _LOGPROB = np.dtype("<i4"), np.dtype("<f4")
 
 
@@ -40,6 +43,7 @@ class Call(NamedTuple):
     reply: SampledSequence
     weight_version: str
     histories: Sequence[History]
+    prompt_draws: np.ndarray | None = None
 
 
 def find_parent(session: Session, episode_id: str, prompt: str) -> Parent | None:
@@ -60,6 +64,8 @@ def append(session: Session, episode: Episode, call: Call) -> None:
     ends = select(EpisodeCall.sequence, func.max(EpisodeCall.position)).where(EpisodeCall.episode_id == episode.id)
     last = dict(session.execute(ends.group_by(EpisodeCall.sequence)).all())
     parent = call.parent if call.parent and last[call.parent.sequence] == call.parent.position else None
+    sizes = select(func.sum(func.length(EpisodeCall.drawn))).where(EpisodeCall.episode_id == episode.id)
+    drawn_before = session.scalar(sizes) or 0
     row = EpisodeCall(
         episode_id=episode.id,
         position=max(last.values(), default=-1) + 1,
@@ -70,11 +76,9 @@ def append(session: Session, episode: Episode, call: Call) -> None:
         context=np.array(call.prompt[len(parent.tokens) if parent else 0 :], _TOKEN).tobytes(),
         tokens=unpack_tensor(call.reply.tokens).astype(_TOKEN).tobytes(),
         logprobs=unpack_tensor(call.reply.logprobs).astype(_LOGPROB).tobytes(),
-        drawn=call.reply.drawn.SerializeToString() if call.reply.HasField("drawn") else None,
+        drawn=_drawn(call, parent, MAX_EXPERT_BYTES - drawn_before) if call.reply.HasField("drawn") else None,
     )
     size, drawn = ROW_BYTES + len(row.context) + len(row.tokens) + len(row.logprobs), len(row.drawn or b"")
-    sizes = select(func.sum(func.length(EpisodeCall.drawn))).where(EpisodeCall.episode_id == episode.id)
-    drawn_before = session.scalar(sizes) or 0
     for what, count, limit in (
         ("calls", row.position + 1, MAX_CALLS),
         ("bytes", episode.size_bytes - drawn_before + size, MAX_BYTES),
@@ -115,6 +119,15 @@ def read(session: Session, episode: Episode) -> FinishEpisodeResponse:
         packed = {name: pack_tensor(values) for name, values in inputs.items()}
         record.data.add(model_input=pack_tensor(tokens[:-1]), loss_fn_inputs=packed)
     return record
+
+
+def _drawn(call: Call, parent: Parent | None, room: int) -> bytes:
+    """With the experts of the tokens that the call adds. The parent's last token is computed only now."""
+    words = unpack_tensor(call.reply.drawn.draws)
+    if call.prompt_draws is not None:
+        words = np.concatenate([experts.after(call.prompt_draws, len(parent.tokens) - 1 if parent else 0), words])
+    words = words if words.nbytes <= room else experts.split_off(words)[1]
+    return Drawn(logprobs=call.reply.drawn.logprobs, draws=pack_tensor(words)).SerializeToString()
 
 
 class _Sequence(NamedTuple):

@@ -28,6 +28,7 @@ def size_of(response: sampling_pb2.SampleResponse) -> int:
     tensors = response.prompt_logprobs, response.target_prompt_logprobs, *(top.tokens for top in tops)
     logprobs = (1 + k) * sum(sequence.tokens.shape[0] for sequence in sequences)
     drawn = sum(sum(each.drawn.logprobs.shape) + sum(each.drawn.draws.shape) for each in sequences)
+    drawn += sum(response.prompt_draws.shape)
     return size_for(logprobs + sum(math.prod(tensor.shape) for tensor in tensors), len(sequences)) + 4 * drawn
 
 

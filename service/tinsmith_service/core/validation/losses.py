@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from tinsmith.errors import BadRequestError
-from tinsmith.protocol.draws import unpack_draws
+from tinsmith.protocol.draws import unpack_records
 from tinsmith.protocol.losses import LOSSES
 from tinsmith.protocol.wire import show, unpack_tensor
 from tinsmith.v1 import operations_pb2 as pb
@@ -113,10 +113,10 @@ def _check_datum(datum: pb.Datum, loss_fn: str, needs: dict[str, str], model: Mo
 
 
 def _check_draws(datum: pb.Datum, most: int) -> int:
-    """Returns the number of samples."""
+    """Returns the number of samples. A record of experts counts as one too."""
     words, targets = (unpack_tensor(datum.loss_fn_inputs[name]) for name in ("draws", "target_tokens"))
     try:
-        samples = sum(1 for _ in islice(unpack_draws(words, targets), most + 1))
+        samples = sum(1 for _ in islice(unpack_records(words, targets), most + 1))
     except ValueError as error:
         raise BadRequestError(f"draws cannot be used: {error}") from None
     if samples > most:

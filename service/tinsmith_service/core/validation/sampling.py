@@ -4,6 +4,7 @@ import numpy as np
 
 from tinsmith.errors import BadRequestError
 from tinsmith.protocol.draws import MAX_BIAS, MAX_BIASES, RANGES, Room
+from tinsmith.protocol.experts import most_tokens, record_words
 from tinsmith.protocol.wire import unpack_tensor
 from tinsmith.v1 import sampling_pb2 as pb
 from tinsmith_store.tables import Model
@@ -57,15 +58,21 @@ def complete_sample(request: pb.SampleRequest, model: Model, seed: int) -> int:
 
 
 def most_drawn_bytes(request: pb.SampleRequest, model: Model) -> int:
-    """The most that the samples of a completed request can have in `drawn`."""
+    """The most that the samples of a completed request can have in `drawn`, with its `prompt_draws`."""
     params, samples = request.params, request.num_samples
     truncated = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0)
     constrained = params.temperature > 0 and params.HasField("constraint")
     penalized = params.frequency_penalty or params.presence_penalty or params.repetition_penalty not in (0, 1)
-    if params.skip_draws or not (truncated or constrained or penalized or params.logit_bias or params.temperature != 1):
+    shaped = truncated or constrained or penalized or params.logit_bias or params.temperature != 1
+    expert_bytes = (model.anatomy or {}).get("expert_bytes", 0)
+    if params.skip_draws or not (shaped or expert_bytes):
         return 0
     room = Room.of(samples, params.max_tokens, model.vocab_size, len(params.logit_bias), truncated, constrained)
-    return 4 * samples * (params.max_tokens + sum(room))
+    words = samples * (params.max_tokens + sum(room))
+    if expert_bytes:
+        for records, tokens in (1, len(unpack_tensor(request.prompt))), (samples, params.max_tokens):
+            words += records * record_words(min(tokens, most_tokens(records, expert_bytes)), expert_bytes)
+    return 4 * words
 
 
 def _target_width(request: pb.SampleRequest, length: int, model: Model) -> int:

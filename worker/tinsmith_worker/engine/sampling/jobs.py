@@ -112,6 +112,12 @@ class SampleResult:
     prompt_experts: np.ndarray | None = None
     """As in `Completion`, for the prompt's tokens but the last, which each sample computes for itself."""
 
+    def experts_of(self, completion: Completion) -> dict[int, np.ndarray]:
+        """`Datum.experts` for the prompt and this completion."""
+        if self.prompt_experts is None or completion.experts is None:
+            return {}
+        return {0: self.prompt_experts, len(self.prompt_experts): completion.experts}
+
 
 @dataclass(eq=False)
 class SampleJob:
