@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -54,11 +55,12 @@ def datums(rows: Sequence[Row]) -> list[Datum]:
     ]
 
 
-def measure_alone(report: Report, model: Model) -> None:
+def measure_alone(report: Report, model: Model) -> "Ours":
     """For a model that the baseline cannot train fairly."""
     work = Work.on(model, report.toy)
-    ours = measure(Ours(report, model, work), work, report, "ours")
+    ours = measure(side := Ours(report, model, work), work, report, "ours")
     report.note("tokens_per_second", {name: work.tokens(name) / seconds for name, seconds in ours.seconds.items()})
+    return side
 
 
 class Ours:
@@ -76,23 +78,36 @@ class Ours:
         return self._update(TrainJob(self._run, datums(rows), "cross_entropy", all_logprobs=False))["loss:sum"]
 
     def rl_step(self, prompts: np.ndarray) -> None:
+        metrics = self._update(TrainJob(self._run, self._rollouts(prompts), "ppo", CLIP, all_logprobs=False))
+        self._sampler_gap = max(self._sampler_gap, metrics["sampler_gap:mean"])
+
+    def routing_gaps(self, prompts: np.ndarray) -> dict[str, dict[str, float]]:
+        """The gap between sampler and trainer on one step's samples, with their recorded experts and without."""
+        replayed, gaps = self._rollouts(prompts), {}
+        for name, examples in ("replayed", replayed), ("free", [replace(own, experts={}) for own in replayed]):
+            self.engine.submit(job := TrainJob(self._run, examples, "ppo", CLIP, backward=False, all_logprobs=False))
+            self.engine.drain()
+            gaps[name] = {kind: job.future.result(0).metrics[f"sampler_gap:{kind}"] for kind in ("mean", "max")}
+        return gaps
+
+    def _rollouts(self, prompts: np.ndarray) -> list[Datum]:
         jobs = self._submit(prompts, self._work.group_size)
         self.engine.drain()
-        groups = [job.future.result(0).completions for job in jobs]
+        results = [job.future.result(0) for job in jobs]
+        groups = [result.completions for result in results]
         self._work.require_replies([len(c.tokens) for own in groups for c in own], len(jobs) * self._work.group_size)
         replies = np.array([[completion.tokens for completion in group] for group in groups])
         examples, zeros = [], np.zeros(prompts.shape[1] - 1)
-        for prompt, group, own in zip(prompts, groups, advantages(replies) / replies.size, strict=True):
-            for completion, advantage in zip(group, own, strict=True):
+        for prompt, result, own in zip(prompts, results, advantages(replies) / replies.size, strict=True):
+            for completion, advantage in zip(result.completions, own, strict=True):
                 tokens = np.concatenate([prompt, completion.tokens])
                 inputs = {
                     "target_tokens": tokens[1:],
                     "logprobs": np.concatenate([zeros, completion.logprobs]),
                     "advantages": np.concatenate([zeros, np.full(len(completion.tokens), advantage)]),
                 }
-                examples.append(Datum(tokens[:-1], inputs))
-        metrics = self._update(TrainJob(self._run, examples, "ppo", CLIP, all_logprobs=False))
-        self._sampler_gap = max(self._sampler_gap, metrics["sampler_gap:mean"])
+                examples.append(Datum(tokens[:-1], inputs, result.experts_of(completion)))
+        return examples
 
     def decode(self, prompts: np.ndarray) -> float:
         jobs = self._submit(prompts, 1)

@@ -47,6 +47,7 @@ def test_the_toy_run_passes_every_stage(tmp_path):
     assert ours["first_loss"] == pytest.approx(baseline["first_loss"], abs=1e-4)
     for stage in ("dense", "hybrid", "moe"):
         assert reports[stage]["ours checks"]["sampler_gap"] < 1e-4
+    assert all(reports["moe"][f"sampler_gap with {name} routing"]["max"] < 1e-4 for name in ("replayed", "free"))
     for name in ("rl-step", "sft", "sft-long", "decode"):
         assert [len(reports["dense"][f"{side} {name} seconds"]) for side in ("ours", "baseline")] == [TOY.repeats] * 2
 
