@@ -19,7 +19,7 @@ _HEADER_WORDS = 8
 """The mark, a checksum of all that follows, `first`, `context`, the three sizes, and the bytes of one expert."""
 _FIRST = 2
 _REQUEST_BYTES, _RECORD_BYTES = 128 << 20, 24 << 20
-_DTYPES = {1: np.dtype("u1"), 2: np.dtype("<i2")}
+_DTYPES: dict[int, np.dtype] = {1: np.dtype("u1"), 2: np.dtype("<i2")}
 
 
 @dataclass(frozen=True)
