@@ -22,8 +22,10 @@ from tinsmith_worker.engine.config import Budgets
 from tinsmith_worker.engine.kernels.cuda.graphs import DecodeGraphs
 from tinsmith_worker.engine.kernels.cuda.lora import GroupedLora
 from tinsmith_worker.engine.lora.adapter import Layout, initial_adapter
+from tinsmith_worker.engine.lora.routes import Router
 from tinsmith_worker.engine.model.backends import PackedBackend
 from tinsmith_worker.engine.model.operators import Operators
+from tinsmith_worker.engine.model.routing import Routing
 from tinsmith_worker.engine.recurrent.chunked import Scans
 from tinsmith_worker.engine.sampling.draw import next_noise
 from tinsmith_worker.engine.sampling.sampler import Sampler
@@ -41,6 +43,7 @@ class Stub(PackedBackend):
 
     def __init__(self, recurrent: bool) -> None:
         self.recurrent, self.recurrence, self.latents = recurrent, Scans(), LatentLayers(torch.nn.Module())
+        self.routing = Routing(Router())
         self.replay = DecodeGraphs(self, GroupedLora(SITES, CPU), _raise)
 
     def extend_eagerly(self, spans: Sequence[Span], cache: KvCache) -> Tensor:

@@ -129,6 +129,7 @@ class Sizes:
     """Each turn of an episode has a reply of this length, and an environment's answer of the same length."""
     episode_turns: int = 4
     decode: Groups = Groups(32, 32, 1, 32)
+    decode_one: Groups = Groups(1, 32, 1, 128)
     adapters: int = 8
     tenants: int = 8
     tenant_step: Groups = Groups(1, 32, 4, 32)

@@ -15,6 +15,7 @@ SPEED: dict[str, Callable[[Suite], Result]] = {
     "async-rl": recipes.async_rl,
     "echo": recipes.echo,
     "decode": decode.decode,
+    "decode-one": decode.decode_one,
     "tenants": tenants.tenants,
     "overhead": overhead.overhead,
 }

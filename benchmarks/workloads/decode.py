@@ -9,27 +9,23 @@ from ..gguf_file import write_gguf
 from ..measure import Job, Measurement
 from ..results import Figure, Result, Target
 from ..suite import OURS, Suite
+from ..work import Groups
 
 TRANSFORMERS = "transformers"
 LLAMA_CPP = "llama.cpp"
 
-LLAMA_CPP_OPTIONS = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "on", "--kv-unified"]
-"""The fastest options found on two cores. llama.cpp's default float16 cache is faster, but at a lower precision."""
+FLOAT32_CACHE = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--kv-unified"]
+"""llama.cpp's default float16 cache is faster, but at a lower precision."""
+NO_LLAMA_CPP = "llama.cpp did not run: llama-batched-bench is not on PATH, and --llama-cpp was not given."
 
 
 def decode(suite: Suite) -> Result:
-    peers, notes = {}, []
-    program = suite.settings.llama_cpp or shutil.which("llama-batched-bench")
-    if suite.settings.peers and program:
-        write_gguf(suite.model, file := suite.folder / "model.gguf")
-        arguments = {"program": str(program), "model_file": str(file), "options": LLAMA_CPP_OPTIONS}
-        peers[LLAMA_CPP] = Job("llama_cpp.run", groups=suite.sizes.decode, steps=suite.turns, **arguments)
-    elif suite.settings.peers:
-        notes.append("llama.cpp did not run: llama-batched-bench is not on PATH, and --llama-cpp was not given.")
+    peers = _llama_cpp(suite, suite.sizes.decode, flash_attention="on")
     result = _decode(suite, suite.model, suite.flops, peers)
+    notes = [NO_LLAMA_CPP] if suite.settings.peers and not peers else []
     one, many, *_ = result.figures
     targets = [
-        Target("Rate against the faster peer's", _speed_up(result) if peers else None, "at least", 1.8, "x"),
+        Target("Rate against the fastest peer's", _speed_up(result), "at least", 2.3, "x"),
         Target(
             f"Rate with {suite.sizes.adapters} adapters against one",
             100 * many.median / one.median,
@@ -39,6 +35,18 @@ def decode(suite: Suite) -> Result:
         ),
     ]
     return replace(result, targets=targets, notes=notes)
+
+
+def decode_one(suite: Suite) -> Result:
+    groups = suite.sizes.decode_one
+    peers = _llama_cpp(suite, groups, flash_attention="off")
+    ours = Job("ours.alone.decode", adapters=1, model=suite.model, groups=groups, steps=suite.prompts(groups))
+    sides = suite.measure(ours, peers)
+    figures = [_rate(title, side, "one" if title == OURS else "batch", groups, None) for title, side in sides.items()]
+    ratio = figures[0].median / figures[1].median if peers else None
+    target = Target("Rate against llama.cpp's", ratio, "at least", 1, "x")
+    notes = [NO_LLAMA_CPP] if suite.settings.peers and not peers else []
+    return Result(f"{groups}, timed after prefill", sides, figures, [target], notes)
 
 
 def hybrid_decode(suite: Suite) -> Result:
@@ -55,23 +63,36 @@ def _decode(suite: Suite, model: str, flops: Flops | None, more_peers: Mapping[s
     sides = suite.measure(Job("ours.alone.decode", adapters=adapters, **work), peers)
     sides[OURS].require("many_adapters", [adapters] * repeats)
 
-    def rate(title: str, side: Measurement, batch: str) -> Figure:
-        side.require(f"{batch}_tokens", [groups.generated_tokens] * repeats)
-        own = replace(flops, lora_weights=0) if flops and side is not sides[OURS] else flops
-        rates = [groups.generated_tokens / seconds for seconds in side.each(f"{batch}_seconds")]
-        per_token = own.decode(groups) / groups.generated_tokens if own else None
-        return Figure(title, rates, "tokens/s", side.peak_bytes, per_token)
-
+    bare = flops and replace(flops, lora_weights=0)
     figures = [
-        rate(f"{OURS}, 1 adapter", sides[OURS], "one"),
-        rate(f"{OURS}, {adapters} adapters", sides[OURS], "many"),
+        _rate(f"{OURS}, 1 adapter", sides[OURS], "one", groups, flops),
+        _rate(f"{OURS}, {adapters} adapters", sides[OURS], "many", groups, flops),
     ]
     if side := sides.get(TRANSFORMERS):
-        figures += [rate(f"{TRANSFORMERS}, {cache} cache", side, cache) for cache in ("dynamic", "static")]
+        figures += [_rate(f"{TRANSFORMERS}, {own} cache", side, own, groups, bare) for own in ("dynamic", "static")]
     if side := sides.get(LLAMA_CPP):
-        side.peak_bytes = int(max(side.each("peak_bytes")))  # Its processes end with each turn.
-        figures.append(rate(LLAMA_CPP, side, "batch"))
+        figures.append(_rate(LLAMA_CPP, side, "batch", groups, bare))
     return Result(f"{groups}, timed after prefill", sides, figures, [])
+
+
+def _llama_cpp(suite: Suite, groups: Groups, flash_attention: str) -> dict[str, Job]:
+    """On two cores, its flash attention is the faster for 32 sequences and the slower for one."""
+    program = suite.settings.llama_cpp or shutil.which("llama-batched-bench")
+    if not (suite.settings.peers and program):
+        return {}
+    write_gguf(suite.model, file := suite.folder / "model.gguf")
+    options = [*FLOAT32_CACHE, "--flash-attn", flash_attention]
+    arguments = {"program": str(program), "model_file": str(file), "options": options}
+    return {LLAMA_CPP: Job("llama_cpp.run", groups=groups, steps=suite.turns, **arguments)}
+
+
+def _rate(title: str, side: Measurement, batch: str, groups: Groups, flops: Flops | None) -> Figure:
+    seconds = side.each(f"{batch}_seconds")
+    side.require(f"{batch}_tokens", [groups.generated_tokens] * len(seconds))
+    if title == LLAMA_CPP:
+        side.peak_bytes = int(max(side.each("peak_bytes")))  # Its processes end with each turn.
+    per_token = flops.decode(groups) / groups.generated_tokens if flops else None
+    return Figure(title, [groups.generated_tokens / own for own in seconds], "tokens/s", side.peak_bytes, per_token)
 
 
 def _speed_up(result: Result) -> float | None:

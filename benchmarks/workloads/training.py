@@ -40,7 +40,7 @@ copies an expert for every token.
 
 
 def rl_step(suite: Suite) -> Result:
-    result = _rl(suite, suite.model, suite.flops, suite.sizes.rl_step, RL_STEP_MICRO_BATCH, speed_up=5, frugal=True)
+    result = _rl(suite, suite.model, suite.flops, suite.sizes.rl_step, RL_STEP_MICRO_BATCH, speed_up=7, frugal=True)
     sides, peer = result.measurements, result.measurements.get(GRPO)
     shares = [100 * sides[title].peak_bytes / peer.peak_bytes if peer else None for title in (OURS, FRUGAL)]
     result.targets.extend(
@@ -54,7 +54,7 @@ def rl_step(suite: Suite) -> Result:
 
 
 def long_replies(suite: Suite) -> Result:
-    return _rl(suite, suite.model, suite.flops, suite.sizes.long_replies, LONG_REPLIES_MICRO_BATCH, speed_up=2)
+    return _rl(suite, suite.model, suite.flops, suite.sizes.long_replies, LONG_REPLIES_MICRO_BATCH, speed_up=2.5)
 
 
 def hybrid_rl_step(suite: Suite) -> Result:
@@ -76,7 +76,13 @@ def tinker_sdk(suite: Suite) -> Result:
 
 
 def sft(suite: Suite) -> Result:
-    return _sft(suite, suite.model, suite.flops, SFT_BATCHING, speed_up=1.4)
+    result = _sft(suite, suite.model, suite.flops, SFT_BATCHING, speed_up=1.4)
+    ours = result.figures[0]
+    floor = ours.floor(suite.matrix_rate)
+    result.targets.append(
+        Target("Time against the arithmetic floor", floor and ours.median / floor, "at most", 1.4, "x")
+    )
+    return result
 
 
 def moe_sft(suite: Suite) -> Result:

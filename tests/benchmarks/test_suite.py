@@ -24,6 +24,7 @@ TOY = Sizes(
     async_steps=2,
     episodes=Groups(1, 4, 2, 3),
     decode=Groups(4, 6, 1, 3),
+    decode_one=Groups(1, 6, 1, 3),
     adapters=2,
     tenants=2,
     tenant_step=Groups(1, 4, 2, 3),
@@ -59,7 +60,7 @@ def test_every_workload(model, tmp_path, capsys):
         assert result["targets"]
         for target in result["targets"]:
             assert target["title"] in printed
-            assert target["verdict"] != "not checked" or (name == "decode" and "llama.cpp" in result["notes"][0])
+            assert target["verdict"] != "not checked" or (name == "decode-one" and "llama.cpp" in result["notes"][0])
 
     def readings(name, key):
         return [side["repeats"][0][key] for side in results[name]["measurements"].values()]

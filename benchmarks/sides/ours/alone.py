@@ -39,7 +39,7 @@ def sft(turns: Turns, model: str, steps: list[list[Row]]) -> None:
 
 
 def decode(turns: Turns, model: str, groups: Groups, adapters: int, steps: list[list[Tokens]]) -> None:
-    """Half of a step's prompts go to one adapter, and half are spread over all."""
+    """A step's first batch of prompts goes to one adapter, and any second batch is spread over all."""
     stack = stack_for(model)
     samplers = []
     for seed in range(adapters):
@@ -47,9 +47,10 @@ def decode(turns: Turns, model: str, groups: Groups, adapters: int, steps: list[
         update(trainer, [text_datum([1, 2, 3, 4])], "cross_entropy")  # LoRA's B is zero until the first step.
         samplers.append(trainer.save_weights_and_get_sampling_client().result())
     for prompts in turns.over(steps):
-        one = _after_prefill(samplers[:1], prompts[: groups.prompts], groups.reply_tokens, "one")
-        many = _after_prefill(samplers, prompts[groups.prompts :], groups.reply_tokens, "many")
-        turns.report(one | many)
+        reading = _after_prefill(samplers[:1], prompts[: groups.prompts], groups.reply_tokens, "one")
+        if rest := prompts[groups.prompts :]:
+            reading |= _after_prefill(samplers, rest, groups.reply_tokens, "many")
+        turns.report(reading)
 
 
 def _after_prefill(samplers: list[tinsmith.SamplingClient], prompts: list[Tokens], tokens: int, name: str) -> Reading:
