@@ -151,7 +151,7 @@ def test_slices_and_prefills_shrink_as_the_context_grows(make):
     run(engine, make(engine))
     sizes = np.array([size for size in passes if size > 1])
     assert sizes[0] > 100 and sizes[-1] < 30
-    assert ((sizes - 1) * (1 + (np.cumsum(sizes) - sizes) / even)).max() <= 2 * 128
+    assert ((sizes - 2) * (1 + (np.cumsum(sizes) - sizes) / even)).max() <= 2 * 128
 
 
 def test_neighbours_train_and_sample_between_slices_and_change_no_bit():
@@ -293,3 +293,15 @@ def test_a_stream_of_shorter_passes_does_not_starve_a_long_one():
             name: long_job(engine, name, len(job.datums[0].tokens)) for name, job in stream.items() if job.future.done()
         }
     assert longest.future.done()
+
+
+def test_a_prompts_samples_wait_for_its_prefill_and_share_it():
+    model = tiny_model("qwen3_5", max_position_embeddings=2048)
+    engine = Engine(model, None, EngineConfig("cpu", pass_tokens=128, kv_cache_tokens=8192))
+    passes = count_passes(engine)
+    engine.submit(job := sample_job(tokens(900), 6, max_tokens=1))
+    while sum(passes) < 800:
+        assert len(engine._sampler.scheduler.running) <= 1
+        engine.step()
+    engine.drain()
+    assert len(job.future.result(0).completions) == 6 and sum(passes) == 899 + 6

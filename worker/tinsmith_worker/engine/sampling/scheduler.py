@@ -1,5 +1,6 @@
 """Continuous batching: which samples run in the next pass, and which tokens of each. No tensor code."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from itertools import chain
@@ -257,7 +258,7 @@ class Scheduler:
         self.cache.reuse(slot_table, sample.tokens[: sample.next_row])
         start = self._first_new_row(sample, slot_table)
         weight = self.budgets.row_weight(start)
-        tokens = sample.tokens[: start + 1 + int(quotas[sample.lane] / weight)]
+        tokens = sample.tokens[: start + 1 + math.ceil(quotas[sample.lane] / weight)]
         if not all(side.make_room(slot_table, start, len(tokens)) for side in self.side_caches):
             return False
         # The prompt's last token stays private: each sample computes it to get its first logits.
@@ -269,7 +270,8 @@ class Scheduler:
         span = sample.span = Span(tokens, start, wanted, sample.adapter, slots, sample.memo)
         for side in self.side_caches:
             side.reserve(slot_table, span, _likely_starts(slot_table, share) if start < share else ())
-        quotas[sample.lane] -= int((span.rows - 1) * weight)
+        # Rounding leaves nothing of a quota that cut the span short, or the job's next sample would start beside it.
+        quotas[sample.lane] = max(0, quotas[sample.lane] - math.ceil((span.rows - 1) * weight))
         plan.append((sample, span))
         return True
 
