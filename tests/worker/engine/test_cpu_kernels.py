@@ -197,6 +197,7 @@ FAULTS = {
     "rows": {"rotate": lambda *_: None},
     "activations": {"activate": lambda *_: None},
     "matmul": {"batched_product": lambda *_: None},
+    "softmax": {"to_probabilities": lambda *_: None},
     "nucleus": {"keep_nucleus": lambda *_: None},
 }
 

@@ -14,6 +14,7 @@ from tests.support.oracle import relative_error
 from tinsmith.protocol.draws import ANY, Room, pack_bits, unpack_draws
 from tinsmith_worker.engine import Datum, EngineError, SampleJob, SamplingOptions, TrainJob
 from tinsmith_worker.engine.lora.routes import Route
+from tinsmith_worker.engine.model.operators import Operators
 from tinsmith_worker.engine.model.softmax import Chunk, LocalSoftmax
 from tinsmith_worker.engine.sampling import recorder
 from tinsmith_worker.engine.sampling.draw import Picks
@@ -144,9 +145,11 @@ def threads():
 
 @pytest.mark.parametrize(("vocab", "padding"), [(VOCAB, 0), (1003, 21), (40_001, 0)])
 @pytest.mark.parametrize("burst", [16, 0], ids=["sets", "floors"])
-def test_equal_logits_give_equal_bits(engine, monkeypatch, threads, vocab, padding, burst):
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "reference"])
+def test_equal_logits_give_equal_bits(engine, monkeypatch, threads, vocab, padding, burst, kernels):
     """The sampler draws all settings in one batch on one thread, and the trainer reads other batches on three."""
     monkeypatch.setattr(recorder, "BURST", burst)
+    operators = engine.model.operators if kernels else Operators()
     generator, steps = torch.Generator().manual_seed(vocab), 3
     jobs = [sample_job(PROMPT, max_tokens=steps, **own) for own in [*SETTINGS, {"temperature": 0}]]
     logits = 3 * torch.randn(steps, len(jobs) + 2, vocab + padding, generator=generator)
@@ -157,14 +160,14 @@ def test_equal_logits_give_equal_bits(engine, monkeypatch, threads, vocab, paddi
         for sample in samples[-2:]:
             mask = pack_bits((torch.rand(-(-len(logits[0, 0]) // 32) * 32, generator=generator) < 0.4).numpy())
             sample.matcher = SimpleNamespace(mask=mask.tobytes(), advance=lambda _: None)
-        picks = Picks(own_logits.clone(), vocab, samples, engine.model.operators.nucleus).read()
+        picks = Picks(own_logits.clone(), vocab, samples, operators.softmaxes, operators.nucleus).read()
         for sample, token, logprob, _, draw in zip(samples, *picks[:4], strict=True):
             sample.expect(0)
             if draw:
                 sample.record_draw(draw)
             sample.record(token, logprob, None, set(), None)
     threads(3)
-    backend = SimpleNamespace(logits=lambda features, _: features.clone())
+    backend = SimpleNamespace(logits=lambda features, _: features.clone(), softmaxes=operators.softmaxes)
     for index, sample in enumerate(samples):
         sample.deliver()
         datum = datum_of((PROMPT, sample.job.future.result().completions[0]))

@@ -12,6 +12,7 @@ from ..attention.cached_attention import DISCARDED_STATE, ByWindow, KvCache, Spa
 from ..attention.hook import Attention
 from ..attention.latent import LatentLayers
 from ..attention.tree import Forest
+from ..layers.softmaxes import Softmaxes
 from ..lora.adapter import Adapter
 from ..lora.routes import Route, Updates, merge_routes
 from ..recurrent.chunked import Batch, Scans
@@ -29,6 +30,7 @@ class Backend(Protocol):
 
     shares: bool
     """Whether sequences can share a training pass or a cached prefix."""
+    softmaxes: Softmaxes
 
     def encode(self, forest: Forest, routes: Sequence[Route]) -> Tensor:
         """Features of every node, for training."""
@@ -57,7 +59,7 @@ class PackedBackend:
         self._scale = (getattr(model.config, "logit_scale", None) or 1) / getattr(model.config, "logits_scaling", 1)
         self._scale *= getattr(model.config, "lm_head_multiplier", 1)
         self.routing = model.routing
-        self.latents = LatentLayers(self._decoder)
+        self.latents, self.softmaxes = LatentLayers(self._decoder), model.operators.softmaxes
         # The CUDA kernels replace these.
         self.tree_attention = model.operators.tree_attention
         self.cached_attention = model.operators.cached_attention

@@ -17,6 +17,7 @@ from ..attention.tree_attention import TreeAttention
 from ..layers.frozen import FrozenWeight, Weight
 from ..layers.invariant import Matmul
 from ..layers.nucleus import Nucleus, sorted_nucleus
+from ..layers.softmaxes import Softmaxes
 from ..lora.expert_products import ExpertProducts
 from ..lora.experts import route_sparsely
 from ..lora.routes import LoopedUpdates, Route, Updates
@@ -47,6 +48,7 @@ class Operators:
     cached_attention: CachedAttentionFactory = CachedAttention
     recurrence: RecurrenceFactory = field(default_factory=Scans)
     nucleus: Nucleus = sorted_nucleus
+    softmaxes: Softmaxes = field(default_factory=Softmaxes)
     matmul: Matmul | None = None
     """A product whose sums have one order for any batch. With it, the model is made batch-invariant."""
     fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])

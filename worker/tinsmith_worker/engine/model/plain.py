@@ -34,6 +34,7 @@ class PlainBackend:
 
     def __init__(self, model: AdaptedModel, use_cache: bool) -> None:
         self._model, self._head = model, model.stock.get_output_embeddings()
+        self.softmaxes = model.operators.softmaxes
         accepted = inspect.signature(model.stock.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if use_cache and name in accepted), None)
         self._any_token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)

@@ -5,13 +5,14 @@ Axes: T nodes of the pass, R those of the chunk, N its targets, D features, V a 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers.sums import row_sums
+from ..layers.softmaxes import Softmaxes
 from ..lora.routes import Route
 from ..upload import upload
 from .backends import Backend
@@ -86,10 +87,11 @@ class LocalSoftmax:
         self._features_RD = features_TD.detach()[nodes_R].requires_grad_(torch.is_grad_enabled())
         self._logits_RV = backend.logits(self._features_RD, [Route(0, len(nodes_R), route.adapter, route.gradient)])
         # The backward pass does not read the logits, so their memory serves for the probabilities.
-        logits_RV, targets = self._logits_RV.detach(), _Targets(*places)
+        logits_RV, softmaxes = self._logits_RV.detach().contiguous(), _OnRanks(own) if own else backend.softmaxes
+        distribution = partial(_Probabilities, softmaxes, _Targets(*places), own)
         tempered = None if chunk.temperature == 1 else Shaping.tempered(len(nodes_R), chunk.temperature)
-        self._model = _Probabilities(logits_RV.clone(), tempered, targets, own) if chunk.with_model_logprobs else None
-        self._drawn = _Probabilities(logits_RV, chunk.shaping or tempered, targets, own, chunk.with_entropy)
+        self._model = distribution(logits_RV.clone(), tempered) if chunk.with_model_logprobs else None
+        self._drawn = distribution(logits_RV, chunk.shaping or tempered, chunk.with_entropy)
         self.logprobs_N, self.entropy_N = self._drawn.logprobs_N, self._drawn.entropy_N
         self.model_logprobs_N = self._model.logprobs_N if self._model else None
 
@@ -116,10 +118,11 @@ class _Probabilities:
 
     def __init__(
         self,
-        logits_RV: Tensor,
-        shaping: Shaping | None,
+        softmaxes: Softmaxes,
         targets: _Targets,
         own: OwnVocabulary | None,
+        logits_RV: Tensor,
+        shaping: Shaping | None,
         with_entropy: bool = False,
     ) -> None:
         self._targets, self._unshape = targets, None
@@ -127,16 +130,13 @@ class _Probabilities:
             part = (own.tokens.start, lambda best_R: own.stack(best_R).amax(0)) if own else ()
             self._unshape = shaping.apply(logits_RV, *part)
             logits_RV.clamp_(min=DROPPED)
-        logprobs_RV = _log_softmax(logits_RV, own)
-        self.logprobs_N = logprobs_RV.new_zeros(len(targets.rows_N))
-        self.logprobs_N[targets.here] = logprobs_RV[targets.rows_here, targets.columns]
+        found, entropy_R = softmaxes.to_probabilities(logits_RV, targets.rows_here, targets.columns, with_entropy)
+        self._probabilities_RV, self.logprobs_N = logits_RV, logits_RV.new_zeros(len(targets.rows_N))
+        self.logprobs_N[targets.here] = found
         if own:  # All ranks but one add zero.
             self.logprobs_N = own.stack(self.logprobs_N).sum(0)
-        self._probabilities_RV = torch.exp(logprobs_RV, out=logits_RV)
         self.entropy_N: Tensor | None = None
-        if with_entropy:
-            self._p_log_p_RV = logprobs_RV.mul_(self._probabilities_RV)
-            entropy_R = -row_sums(self._p_log_p_RV)
+        if entropy_R is not None:
             self._entropy_R = own.stack(entropy_R).sum(0) if own else entropy_R
             self.entropy_N = self._entropy_R[targets.rows_N]
 
@@ -145,14 +145,12 @@ class _Probabilities:
         rows_N, here, rows_here, columns = self._targets
         # A logprob's gradient with respect to the logits is its one-hot vector minus the probabilities.
         slopes_R = add_at(slopes_N.new_zeros(len(self._probabilities_RV)), rows_N, slopes_N)
+        factors = -slopes_R[:, None]
         if entropy_slopes_N is not None:  # The gradient of an entropy H is -p (log p + H).
             entropy_slopes_R = add_at(torch.zeros_like(slopes_R), rows_N, entropy_slopes_N)
-            slopes_R += entropy_slopes_R * self._entropy_R
-        dlogits_RV = self._probabilities_RV.mul_(-slopes_R[:, None])
-        if entropy_slopes_N is not None:
-            dlogits_RV -= self._p_log_p_RV.mul_(entropy_slopes_R[:, None])
-        if self.entropy_N is not None:
-            del self._p_log_p_RV
+            centered_RV = self._probabilities_RV.clamp(min=1e-37).log_().add_(self._entropy_R[:, None])
+            factors = centered_RV.mul_(-entropy_slopes_R[:, None]).add_(factors)
+        dlogits_RV = self._probabilities_RV.mul_(factors)
         add_at(dlogits_RV.view(-1), rows_here * dlogits_RV.shape[1] + columns, slopes_N[here])
         if self._unshape:
             self._unshape(dlogits_RV)
@@ -166,12 +164,14 @@ def add_at(total: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     return total.index_add_(0, indices, values)
 
 
-def _log_softmax(logits_RV: Tensor, own: OwnVocabulary | None) -> Tensor:
-    """A token's probability is that within its part of the vocabulary, times the probability of that part."""
-    logprobs_RV = logits_RV.log_softmax(-1)
-    if own is None:
-        return logprobs_RV
-    # A part's log-sum-exp is its highest logit minus its highest logprob. Keeping the two apart saves their precision.
-    logit_PR, logprob_PR = own.stack(torch.stack([logits_RV.amax(-1), logprobs_RV.amax(-1)])).unbind(1)
-    parts_PR = (logit_PR - logit_PR.amax(0) - logprob_PR).log_softmax(0)
-    return logprobs_RV.add_(parts_PR[own.rank, :, None])
+class _OnRanks(Softmaxes):
+    def __init__(self, own: OwnVocabulary) -> None:
+        self._own = own
+
+    def log_softmax(self, logits_RV: Tensor) -> Tensor:
+        """A token's probability is that within its part of the vocabulary, times the probability of that part."""
+        logprobs_RV = logits_RV.log_softmax(-1)
+        # A part's log-sum-exp is its best logit minus its best logprob. Keeping the two apart saves their precision.
+        logit_PR, logprob_PR = self._own.stack(torch.stack([logits_RV.amax(-1), logprobs_RV.amax(-1)])).unbind(1)
+        parts_PR = (logit_PR - logit_PR.amax(0) - logprob_PR).log_softmax(0)
+        return logprobs_RV.add_(parts_PR[self._own.rank, :, None])

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.nucleus import Nucleus
+from ..layers.softmaxes import Softmaxes
 from ..model.shaping import Distribution, Shaping
 from ..upload import Download, send
 from .jobs import TopK
@@ -39,10 +39,12 @@ class _Group(NamedTuple):
 class Picks:
     """Picks each row's token on the device. That changes no sample's draws, so it is safe to repeat."""
 
-    def __init__(self, logits_RV: Tensor, vocab: int, owners: Sequence[Sample], nucleus: Nucleus) -> None:
+    def __init__(
+        self, logits_RV: Tensor, vocab: int, owners: Sequence[Sample], softmaxes: Softmaxes, nucleus: Nucleus
+    ) -> None:
         """This may overwrite the logits, of which only the first `vocab` are tokens."""
-        logprobs_RV, self._vocab = logits_RV.log_softmax(-1), min(vocab, logits_RV.shape[1])
-        groups = list(_launch(logits_RV, logprobs_RV[:, :vocab], owners, nucleus))
+        logprobs_RV, self._vocab = softmaxes.log_softmax(logits_RV), min(vocab, logits_RV.shape[1])
+        groups = list(_launch(logits_RV, logprobs_RV[:, :vocab], owners, softmaxes, nucleus))
         self.tokens_R, logprobs_R = groups[0].tokens_R, groups[0].logprobs_R
         if len(groups) > 1:
             order_R = send(np.argsort([row for group in groups for row in group.rows]), logprobs_RV.device)
@@ -70,7 +72,9 @@ class Picks:
         return tokens.tolist(), logprobs.tolist(), tops, draws, np.flatnonzero(broken).tolist()
 
 
-def _launch(logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nucleus: Nucleus) -> Iterator[_Group]:
+def _launch(
+    logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], softmaxes: Softmaxes, nucleus: Nucleus
+) -> Iterator[_Group]:
     scoring: dict[Sample, list[int]] = defaultdict(list)
     drawing: dict[str, list[int]] = defaultdict(list)
     for row, sample in enumerate(owners):
@@ -82,21 +86,26 @@ def _launch(logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], nu
     for sample, rows in scoring.items():
         tokens = sample.job.prompt[sample.next_row + 1 :][: len(rows)].astype(np.int64)
         own_RV, top = logprobs_RV[rows[0] : rows[-1] + 1], sample.job.options.top_prompt_logprobs
-        read_prompt_rows(own_RV, sample)
+        read_prompt_rows(own_RV, sample, softmaxes)
         yield _group(rows, own_RV, send(tokens, own_RV.device), top)
     for rows in drawing.values():
         samples = [owners[row] for row in rows]
         own = slice(None) if len(rows) == len(owners) else send(np.array(rows), logprobs_RV.device)
         raw_RV = logprobs_RV[own]
         if samples[0].plain and logits_RV.shape == logprobs_RV.shape:
-            tokens_R = draw(raw_RV, next_noise(samples, raw_RV.shape[1]))[:, 0]
+            tokens_R = _draw(raw_RV, samples, softmaxes)
             yield _group(rows, raw_RV, tokens_R, samples[0].options.top_sample_logprobs)
         else:
-            yield _shaped_group(rows, samples, logits_RV[own], raw_RV, nucleus)
+            yield _shaped_group(rows, samples, logits_RV[own], raw_RV, softmaxes, nucleus)
 
 
 def _shaped_group(
-    rows: list[int], samples: Sequence[Sample], logits_RV: Tensor, raw_RV: Tensor, nucleus: Nucleus
+    rows: list[int],
+    samples: Sequence[Sample],
+    logits_RV: Tensor,
+    raw_RV: Tensor,
+    softmaxes: Softmaxes,
+    nucleus: Nucleus,
 ) -> _Group:
     """Draw from another distribution than the model's own."""
     options, vocab = samples[0].options, raw_RV.shape[1]
@@ -108,11 +117,11 @@ def _shaped_group(
         shaped_RV = greedy(logits_RV)
     else:
         unchanged = options.temperature == 1 and not samples[0].steered and logits_RV.shape == raw_RV.shape
-        shaped_RV = truncate(raw_RV if unchanged else logits_RV.log_softmax(-1), options, nucleus)
-    tokens_R = draw(shaped_RV[:, :vocab], next_noise(samples, vocab))[:, 0]
+        shaped_RV = truncate(raw_RV if unchanged else softmaxes.log_softmax(logits_RV), options, nucleus)
+    tokens_R = _draw(shaped_RV[:, :vocab], samples, softmaxes)
     nuclei: Sequence[Tensor] = ()
     if options.truncates and options.record_draws:
-        shaped_RV, *nuclei = describe_kept(logits_RV, shaped_RV, vocab)
+        shaped_RV, *nuclei = describe_kept(logits_RV, shaped_RV, vocab, softmaxes)
     reported_RV = shaped_RV[:, :vocab] if options.processed_logprobs else raw_RV
     draws = (shaped_RV.gather(1, tokens_R[:, None])[:, 0], *nuclei) if options.record_draws else ()
     return _group(rows, reported_RV, tokens_R, options.top_sample_logprobs)._replace(draws=draws)
@@ -143,32 +152,19 @@ def next_noise(samples: Sequence[Sample], vocab: int) -> np.ndarray:
 
 
 def noise(stream: np.random.Generator, rows: int, count: int, vocab: int) -> np.ndarray:
-    """What `draw` needs for `[rows, count]` tokens."""
+    """What `Softmaxes.race` needs for `[rows, count]` tokens."""
     return stream.standard_exponential((rows, 2, count, _side(vocab))).astype(np.float32)
 
 
-def draw(logprobs_RV: Tensor, noise_R2KS: np.ndarray) -> Tensor:
-    """Draw `[rows, count]` independent tokens. The logprobs need not be normalized.
-
-    The vocabulary is reshaped into a square. An exponential race (the Gumbel-max trick) picks a line, and another picks
-    a token in it. That is exact and takes 2 sqrt(V) random numbers. Rounding changes a race only at a near tie, whereas
-    in a search of the cumulative sum it can shift the boundary of every token.
-    """
-    rows, vocab = logprobs_RV.shape
-    side = _side(vocab)
-    # On a CPU, `exp` takes three times as long as this for the many infinities of a truncated row.
-    square = F.pad(logprobs_RV, (0, side * side - vocab), value=-torch.inf).softmax(-1).view(rows, side, side)
-    times_R2KS = send(noise_R2KS, square.device).clamp(min=1e-30)
-    line_RK = (square.sum(-1)[:, None] / times_R2KS[:, 0]).argmax(-1)
-    place_RK = (square[torch.arange(rows, device=square.device)[:, None], line_RK] / times_R2KS[:, 1]).argmax(-1)
-    return place_RK.add_(line_RK, alpha=side).clamp_(max=vocab - 1)  # A row of NaN may pick anything.
+def _draw(logprobs_RV: Tensor, samples: Sequence[Sample], softmaxes: Softmaxes) -> Tensor:
+    return softmaxes.race(logprobs_RV, send(next_noise(samples, logprobs_RV.shape[1]), logprobs_RV.device))[:, 0]
 
 
 def _side(vocab: int) -> int:
     return math.isqrt(vocab - 1) + 1
 
 
-def read_prompt_rows(logprobs_RV: Tensor, sample: Sample) -> None:
+def read_prompt_rows(logprobs_RV: Tensor, sample: Sample, softmaxes: Softmaxes) -> None:
     """Fill in target logprobs and alternatives for the prompt rows from `sample.next_row`. Safe to repeat."""
     job, results = sample.job, sample.results
     rows = slice(sample.next_row, sample.next_row + len(logprobs_RV))
@@ -183,6 +179,7 @@ def read_prompt_rows(logprobs_RV: Tensor, sample: Sample) -> None:
         tempered_RV = logprobs_RV.clone() if job.options.temperature else greedy(logprobs_RV)
         Shaping.tempered(len(tempered_RV), job.options.temperature).apply(tempered_RV)
         sizes = job.options.prompt_alternatives, logprobs_RV.shape[1]
-        tokens_RK = draw(tempered_RV, np.concatenate([noise(np.random.default_rng(s), 1, *sizes) for s in seeds]))
+        times_R2KS = np.concatenate([noise(np.random.default_rng(seed), 1, *sizes) for seed in seeds])
+        tokens_RK = softmaxes.race(softmaxes.log_softmax(tempered_RV), send(times_R2KS, tempered_RV.device))
         results.alternatives.tokens[rows] = tokens_RK.cpu().numpy()
         results.alternatives.logprobs[rows] = logprobs_RV.gather(1, tokens_RK).cpu().numpy()

@@ -34,7 +34,8 @@ class Readout:
     def launch(self, features_RD: Tensor, owners: Sequence[Sample], experts_SLK: Tensor | None) -> None:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
         routes = row_routes([sample.adapter for sample in owners])
-        picks = Picks(self._backend.logits(features_RD, routes), self._vocab_size, owners, self._nucleus)
+        logits_RV, softmaxes = self._backend.logits(features_RD, routes), self._backend.softmaxes
+        picks = Picks(logits_RV, self._vocab_size, owners, softmaxes, self._nucleus)
         experts = None if experts_SLK is None else ExpertRows(experts_SLK, owners)
         self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners), experts))
         for index, sample in enumerate(owners, len(self.owners)):

@@ -10,6 +10,7 @@ from torch import Tensor
 from tinsmith.protocol.draws import pack_bits
 
 from ..layers.nucleus import Nucleus, keep_from
+from ..layers.softmaxes import Softmaxes
 from .jobs import SamplingOptions
 
 
@@ -36,12 +37,12 @@ def truncate(logprobs_RV: Tensor, options: SamplingOptions, nucleus: Nucleus) ->
     return logprobs_RV
 
 
-def describe_kept(logits_RV: Tensor, truncated_RV: Tensor, vocab: int) -> Kept:
+def describe_kept(logits_RV: Tensor, truncated_RV: Tensor, vocab: int, softmaxes: Softmaxes) -> Kept:
     """This overwrites the logits. The trainer takes one softmax over the kept ones, so this does too."""
     dropped_RV = truncated_RV.isneginf()
     best_R = logits_RV.amax(-1)
     floor_R = logits_RV.masked_fill_(dropped_RV, torch.inf).amin(-1) - best_R
-    logprobs_RV = logits_RV.masked_fill_(dropped_RV, -torch.inf).log_softmax(-1)
+    logprobs_RV = softmaxes.log_softmax(logits_RV.masked_fill_(dropped_RV, -torch.inf))
     return Kept(logprobs_RV, _bitmaps(F.pad(~dropped_RV[:, :vocab], (0, -vocab % 32))), floor_R)
 
 

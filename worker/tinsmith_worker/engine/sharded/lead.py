@@ -41,6 +41,7 @@ class LeadBackend:
         assert checked.model.shards is not None
         self._model, self._own, self._group = checked.model, checked.backend, group
         self._rank, self.shares = Rank(checked, checked.model.shards), checked.backend.shares
+        self.softmaxes = checked.backend.softmaxes
         self._token_bytes, self._cache_shape = checked.activation_token_bytes, checked.cache_shape
         self._usable_memory = partial(usable_memory, config, checked.model.weight_bytes)
         self._names = WeakIdKeyDictionary()

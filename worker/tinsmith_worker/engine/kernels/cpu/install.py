@@ -27,6 +27,7 @@ from .matmul import freeze, matmul
 from .nucleus import keep_nucleus
 from .recurrent import TokenRecurrence
 from .rows import fuse_rows
+from .softmax import RowSoftmaxes
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,10 @@ def _install_recurrence(library: Library, operators: Operators) -> None:
     operators.recurrence = partial(TokenRecurrence, library)
 
 
+def _install_softmax(library: Library, operators: Operators) -> None:
+    operators.softmaxes = RowSoftmaxes(library)
+
+
 def _install_nucleus(library: Library, operators: Operators) -> None:
     operators.nucleus = partial(keep_nucleus, library)
 
@@ -92,6 +97,7 @@ KERNELS = (
     Kernel("activations", parity.activations, _install_activations),
     Kernel("matmul", parity.matmuls, _install_matmul),
     Kernel("recurrence", parity.recurrence, _install_recurrence),
+    Kernel("softmax", parity.softmax, _install_softmax),
     Kernel("nucleus", parity.nucleus, _install_nucleus),
 )
 

@@ -40,6 +40,9 @@ ARGUMENT_COUNTS = {
     "after_attention": 6,
     "batched_product": 7,
     "keep_nucleus": 7,
+    "log_softmax": 5,
+    "to_probabilities": 5,
+    "race": 9,
 }
 
 

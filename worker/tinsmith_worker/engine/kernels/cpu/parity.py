@@ -17,6 +17,7 @@ from ...attention.hook import Attention, LayerRules
 from ...attention.tree import pack
 from ...attention.tree_attention import TreeAttention
 from ...layers.nucleus import sorted_nucleus
+from ...layers.softmaxes import Softmaxes
 from ...lora.adapter import Adapter, Layout, LoraSpec
 from ...lora.expert_products import ExpertProducts
 from ...lora.linear import lora_linear
@@ -35,6 +36,7 @@ from .nucleus import keep_nucleus
 from .panels import PanelWeight
 from .recurrent import TokenRecurrence
 from .rows import Norm, rotate
+from .softmax import RowSoftmaxes
 
 Random = Callable[..., Tensor]
 
@@ -162,6 +164,17 @@ def recurrence(library: Library, random: Random) -> Iterator[tuple[Tensor, Tenso
 
     both = TokenRecurrence(library, segments, None, cpu), Scans()(segments, None, cpu)
     yield from zip(*(list(results(own)) for own in both), strict=True)
+
+
+def softmax(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
+    logits, times, places = 3 * random(3, 1003), random(3, 2, 5, 32).abs(), torch.tensor([0, 2, 2])
+
+    def results(own: Softmaxes) -> list[Any]:
+        logprobs, probabilities = own.log_softmax(logits), logits.clone()
+        read = own.to_probabilities(probabilities, places, places, with_entropy=True)
+        return [logprobs, probabilities, *read, own.race(logits.log_softmax(-1), times).float()]
+
+    yield from zip(results(RowSoftmaxes(library)), results(Softmaxes()), strict=True)
 
 
 def nucleus(library: Library, random: Random) -> Iterator[tuple[Tensor, Tensor]]:
