@@ -173,5 +173,6 @@ class _OnRanks(Softmaxes):
         logprobs_RV = logits_RV.log_softmax(-1)
         # A part's log-sum-exp is its best logit minus its best logprob. Keeping the two apart saves their precision.
         logit_PR, logprob_PR = self._own.stack(torch.stack([logits_RV.amax(-1), logprobs_RV.amax(-1)])).unbind(1)
-        parts_PR = (logit_PR - logit_PR.amax(0) - logprob_PR).log_softmax(0)
+        # Over the first axis, a row would be rounded by its place in the chunk.
+        parts_PR = (logit_PR - logit_PR.amax(0) - logprob_PR).T.log_softmax(-1).T
         return logprobs_RV.add_(parts_PR[self._own.rank, :, None])
