@@ -29,6 +29,7 @@ from tinsmith_worker.engine.kernels.cpu.panels import PanelWeight
 from tinsmith_worker.engine.kernels.cpu.rows import rotate
 from tinsmith_worker.engine.layers.frozen import FrozenEmbedding
 from tinsmith_worker.engine.layers.rotation import rotation_by
+from tinsmith_worker.engine.layers.softmaxes import Softmaxes
 from tinsmith_worker.engine.lora.adapter import Layout
 from tinsmith_worker.engine.lora.expert_products import ExpertProducts
 from tinsmith_worker.engine.lora.linear import lora_linear
@@ -181,7 +182,8 @@ def test_without_a_compiler_the_references_take_over(compiler, monkeypatch, capl
     plain = results()
     assert fast[0].why_plain is None
     assert (type(plain[0].experts), type(plain[0].recurrence)) == (ExpertProducts, Scans)
-    assert plain[0] == Operators(experts=plain[0].experts, recurrence=plain[0].recurrence, why_plain=ANY)
+    assert plain[0] == Operators(experts=plain[0].experts, recurrence=plain[0].recurrence, softmaxes=ANY, why_plain=ANY)
+    assert type(plain[0].softmaxes) is Softmaxes
     assert "the CPU kernels are off" in caplog.text
     assert compiler in caplog.text
     assert relative_error(fast[1], plain[1]) < 1e-5
