@@ -73,7 +73,7 @@ def test_products_prefetch_nothing_but_their_weight(tmp_path):
     )
     library = build(f"gcc -include {header}", 8)
     watched = (ctypes.c_long * 4).in_dll(library.functions, "watched")
-    for matrix in (torch.randn(100, 300), torch.ones(300, 100)):
+    for matrix in (torch.randn(300, 300), torch.ones(600, 100)):
         weight = PanelWeight(library, matrix, None)
         start = weight._panels.data_ptr()
         for product, width in [(weight.forward, weight.inputs), (weight.backward, weight.outputs)]:

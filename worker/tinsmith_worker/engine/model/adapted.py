@@ -46,7 +46,6 @@ class AdaptedModel:
         """The share of layers, from the first on, that drop their activations and compute them again later."""
         self._layers: dict[nn.Module, Callable[..., Any]] = {}
         """Each layer's own forward, which is what the backward pass may repeat."""
-        self._whole_layers: dict[nn.Module, Callable[..., Any] | None] = {}
         self.exact = False
         """Whether the check at load found that a token's logits have the same bits in sampling and in training."""
         self.operators = operators
@@ -115,7 +114,7 @@ class AdaptedModel:
                 self._replace(name, LoraLinear(name, (WideWeight if wide else freeze)(matrix, bias), self.router))
         self.router.prepare = self.operators.lora(self.sites)
         if self.operators.whole_layer and not self.shards:  # Ranks need the hooks of a layer's modules.
-            self._whole_layers = {layer: self.operators.whole_layer(layer) for layer in self._layers}
+            self._layers = {layer: self.operators.whole_layer(layer, own) for layer, own in self._layers.items()}
         if self.operators.freezes_embedding and type(embedding) is nn.Embedding:
             table = self.stock.get_output_embeddings().frozen
             # transformers ties two stored tables if they are equal, and each rank has compared only its shards.
@@ -138,10 +137,7 @@ class AdaptedModel:
             return None
 
     def _run_layer(self, index: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        forward, whole = self._layers[layer], self._whole_layers.get(layer)
-        lean = whole and len(args) == 1 and "tinsmith_attention" in kwargs and not torch.is_grad_enabled()
-        if whole and lean and (hidden := whole(*args, **kwargs)) is not None:
-            return hidden
+        forward = self._layers[layer]
         # transformers checkpoints only in training mode, which would also switch dropout on.
         if not (index < self.recompute * len(self._layers) and torch.is_grad_enabled()):
             return forward(*args, **kwargs)

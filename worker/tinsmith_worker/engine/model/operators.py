@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class Operators:
     """A product whose sums have one order for any batch. With it, the model is made batch-invariant."""
     fusers: list[Callable[[nn.Module], None]] = field(default_factory=lambda: [route_sparsely])
     """Each is called with every module of the decoder, and may replace that module's `forward`."""
-    whole_layer: Callable[[nn.Module], Callable[..., Tensor | None] | None] | None = None
-    """May give a decoder layer a quicker forward for passes without a gradient, which declines by returning None."""
+    whole_layer: Callable[[nn.Module, Callable[..., Any]], Callable[..., Any]] | None = None
+    """Given a decoder layer whose parts are in place, and its forward, returns that or a quicker one."""
     why_plain: str | None = None
     """Why the CPU's kernels are not in use."""

@@ -49,31 +49,31 @@ class _Table(NamedTuple):
 class GroupedUpdates:
     def __init__(self, library: Library, sites: dict[str, tuple[int, Site]], routes: Sequence[Route]) -> None:
         self._library, self._sites, self.routes = library, sites, routes
-        self._max_rank = max((route.adapter.layout.spec.rank for route in routes if route.adapter), default=0)
+        self.max_rank = max((route.adapter.layout.spec.rank for route in routes if route.adapter), default=0)
         self._tables: dict[int, _Table] = {}
 
     def at(self, site: str, row_count: int) -> Update | None:
-        if not self._max_rank:
+        if not self.max_rank:
             return None
         table, (index, own) = self._table(site, row_count), self._sites[site]
         address = table.addresses[index]
         return GroupedUpdate(self._library, self.routes, own, table, address) if address else None
 
-    def addresses(self, row_count: int) -> tuple[int, int, int, int]:
-        """The first four fields of the `Pass` in `layer.c`."""
+    def shares(self, row_count: int) -> tuple[int, int]:
+        """The address of all sites' shares, and how many each site has."""
         table = self._table("a layer", row_count)
-        return table.address, table.shares.shape[1], table.scratch.data_ptr(), self._max_rank
+        return table.address, table.shares.shape[1]
 
     def _table(self, site: str, row_count: int) -> _Table:
         if (table := self._tables.get(row_count)) is None:
             require_row_count(self.routes, site, row_count)
-            shares = self._shares(row_count)
+            shares = self._list_shares(row_count)
             addresses = (shares.ctypes.data + np.arange(len(shares)) * shares.strides[0]) * shares["rank"].any(axis=1)
-            scratch = torch.empty(row_count, self._max_rank, dtype=torch.float32)
+            scratch = torch.empty(row_count, self.max_rank, dtype=torch.float32)
             table = self._tables[row_count] = _Table(row_count, shares, shares.ctypes.data, addresses.tolist(), scratch)
         return table
 
-    def _shares(self, row_count: int) -> np.ndarray:
+    def _list_shares(self, row_count: int) -> np.ndarray:
         """`[sites, blocks of rows]`."""
         columns = [np.zeros((len(self._sites), 0), SHARE)]
         for route in self.routes:

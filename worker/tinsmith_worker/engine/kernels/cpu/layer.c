@@ -1,5 +1,10 @@
-/* A decoder layer of Llama's form, without a backward pass. It only calls the kernels that the layer's modules call. */
+/* A decoder layer of Llama's form, in the two halves that lie before and after its attention.
+ *
+ * It calls the kernels that the layer's modules would call, so its results have the same bits as theirs.
+ */
 #include "products.h"
+
+#define PARALLEL_FROM 32768
 
 void normalize(const float *x, const float *dy, float *y, const float *weight, const float *eps, number rows,
                number size, number threads);
@@ -21,58 +26,104 @@ typedef struct {
 } Norm;
 
 typedef struct {
-    Linear q, k, v, o, gate, up, down;
-    Norm first, second, of_q, of_k;
+    Linear qkv[3], o, gate, up, down;
+    Norm first, second, of_heads[2];
     const void *curve;
     number head_size;
 } Layer;
 
-/* `shares` is `[sites][count]`. */
+/* `shares` is `[sites][count]`. Tensors are cut from the front of `kept`, which the backward pass gets again, and
+ * of `scratch`. `layer.py` gives both their sizes. */
 typedef struct {
     const Share *shares;
-    number count;
-    float *low;
-    number max_rank, rows, threads;
+    number count, max_rank, rows, threads;
+    float *kept, *scratch;
 } Pass;
 
-static void add(float *y, const float *x, number count) {
+static float *take(const Pass *p, float **memory, number width) { return (*memory += p->rows * width) - p->rows * width; }
+
+static void add(const Pass *p, float *y, const float *x, number width, number x_stride) {
+#pragma omp parallel for num_threads(p->threads) if (p->rows * width >= PARALLEL_FROM)
+    for (number row = 0; row < p->rows; row++)
 #pragma omp simd
-    for (number i = 0; i < count; i++) y[i] += x[i];
+        for (number i = 0; i < width; i++) y[row * width + i] += x[row * x_stride + i];
 }
 
-static void project(const Pass *p, Linear l, const float *x, float *y) {
-    forward(l.weight, x, y, p->rows, p->threads, p->shares + l.site * p->count, p->count, p->low, p->max_rank);
-    for (number row = 0; l.bias && row < p->rows; row++) add(y + row * l.weight->outputs, l.bias, l.weight->outputs);
+static void norm(const Pass *p, Norm n, const float *x, const float *dy, float *y, number width, number size) {
+    normalize(x, dy, y, n.weight, n.eps, p->rows * width / size, size, p->threads);
 }
 
-/* Makes queries or keys. `scratch` has their size. */
-static void project_heads(const Pass *p, Linear l, Norm norm, number size, const float *x, const float *cosines,
-                          const float *sines, float *y, float *scratch) {
-    number heads = l.weight->outputs / size;
-    project(p, l, x, norm.weight ? y : scratch);
-    if (norm.weight) normalize(y, 0, scratch, norm.weight, norm.eps, p->rows * heads, size, p->threads);
-    rotate(scratch, y, cosines, sines, p->rows, heads, size / 2, 0, p->threads);
+/* It keeps the adapters' `low`. */
+static void project(Pass *p, Linear l, const float *x, float *y) {
+    const Share *shares = p->shares + l.site * p->count;
+    forward(l.weight, x, y, p->rows, p->threads, shares, p->count, take(p, &p->kept, p->max_rank), p->max_rank);
+    if (l.bias) add(p, y, l.bias, l.weight->outputs, 0);
 }
 
-/* `scratch` has room for `x` and `q`. */
-void before_attention(const Layer *l, const Pass *p, const float *x, const float *cosines, const float *sines, float *q,
-                      float *k, float *v, float *scratch) {
-    number size = l->q.weight->inputs;
-    normalize(x, 0, scratch, l->first.weight, l->first.eps, p->rows, size, p->threads);
-    project_heads(p, l->q, l->of_q, l->head_size, scratch, cosines, sines, q, scratch + p->rows * size);
-    project_heads(p, l->k, l->of_k, l->head_size, scratch, cosines, sines, k, scratch + p->rows * size);
-    project(p, l->v, scratch, v);
+static void project_back(const Pass *p, Linear l, const float *x, const float *low, const float *dy, float *dx, int sum) {
+    backward(l.weight, dy, dx, p->rows, p->threads, sum);
+    adapters_backward(x, low, dy, dx, p->scratch, p->shares + l.site * p->count, p->count, l.weight->inputs, p->max_rank,
+                      l.weight->outputs, p->threads);
 }
 
-/* `scratch` has room for `x`, and for two of the MLP's inner tensors. */
-void after_attention(const Layer *l, const Pass *p, const float *x, const float *attended, float *y, float *scratch) {
+void before_attention(const Layer *l, Pass *p, const float *x, const float *cosines, const float *sines, float *q,
+                      float *k, float *v) {
+    number size = l->o.weight->outputs, head = l->head_size;
+    float *normed = take(p, &p->scratch, size), *unturned = p->scratch;
+    norm(p, l->first, x, 0, normed, size, size);
+    for (int i = 0; i < 2; i++) {
+        number width = l->qkv[i].weight->outputs;
+        float *raw = l->of_heads[i].weight ? take(p, &p->kept, width) : unturned;
+        project(p, l->qkv[i], normed, raw);
+        if (raw != unturned) norm(p, l->of_heads[i], raw, 0, unturned, width, head);
+        rotate(unturned, i ? k : q, cosines, sines, p->rows, width / head, head / 2, 0, p->threads);
+    }
+    project(p, l->qkv[2], normed, v);
+}
+
+void before_attention_backward(const Layer *l, Pass *p, const float *x, const float *cosines, const float *sines,
+                               const float *dq, const float *dk, const float *dv, float *dx) {
+    number size = l->o.weight->outputs, head = l->head_size, widest = l->o.weight->inputs;
+    float *normed = take(p, &p->scratch, size), *dnormed = take(p, &p->scratch, size);
+    float *unturned = take(p, &p->scratch, widest), *draw = take(p, &p->scratch, widest);
+    norm(p, l->first, x, 0, normed, size, size);
+    for (int i = 0; i < 2; i++) {
+        number width = l->qkv[i].weight->outputs;
+        const float *raw = l->of_heads[i].weight ? take(p, &p->kept, width) : 0;
+        rotate(i ? dk : dq, unturned, cosines, sines, p->rows, width / head, head / 2, 1, p->threads);
+        if (raw) norm(p, l->of_heads[i], raw, unturned, draw, width, head);
+        project_back(p, l->qkv[i], normed, take(p, &p->kept, p->max_rank), raw ? draw : unturned, dnormed, i);
+    }
+    project_back(p, l->qkv[2], normed, p->kept, dv, dnormed, 1);
+    norm(p, l->first, x, dnormed, dx, size, size);
+}
+
+void after_attention(const Layer *l, Pass *p, const float *x, const float *attended, float *y) {
     number size = l->o.weight->outputs, inner = l->gate.weight->outputs;
-    float *gate = scratch + p->rows * size, *up = gate + p->rows * inner;
-    project(p, l->o, attended, y);
-    add(y, x, p->rows * size);
-    normalize(y, 0, scratch, l->second.weight, l->second.eps, p->rows, size, p->threads);
-    project(p, l->gate, scratch, gate), project(p, l->up, scratch, up);
-    activate(l->curve, gate, up, 0, gate, 0, p->rows, inner, inner, p->threads);
-    project(p, l->down, gate, scratch);
-    add(y, scratch, p->rows * size);
+    float *middle = take(p, &p->kept, size), *gate = take(p, &p->kept, inner), *up = take(p, &p->kept, inner);
+    float *normed = take(p, &p->scratch, size), *hidden = p->scratch;
+    project(p, l->o, attended, middle);
+    add(p, middle, x, size, size);
+    norm(p, l->second, middle, 0, normed, size, size);
+    project(p, l->gate, normed, gate), project(p, l->up, normed, up);
+    activate(l->curve, gate, up, 0, hidden, 0, p->rows, inner, inner, p->threads);
+    project(p, l->down, hidden, y);
+    add(p, y, middle, size, size);
+}
+
+void after_attention_backward(const Layer *l, Pass *p, const float *attended, const float *dy, float *dx,
+                              float *dattended) {
+    number size = l->o.weight->outputs, inner = l->gate.weight->outputs, low = p->rows * p->max_rank;
+    const float *middle = take(p, &p->kept, size), *gate = take(p, &p->kept, inner), *up = take(p, &p->kept, inner);
+    float *normed = take(p, &p->scratch, size), *dnormed = take(p, &p->scratch, size);
+    float *hidden = take(p, &p->scratch, inner), *dhidden = take(p, &p->scratch, inner), *dgate = dhidden, *dup = hidden;
+    activate(l->curve, gate, up, 0, hidden, 0, p->rows, inner, inner, p->threads);
+    project_back(p, l->down, hidden, p->kept + 3 * low, dy, dhidden, 0);
+    activate(l->curve, gate, up, dhidden, dgate, dup, p->rows, inner, inner, p->threads);
+    norm(p, l->second, middle, 0, normed, size, size);
+    project_back(p, l->gate, normed, p->kept + low, dgate, dnormed, 0);
+    project_back(p, l->up, normed, p->kept + 2 * low, dup, dnormed, 1);
+    norm(p, l->second, middle, dnormed, dx, size, size);
+    add(p, dx, dy, size, size);
+    project_back(p, l->o, attended, p->kept, dx, dattended, 0);
 }

@@ -1,11 +1,11 @@
-"""Runs a decoder layer of Llama's form in two calls of `layer.c`, when no gradient is wanted.
+"""Runs a decoder layer of Llama's form through `layer.c`, in one call on each side of its attention.
 
 Calling the same kernels through the layer's modules takes a small model as long as reading its weights.
 """
 
 import ctypes
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from ...attention.hook import Attention, LayerRules
+from ...attention.hook import LayerRules
 from ...layers.recompute import GatedMlp
 from ...layers.rotation import NAME
 from .activations import Activation
@@ -33,14 +33,14 @@ WINDOWS: dict[type[nn.Module], Callable[[Any], int | None]] = {
 """The attention modules whose code `layer.c` follows, each with the window that its code asks for."""
 
 
-def fuse_layer(library: Library, layer: Any) -> "WholeLayer | None":
-    """None unless the layer has a known form, and each of its parts is a kernel already."""
+def fuse_layer(library: Library, layer: Any, stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The layer keeps its `stock` forward unless it has a known form, and each of its parts is a kernel already."""
     if not _same_code(type(layer).forward, LlamaDecoderLayer.forward):
-        return None
+        return stock
     attention, mlp = layer.self_attn, layer.mlp
     known = next((own for own in WINDOWS if _same_code(type(attention).forward, own.forward)), None)
     if not (known and isinstance(mlp.forward, GatedMlp) and isinstance(mlp.forward.gate, Activation)):
-        return None
+        return stock
     linears = [getattr(attention, f"{own}_proj") for own in "qkvo"] + [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     head_norms = [attention.q_norm, attention.k_norm] if known is Qwen3Attention else []
     norms = [own.forward for own in (layer.input_layernorm, layer.post_attention_layernorm, *head_norms)]
@@ -51,7 +51,7 @@ def fuse_layer(library: Library, layer: Any) -> "WholeLayer | None":
         and isinstance(linears[0].router.prepare, GroupedLora)
     )
     rules = LayerRules(attention.scaling, WINDOWS[known](attention), None, None)
-    return WholeLayer(library, attention, rules, linears, norms, mlp.forward.gate) if fine else None
+    return WholeLayer(library, stock, attention, rules, linears, norms, mlp.forward.gate) if fine else stock
 
 
 def _same_code(*functions: Callable[..., Any]) -> bool:
@@ -68,38 +68,105 @@ def _rotates_halves(attention: Any) -> bool:
 
 
 class WholeLayer:
+    """Stands in for a layer's `forward`, which is `stock`."""
+
     def __init__(
         self,
         library: Library,
+        stock: Callable[..., Any],
         attention: Any,
         rules: LayerRules,
         linears: list[Any],
         norms: list[Norm],
         gate: Activation,
     ) -> None:
-        self._functions, self._attention, self._rules = library.functions, attention, rules
-        self._router, self._head_size = linears[0].router, attention.head_dim
-        (self._queries, self._size), (self._keys, _), *_, (_, self._inner) = (own.frozen.shape for own in linears)
+        self.functions, self._stock, self._attention, self._rules = library.functions, stock, attention, rules
+        self._router, self.head_size = linears[0].router, attention.head_dim
+        (self.queries, self.size), (self.keys, _), *_, (_, self.inner) = (own.frozen.shape for own in linears)
+        self.normed_heads = self.queries + self.keys if len(norms) > 2 else 0
         fields = [field for own in linears for field in (*own.frozen.addresses, self._router.prepare.place(own.site))]
         fields += [field for own in norms for field in own.addresses] + [0, 0] * (4 - len(norms))
-        self._layer = (ctypes.c_int64 * 31)(*fields, gate.address, self._head_size)
+        self.header = (ctypes.c_int64 * 31)(*fields, gate.address, self.head_size)
 
-    def __call__(
-        self, x: Tensor, *, position_embeddings: tuple[Tensor, Tensor], tinsmith_attention: Attention, **_: Any
-    ) -> Tensor | None:
-        """Takes the layer's arguments. Returns None if the pass needs the layer's own code."""
-        (cos, sin), updates, size = position_embeddings, self._router.updates, self._head_size
-        rows = require_floats(x := x.contiguous(), self._size)
-        if not (isinstance(updates, GroupedUpdates) and cos.shape == sin.shape == (1, rows, size)):
-            return None
-        require_floats(cos, size), require_floats(sin, size)
-        header = (ctypes.c_int64 * 6)(*updates.addresses(rows), rows, torch.get_num_threads())
-        start = ctypes.addressof(self._layer), ctypes.addressof(header), x.data_ptr()
-        q, k, v = (x.new_empty(rows, width // size, size) for width in (self._queries, self._keys, self._keys))
-        scratch = x.new_empty(rows, self._size + max(self._queries, 2 * self._inner))
-        self._functions.before_attention(*start, *map(Tensor.data_ptr, (cos, sin, q, k, v, scratch)))
-        attended, y = tinsmith_attention(self._attention, q, k, v, self._rules).contiguous(), torch.empty_like(x)
-        if require_floats(attended, size) * size != rows * self._queries:
-            raise ValueError(f"attention gave {tuple(attended.shape)} for queries of {tuple(q.shape)}")
-        self._functions.after_attention(*start, *map(Tensor.data_ptr, (attended, y, scratch)))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        attend, updates, learns = kwargs.get("tinsmith_attention"), self._router.updates, torch.is_grad_enabled()
+        # The modules know how to start a graph at the first adapter, so the first layer trains through them.
+        if not (attend and len(args) == 1 and isinstance(updates, GroupedUpdates)) or learns > args[0].requires_grad:
+            return self._stock(*args, **kwargs)
+        x, (cos, sin) = args[0].contiguous(), kwargs["position_embeddings"]
+        work = _Work(self, updates, require_floats(x, self.size), cos, sin)
+        q, k, v = _Before.apply(work, x) if learns else work.before(x)[1:]  # type: ignore[no-untyped-call]
+        attended = attend(self._attention, q, k, v, self._rules).contiguous()
+        return _After.apply(work, x, attended) if learns else work.after(x, attended)[1]  # type: ignore[no-untyped-call]
+
+
+class _Work:
+    """One layer's calls in one pass. Each forward half first returns what its backward half needs."""
+
+    def __init__(self, layer: WholeLayer, updates: GroupedUpdates, rows: int, cos: Tensor, sin: Tensor) -> None:
+        self._layer, self._functions, self._updates, self._rows = layer, layer.functions, updates, rows
+        self._angles, self._rank = self._checked([cos, sin], [layer.head_size] * 2), updates.max_rank
+
+    def before(self, x: Tensor) -> tuple[Tensor, ...]:
+        own, size = self._layer, self._layer.head_size
+        heads = [x.new_empty(self._rows, width // size, size) for width in (own.queries, own.keys, own.keys)]
+        kept = x.new_empty(self._rows, own.normed_heads + 3 * self._rank)
+        self._call(self._functions.before_attention, kept, own.size + own.queries, x, *self._angles, *heads)
+        return kept, *heads
+
+    def before_backward(self, kept: Tensor, x: Tensor, *dheads: Tensor) -> Tensor:
+        own, dx = self._layer, torch.empty_like(x)
+        tensors = x, *self._angles, *self._checked(dheads, (own.queries, own.keys, own.keys)), dx
+        self._call(self._functions.before_attention_backward, kept, 2 * (own.size + own.queries), *tensors)
+        return dx
+
+    def after(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        own, y = self._layer, torch.empty_like(x)
+        kept = x.new_empty(self._rows, own.size + 2 * own.inner + 4 * self._rank)
+        tensors = x, *self._checked([attended], [own.queries]), y
+        self._call(self._functions.after_attention, kept, own.size + own.inner, *tensors)
+        return kept, y
+
+    def after_backward(self, kept: Tensor, attended: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+        own, dx, dattended = self._layer, dy.new_empty(dy.shape), torch.empty_like(attended)
+        tensors = attended, *self._checked([dy], [own.size]), dx, dattended
+        self._call(self._functions.after_attention_backward, kept, 2 * (own.size + own.inner), *tensors)
+        return dx, dattended
+
+    def _checked(self, tensors: Sequence[Tensor], widths: Sequence[int]) -> list[Tensor]:
+        for tensor, width in zip(tensors, widths, strict=True):
+            if tensor.numel() != self._rows * width or tensor.dtype is not torch.float32:
+                raise ValueError(f"expected {self._rows} rows of {width}, and got {tensor.dtype} {tuple(tensor.shape)}")
+        return [tensor.contiguous() for tensor in tensors]
+
+    def _call(self, function: Any, kept: Tensor, scratch_width: int, *tensors: Tensor) -> None:
+        scratch = kept.new_empty(self._rows, scratch_width + self._rank)
+        sizes = self._rank, self._rows, torch.get_num_threads()
+        header = (ctypes.c_int64 * 7)(*self._updates.shares(self._rows), *sizes, kept.data_ptr(), scratch.data_ptr())
+        function(ctypes.addressof(self._layer.header), ctypes.addressof(header), *map(Tensor.data_ptr, tensors))
+
+
+class _Before(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: _Work, x: Tensor) -> tuple[Tensor, ...]:
+        kept, *heads = work.before(x)
+        ctx.work = work
+        ctx.save_for_backward(kept, x)
+        return tuple(heads)
+
+    @staticmethod
+    def backward(ctx: Any, *dheads: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.work.before_backward(*ctx.saved_tensors, *dheads)
+
+
+class _After(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: _Work, x: Tensor, attended: Tensor) -> Tensor:
+        kept, y = work.after(x, attended)
+        ctx.work = work
+        ctx.save_for_backward(kept, attended)
         return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.work.after_backward(*ctx.saved_tensors, dy)

@@ -22,7 +22,7 @@ FLAGS += ["--param=avoid-fma-max-bits=0"]  # For some CPUs, GCC would fuse produ
 FLAGS += ["-Wl,-Bsymbolic"]  # Another library in the process may export the same plain names.
 ARGUMENT_COUNTS = {
     "forward": 9,
-    "backward": 5,
+    "backward": 6,
     "adapters_backward": 11,
     "stack_product": 6,
     "grouped_product": 5,
@@ -36,8 +36,10 @@ ARGUMENT_COUNTS = {
     "normalize": 8,
     "rotate": 9,
     "activate": 10,
-    "before_attention": 9,
-    "after_attention": 6,
+    "before_attention": 8,
+    "before_attention_backward": 9,
+    "after_attention": 5,
+    "after_attention_backward": 6,
     "batched_product": 7,
     "keep_nucleus": 7,
     "log_softmax": 5,

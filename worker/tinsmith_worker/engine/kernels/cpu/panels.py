@@ -54,7 +54,7 @@ class PanelWeight:
         return y if self.bias is None else y.add_(self.bias)
 
     def backward(self, dy: Tensor) -> Tensor:
-        return self._multiply(self._functions.backward, dy, self.outputs, self.inputs)
+        return self._multiply(self._functions.backward, dy, self.outputs, self.inputs, False)
 
     def _multiply(self, function: Any, x: Tensor, depth: int, width: int, *rest: int) -> Tensor:
         rows = require_floats(x := x.contiguous(), depth)

@@ -43,22 +43,24 @@ INLINE void turn_weights(float (*turned)[WIDTH], Weight w, number start, number 
         }
 }
 
-/* Up to STRIP columns of `dx = dy W`. */
-static void backward_strip(Weight w, const float *dy, float *dx, number rows, number first, number end) {
+/* Up to STRIP columns of `dx = dy W`, or of `dx += dy W`. */
+static void backward_strip(Weight w, const float *dy, float *dx, number rows, number first, number end, int add) {
     Panel turned[STRIP / WIDTH];
+    number bytes = (end - first) * WIDTH * (w.narrow ? 2 : 4);
     for (number start = 0; start < w.outputs; start += DEPTH) {
-        number depth = MIN(DEPTH, w.outputs - start);
-        for (number n = 0; n < depth; n += WIDTH) {
-            if (start + n + 4 * WIDTH < w.outputs)
-                for (number k = first; k < end; k += 32 / WIDTH)
-                    __builtin_prefetch(weights_from(w, (start + n + 4 * WIDTH) * w.inputs + k * WIDTH), 0, 2);
+        number depth = MIN(DEPTH, w.outputs - start), next = start + DEPTH;
+        for (number n = 0; n < depth; n += WIDTH)
             for (number j = first; j < end; j += WIDTH) turn_weights(turned[(j - first) / WIDTH] + n, w, start + n, j);
-        }
-        for (number row = 0; row < rows; row += BLOCK_ROWS)
+        for (number block = 0; block < rows; block += BLOCK_ROWS)
             for (number j = first; j < end; j += WIDTH)
-                multiply(&(Product){ROWS(dy + row * w.outputs + start, w.outputs), turned[(j - first) / WIDTH], depth,
-                                   dx + row * w.inputs + j, w.inputs, MIN(WIDTH, end - j), start > 0},
-                         MIN(BLOCK_ROWS, rows - row), 0);
+                for (number row = block; row < MIN(rows, block + BLOCK_ROWS); row += BLOCK_ROWS / 4, next += WIDTH) {
+                    /* The next weights are fetched a little at a time, so that the arithmetic never waits for them. */
+                    for (number at = 0; next < MIN(start + 2 * DEPTH, w.outputs) && at < bytes; at += 64)
+                        __builtin_prefetch(weights_from(w, next * w.inputs + first * WIDTH) + at, 0, 2);
+                    multiply(&(Product){ROWS(dy + row * w.outputs + start, w.outputs), turned[(j - first) / WIDTH],
+                                        depth, dx + row * w.inputs + j, w.inputs, MIN(WIDTH, end - j), add || start},
+                             MIN(BLOCK_ROWS / 4, rows - row), 0);
+                }
     }
 }
 
@@ -98,8 +100,7 @@ void forward(const Weight *weight, const float *x, float *y, number rows, number
     }
 }
 
-/* `dx = dy W`, from the same panels. */
-void backward(const Weight *weight, const float *dy, float *dx, number rows, number threads) {
+void backward(const Weight *weight, const float *dy, float *dx, number rows, number threads, number add) {
     const Weight w = *weight;
     number blocks = (rows + TURNED_ROWS - 1) / TURNED_ROWS, panels = (w.inputs + WIDTH - 1) / WIDTH;
     /* Strips of like width, and a whole number of them for each thread. */
@@ -109,11 +110,10 @@ void backward(const Weight *weight, const float *dy, float *dx, number rows, num
         for (number block = 0; block < blocks; block++) {
             number start = rows * block / blocks, end = rows * (block + 1) / blocks;
             backward_strip(w, dy + start * w.outputs, dx + start * w.inputs, end - start,
-                           panels * strip / strips * WIDTH, MIN(panels * (strip + 1) / strips * WIDTH, w.inputs));
+                           panels * strip / strips * WIDTH, MIN(panels * (strip + 1) / strips * WIDTH, w.inputs), add);
         }
 }
 
-/* Adds the adapters' part to `dx`, unless that is null, and to their own gradients. `dlow` is scratch. */
 void adapters_backward(const float *x, const float *low, const float *dy, float *dx, float *dlow, const Share *shares,
                        number count, number inputs, number max_rank, number outputs, number threads) {
 #pragma omp parallel num_threads(threads)
@@ -173,7 +173,7 @@ void stack_product(const Groups *groups, const Weight *stack, number outputs, co
                         stack->narrow};
             for (number row = groups->starts[g], rows; row < end; row += rows) {
                 rows = MIN(back ? TURNED_ROWS : BLOCK_ROWS, end - row);
-                if (back) backward_strip(w, x + row * depth, y + row * columns, rows, from, to);
+                if (back) backward_strip(w, x + row * depth, y + row * columns, rows, from, to, 0);
                 else
                     for (number first = from; first < to; first += WIDTH)
                         forward_block(w, x + row * depth, y + row * columns, rows, first);

@@ -18,3 +18,10 @@ typedef struct {
 /* `y = x W' + scale * low B'` and `low = x A'`. A row of `low` has room for the largest rank. */
 void forward(const Weight *weight, const float *x, float *y, number rows, number threads, const Share *shares,
              number count, float *low, number max_rank);
+
+/* `dx = dy W`, or `dx += dy W`, from the same panels. */
+void backward(const Weight *weight, const float *dy, float *dx, number rows, number threads, number add);
+
+/* Adds the adapters' part to `dx`, unless that is null, and to their own gradients. `dlow` is scratch. */
+void adapters_backward(const float *x, const float *low, const float *dy, float *dx, float *dlow, const Share *shares,
+                       number count, number inputs, number max_rank, number outputs, number threads);
