@@ -196,7 +196,8 @@ static void attend_queries(const Pass *p, const Queries *q) {
                 AT(keep, i) = decays(before - level);
                 AT(total, i) = AT(total, i) * AT(keep, i) + sum;
             }
-            mix(&(Mix){rows + g.start, keep + g.start, by_query + g.start, LINE, values, g.stop - g.start, g.count}, 0, vs);
+            int count = g.stop - g.start;
+            mix(&(Mix){rows + g.start, keep + g.start, by_query + g.start, LINE, values, count, g.count}, 0, vs);
         }
     for (int i = 0; i < q->count; i++) {
         if (p->log_total) p->log_total[q->place[i]] = best[i] + logf(total[i]);

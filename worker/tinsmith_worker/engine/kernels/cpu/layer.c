@@ -40,7 +40,11 @@ typedef struct {
     float *kept, *scratch;
 } Pass;
 
-static float *take(const Pass *p, float **memory, number width) { return (*memory += p->rows * width) - p->rows * width; }
+static float *take(const Pass *p, float **memory, number width) {
+    float *taken = *memory;
+    *memory += p->rows * width;
+    return taken;
+}
 
 static void add(const Pass *p, float *y, const float *x, number width, number x_stride) {
 #pragma omp parallel for num_threads(p->threads) if (p->rows * width >= PARALLEL_FROM)
@@ -60,10 +64,11 @@ static void project(Pass *p, Linear l, const float *x, float *y) {
     if (l.bias) add(p, y, l.bias, l.weight->outputs, 0);
 }
 
-static void project_back(const Pass *p, Linear l, const float *x, const float *low, const float *dy, float *dx, int sum) {
+static void project_back(const Pass *p, Linear l, const float *x, const float *low, const float *dy, float *dx,
+                         int sum) {
     backward(l.weight, dy, dx, p->rows, p->threads, sum);
-    adapters_backward(x, low, dy, dx, p->scratch, p->shares + l.site * p->count, p->count, l.weight->inputs, p->max_rank,
-                      l.weight->outputs, p->threads);
+    adapters_backward(x, low, dy, dx, p->scratch, p->shares + l.site * p->count, p->count, l.weight->inputs,
+                      p->max_rank, l.weight->outputs, p->threads);
 }
 
 void before_attention(const Layer *l, Pass *p, const float *x, const float *cosines, const float *sines, float *q,
@@ -116,7 +121,8 @@ void after_attention_backward(const Layer *l, Pass *p, const float *attended, co
     number size = l->o.weight->outputs, inner = l->gate.weight->outputs, low = p->rows * p->max_rank;
     const float *middle = take(p, &p->kept, size), *gate = take(p, &p->kept, inner), *up = take(p, &p->kept, inner);
     float *normed = take(p, &p->scratch, size), *dnormed = take(p, &p->scratch, size);
-    float *hidden = take(p, &p->scratch, inner), *dhidden = take(p, &p->scratch, inner), *dgate = dhidden, *dup = hidden;
+    float *hidden = take(p, &p->scratch, inner), *dhidden = take(p, &p->scratch, inner);
+    float *dgate = dhidden, *dup = hidden; /* Each overwrites what has just been used. */
     activate(l->curve, gate, up, 0, hidden, 0, p->rows, inner, inner, p->threads);
     project_back(p, l->down, hidden, p->kept + 3 * low, dy, dhidden, 0);
     activate(l->curve, gate, up, dhidden, dgate, dup, p->rows, inner, inner, p->threads);

@@ -1,6 +1,6 @@
 """Runs a decoder layer of Llama's form through `layer.c`, in one call on each side of its attention.
 
-Calling the same kernels through the layer's modules takes a small model as long as reading its weights.
+Calling the same kernels through the modules takes a small model as long as a decode step needs to read its weights.
 """
 
 import ctypes

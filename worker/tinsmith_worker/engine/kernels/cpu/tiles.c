@@ -19,7 +19,8 @@ INLINE void tiles(const Product *p, number row, number end, int height, int narr
             load(p->panel, k, narrow, &low, &high);
             if (p->ahead) __builtin_prefetch(ahead + k * WIDTH * (narrow ? 2 : 4), 0, 2);
 #pragma GCC unroll 6
-            for (int i = 0; i < height; i++) sums[i][0] += x[i * p->x.down] * low, sums[i][1] += x[i * p->x.down] * high;
+            for (int i = 0; i < height; i++)
+                sums[i][0] += x[i * p->x.down] * low, sums[i][1] += x[i * p->x.down] * high;
         }
         number stride = p->y_stride, columns = p->columns, add = p->add;
         float *first = p->y + row * stride;
@@ -102,7 +103,8 @@ void dots(float *y, number y_stride, const float *left, const float *right, numb
                 totals[i] = (parts[0] + parts[2]) + (parts[1] + parts[3]);
             }
             for (int i = 0; i < MIN(3, rows - row); i++) {
-                for (number k = whole; k < depth; k++) totals[i] += a[i][k] * (four){b[0][k], b[1][k], b[2][k], b[3][k]};
+                for (number k = whole; k < depth; k++)
+                    totals[i] += a[i][k] * (four){b[0][k], b[1][k], b[2][k], b[3][k]};
                 for (int j = 0; j < MIN(4, columns - column); j++) y[(row + i) * y_stride + column + j] = totals[i][j];
             }
         }
