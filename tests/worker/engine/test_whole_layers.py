@@ -22,7 +22,8 @@ def train(model):
     """Whether the last layer ran its modules, and two runs' logprobs and gradients."""
     engine, calls = Engine(model, None, EngineConfig(device="cpu", kv_cache_tokens=256)), []
     assert engine.fallback_reason is None
-    engine.model.decoder.layers[-1].self_attn.register_forward_hook(lambda *_: calls.append(1))
+    stock = (mlp := engine.model.decoder.layers[-1].mlp).forward
+    mlp.forward = lambda *args: calls.append(1) or stock(*args)
     runs = random_run(engine, rank=3), random_run(engine, rank=9, seed=1, train_attn=False)
     results = run(engine, *(sft_job(own, [tokens(40)]) for own in runs))
     return bool(calls), [result.logprobs for result in results], torch.cat([own.state.gradient for own in runs])

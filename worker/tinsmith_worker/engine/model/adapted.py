@@ -113,7 +113,7 @@ class AdaptedModel:
                 wide = module is head and matrix.is_cuda and self.dtype is not torch.float32
                 self._replace(name, LoraLinear(name, (WideWeight if wide else freeze)(matrix, bias), self.router))
         self.router.prepare = self.operators.lora(self.sites)
-        if self.operators.whole_layer and not self.shards:  # Ranks need the hooks of a layer's modules.
+        if self.operators.whole_layer:
             self._layers = {layer: self.operators.whole_layer(layer, own) for layer, own in self._layers.items()}
         if self.operators.freezes_embedding and type(embedding) is nn.Embedding:
             table = self.stock.get_output_embeddings().frozen

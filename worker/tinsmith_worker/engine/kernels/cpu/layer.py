@@ -6,7 +6,7 @@ Calling the same kernels through the modules takes a small model as long as a de
 import ctypes
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ def fuse_layer(library: Library, layer: Any, stock: Callable[..., Any]) -> Calla
         and isinstance(linears[0].router.prepare, GroupedLora)
     )
     rules = LayerRules(attention.scaling, WINDOWS[known](attention), None, None)
-    return WholeLayer(library, stock, attention, rules, linears, norms, mlp.forward.gate) if fine else stock
+    return WholeLayer(library, layer, stock, rules, linears, norms, mlp.forward.gate) if fine else stock
 
 
 def _same_code(*functions: Callable[..., Any]) -> bool:
@@ -68,20 +68,22 @@ def _rotates_halves(attention: Any) -> bool:
 
 
 class WholeLayer:
-    """Stands in for a layer's `forward`, which is `stock`."""
+    """Stands in for a layer's `forward`. That still runs while one of its modules has a hook, as on several ranks."""
 
     def __init__(
         self,
         library: Library,
+        layer: Any,
         stock: Callable[..., Any],
-        attention: Any,
         rules: LayerRules,
         linears: list[Any],
         norms: list[Norm],
         gate: Activation,
     ) -> None:
-        self.functions, self._stock, self._attention, self._rules = library.functions, stock, attention, rules
-        self._router, self.head_size = linears[0].router, attention.head_dim
+        self.functions, self._stock, self._attention, self._rules = library.functions, stock, layer.self_attn, rules
+        self._router, self.head_size = linears[0].router, self._attention.head_dim
+        _, *parts = layer.modules()
+        self._hooks = [hooks for own in parts for hooks in (own._forward_pre_hooks, own._forward_hooks)]
         (self.queries, self.size), (self.keys, _), *_, (_, self.inner) = (own.frozen.shape for own in linears)
         self.normed_heads = self.queries + self.keys if len(norms) > 2 else 0
         fields = [field for own in linears for field in (*own.frozen.addresses, self._router.prepare.place(own.site))]
@@ -90,11 +92,12 @@ class WholeLayer:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         attend, updates, learns = kwargs.get("tinsmith_attention"), self._router.updates, torch.is_grad_enabled()
+        usual = len(args) == 1 and isinstance(updates, GroupedUpdates) and not any(self._hooks)
         # The modules know how to start a graph at the first adapter, so the first layer trains through them.
-        if not (attend and len(args) == 1 and isinstance(updates, GroupedUpdates)) or learns > args[0].requires_grad:
+        if not (attend and usual) or (learns and not args[0].requires_grad):
             return self._stock(*args, **kwargs)
         x, (cos, sin) = args[0].contiguous(), kwargs["position_embeddings"]
-        work = _Work(self, updates, require_floats(x, self.size), cos, sin)
+        work = _Work(self, cast(GroupedUpdates, updates), require_floats(x, self.size), cos, sin)
         q, k, v = _Before.apply(work, x) if learns else work.before(x)[1:]  # type: ignore[no-untyped-call]
         attended = attend(self._attention, q, k, v, self._rules).contiguous()
         return _After.apply(work, x, attended) if learns else work.after(x, attended)[1]  # type: ignore[no-untyped-call]
