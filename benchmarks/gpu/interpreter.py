@@ -15,6 +15,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from tinsmith_worker.engine.kernels.cpu import install
+
 
 @contextmanager
 def interpreted() -> Iterator[None]:
@@ -44,5 +46,7 @@ def interpreted() -> Iterator[None]:
         patch.object(JITFunction, "__call__", call),
         patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         patch.object(interpreter.interpreter_builder, "options", options),
+        # The CPU's whole layers would go round the modules in which Triton's kernels are installed.
+        patch.object(install, "fuse_layer", lambda library, layer, stock: stock),
     ):
         yield
