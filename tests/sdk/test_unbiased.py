@@ -1,5 +1,6 @@
 """The default loop trains on the distribution that was sampled."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -10,9 +11,12 @@ import torch
 import tinsmith
 from tests.support.adapters import gradient_error, load, save_peft_adapter, stored_tensors
 from tests.support.draws import sampled_distribution
-from tests.support.models import EOS, byte_tokenizer, save_tiny_model
+from tests.support.models import CONTEXT, EOS, byte_tokenizer, save_tiny_model
 from tests.support.rest import ok, rest_client
 from tests.support.services import Service, probe, train
+from tinsmith.envs import Served, Trajectory
+from tinsmith.envs.trajectory import Turn
+from tinsmith.recipes.agents.train import batch
 from tinsmith.v1.sampling_pb2 import SampleRequest
 from tinsmith_service.core.sampling.outcomes import size_for
 from tinsmith_service.core.validation.sampling import most_drawn_bytes
@@ -156,6 +160,22 @@ def test_over_rest_drawn_goes_into_the_loss_inputs_as_it_came(service, model):
         }
         result = ok(api.post(f"/runs/{run}/forward", json={"loss_fn": "ppo", "data": [datum]}))["result"]
     assert result["metrics"]["sampler_gap:max"] < 1e-4
+
+
+def test_an_environments_turns_train_on_what_was_sampled_and_its_output_on_the_models_own(trainer):
+    """The last action has no loss, so the datum ends before it."""
+    sampler, episode = trainer.save_weights_and_get_sampling_client(), Trajectory({})
+    policy = Served(sampler, CONTEXT)
+    policy.begin(episode, "", "Tin?")
+    for _ in range(3):
+        if episode.turns:
+            policy.observe(episode, [("env_output", "Go on")])
+        policy.act(episode, tinsmith.SamplingParams(max_tokens=4, seed=0, **WARPED))
+        episode.turns.append(Turn({}, ""))
+    metrics = trainer.forward(batch([[episode]], echo=1), "ppo").result().metrics
+    own = np.array(sampler.compute_logprobs(episode.tokens).result()[1:])[episode.mask("env_output")[1:] > 0]
+    assert metrics["sampler_gap:max"] < 1e-4 and metrics["cross_entropy:sum"] == pytest.approx(-own.mean(), abs=1e-4)
+    assert "drawn" not in json.dumps(episode.as_row())
 
 
 @pytest.mark.parametrize(

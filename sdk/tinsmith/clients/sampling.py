@@ -96,6 +96,7 @@ class SamplingClient(ClientFuture):
         temperature: float | None = None,
         max_tokens: int | None = None,
         seed: int | None = None,
+        skip_draws: bool = False,
     ) -> Episode:
         """Get an address and a key for an agent. These weights answer its calls, and the service records them.
 
@@ -104,8 +105,10 @@ class SamplingClient(ClientFuture):
             temperature: Replaces the agent's own, and turns off its truncation, penalties, bias and seed.
             max_tokens: The most tokens of one reply. The agent may ask for fewer.
             seed: Each call's seed derives from this, and from how many calls came before it.
+            skip_draws: Record no draws, for an episode that will not be trained on.
         """
         fields = {"ttl_seconds": ttl_seconds, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+        fields["skip_draws"] = skip_draws
         request = encode.build(episodes_pb2.OpenEpisodeRequest, sampler_id=self.weight_version, **fields)
         return Episode(self._session.connection, request, self)
 

@@ -29,6 +29,7 @@ class Sampling:
     temperature: float | None
     max_tokens: int
     seed: int
+    skip_draws: bool = False
 
 
 class Seat(ExitStack):

@@ -32,7 +32,7 @@ _HEADER_WORDS = _HEADER.itemsize // 4
 _REQUEST_WORDS = 1 << 25
 
 
-class Room(NamedTuple):
+class Allowance(NamedTuple):
     """How many words one sample's draws may take. The API reserves them, and the sampler keeps to them."""
 
     fixed: int
@@ -40,9 +40,9 @@ class Room(NamedTuple):
     masks: int
 
     @classmethod
-    def of(cls, samples: int, tokens: int, vocab: int, biases: int, truncated: bool, constrained: bool) -> "Room":
+    def of(cls, samples: int, tokens: int, vocab: int, biases: int, truncated: bool, constrained: bool) -> "Allowance":
         share = _REQUEST_WORDS // samples
-        masks = min(min(tokens, 48) * bitmap_words(vocab) + 8 * tokens, share) if constrained else 0
+        masks = min(min(tokens, 64) * bitmap_words(vocab) + 8 * tokens, share) if constrained else 0
         nuclei = min(256 * tokens, 32_768 + 4 * tokens, share - masks) if truncated else 0
         return cls(_HEADER_WORDS + 2 * biases + 2 * tokens * (truncated or constrained), nuclei, masks)
 

@@ -33,6 +33,7 @@ class OpenEpisodeRequest(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    SKIP_DRAWS_FIELD_NUMBER: _builtins.int
     sampler_id: _builtins.str
     """It answers every call of the episode, whichever model the call names."""
     ttl_seconds: _builtins.float
@@ -43,6 +44,8 @@ class OpenEpisodeRequest(_message.Message):
     """The most tokens of one reply. A call may ask for fewer."""
     seed: _builtins.int
     """Each call's seed derives from this, and from how many calls came before it."""
+    skip_draws: _builtins.bool
+    """Record no `draws`, which only training needs."""
     def __init__(
         self,
         *,
@@ -51,10 +54,11 @@ class OpenEpisodeRequest(_message.Message):
         temperature: _builtins.float | None = ...,
         max_tokens: _builtins.int | None = ...,
         seed: _builtins.int | None = ...,
+        skip_draws: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_ttl_seconds", b"_ttl_seconds", "max_tokens", b"max_tokens", "seed", b"seed", "temperature", b"temperature", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_ttl_seconds", b"_ttl_seconds", "max_tokens", b"max_tokens", "sampler_id", b"sampler_id", "seed", b"seed", "temperature", b"temperature", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_ttl_seconds", b"_ttl_seconds", "max_tokens", b"max_tokens", "sampler_id", b"sampler_id", "seed", b"seed", "skip_draws", b"skip_draws", "temperature", b"temperature", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015

@@ -97,6 +97,12 @@ def test_each_reply_trains_on_the_distribution_that_the_agent_asked_for(trainer,
     assert trainer.forward(data, "ppo").result().metrics["sampler_gap:max"] < 1e-4
 
 
+def test_an_episode_for_evaluation_records_no_draws(sampler, connect):
+    with sampler.open_episode(skip_draws=True) as episode:
+        say(connect(episode), [user("Tin?")], top_p=0.5)
+        assert episode.finish().sequences[0].drawn is None
+
+
 def test_rewrites_branches_and_parallel_calls_are_further_sequences_that_train_each_token_once(
     trainer, sampler, connect
 ):

@@ -11,7 +11,7 @@ from tests.support.draws import datum_of, sampled_distribution
 from tests.support.engines import oracle_for, random_run, run, sample_job, tiny_engine, tokens
 from tests.support.models import VOCAB
 from tests.support.oracle import relative_error
-from tinsmith.protocol.draws import ANY, Room, pack_bits, unpack_draws
+from tinsmith.protocol.draws import ANY, Allowance, pack_bits, unpack_draws
 from tinsmith_worker.engine import Datum, EngineError, SampleJob, SamplingOptions, TrainJob
 from tinsmith_worker.engine.lora.routes import Route
 from tinsmith_worker.engine.model.operators import Operators
@@ -187,7 +187,7 @@ def recorded(sets, vocab, **options):
     for bits in map(pack_bits, sets):
         own.add(Draw(vocab, -1.0, bits, -2.0) if options else Draw(vocab, -1.0), bits.tobytes())
     words = own.finish().draws
-    assert len(words) <= sum(Room.of(1, len(sets), vocab, 0, bool(options), not options))
+    assert len(words) <= sum(Allowance.of(1, len(sets), vocab, 0, bool(options), not options))
     return words, np.r_[PROMPT[1:], [flags.argmax() for flags in sets]]
 
 
@@ -204,7 +204,7 @@ def test_masks_that_repeat_or_differ_little_are_stored_once():
 def test_masks_beyond_the_room_are_refused_in_training():
     random = np.random.default_rng(0)
     with pytest.raises(ValueError, match="more different masks than"):
-        list(unpack_draws(*recorded([random.random(32_000) < 0.5 for _ in range(60)], 32_000)))
+        list(unpack_draws(*recorded([random.random(32_000) < 0.5 for _ in range(70)], 32_000)))
 
 
 def test_large_nuclei_leave_room_for_the_small_ones():

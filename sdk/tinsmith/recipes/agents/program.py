@@ -33,6 +33,7 @@ class Player:
     """A sampler, or an endpoint's name."""
     frozen: bool = False
     """A frozen role needs no reward, and keeps the agent's own temperature."""
+    trained: bool = False
 
 
 Cast = Mapping[str, Player]
@@ -55,17 +56,18 @@ class Program(Source):
             self.push(stack.pop_all())
 
     def named(self, model: str, skill: Path | None) -> Play:
-        return self._with({POLICY: self._open(model)})
+        return self._with({POLICY: self._open(model)}, trained=False)
 
     def in_training(self, samplers: Mapping[str, SamplingClient], renderer: Renderer) -> Play:
-        return self._with(samplers)
+        return self._with(samplers, trained=True)
 
     def _open(self, model: str) -> SamplingClient | str:
         return model if is_endpoint(model) else open_sampler(self._service, model)
 
-    def _with(self, models: Mapping[str, SamplingClient | str]) -> Play:
-        cast = dict.fromkeys(self._config.own_roles, Player(models[POLICY]))
-        cast |= {role: Player(model) for role, model in models.items() if role != POLICY} | self._frozen
+    def _with(self, models: Mapping[str, SamplingClient | str], trained: bool) -> Play:
+        cast = dict.fromkeys(self._config.own_roles, Player(models[POLICY], trained=trained))
+        cast |= {role: Player(model, trained=trained) for role, model in models.items() if role != POLICY}
+        cast |= self._frozen
 
         def play(tasks: Sequence[Task], samples: int, temperature: float, round: int) -> list[list[Trajectory]]:
             threads = ThreadPoolExecutor(self._config.concurrency, "episodes")
@@ -116,7 +118,8 @@ class Program(Source):
 
     def _seat(self, player: Player, temperature: float, stream: Sequence[int]) -> Seat:
         seed = int(np.random.default_rng([self._config.seed, *stream]).integers(2**53))
-        params = Sampling(None if player.frozen else temperature, self._config.max_tokens, seed)
+        skip_draws = not (player.trained and temperature)  # Greedy episodes are never trained on.
+        params = Sampling(None if player.frozen else temperature, self._config.max_tokens, seed, skip_draws)
         return Seat(player.model, params, self._config.timeout)
 
     def _result(self, episode: Trajectory, ended: Exit, traffic: Traffic) -> Result:

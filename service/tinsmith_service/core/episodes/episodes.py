@@ -51,7 +51,7 @@ class Turn(NamedTuple):
 
     def overrule(self, params: SamplingParams) -> None:
         """An agent's own settings suit production. In training they could make a group's episodes all the same."""
-        params.skip_draws = False
+        params.skip_draws = self.settings.skip_draws
         if self.settings.HasField("temperature"):
             params.temperature = self.settings.temperature
             for name in (*_SHAPING, "seed"):

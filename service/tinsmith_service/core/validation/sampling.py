@@ -3,7 +3,7 @@
 import numpy as np
 
 from tinsmith.errors import BadRequestError
-from tinsmith.protocol.draws import MAX_BIAS, MAX_BIASES, RANGES, Room
+from tinsmith.protocol.draws import MAX_BIAS, MAX_BIASES, RANGES, Allowance
 from tinsmith.protocol.experts import most_tokens, record_words
 from tinsmith.protocol.wire import unpack_tensor
 from tinsmith.v1 import sampling_pb2 as pb
@@ -67,7 +67,7 @@ def most_drawn_bytes(request: pb.SampleRequest, model: Model) -> int:
     expert_bytes = (model.anatomy or {}).get("expert_bytes", 0)
     if params.skip_draws or not (shaped or expert_bytes):
         return 0
-    room = Room.of(samples, params.max_tokens, model.vocab_size, len(params.logit_bias), truncated, constrained)
+    room = Allowance.of(samples, params.max_tokens, model.vocab_size, len(params.logit_bias), truncated, constrained)
     words = samples * (params.max_tokens + sum(room))
     if expert_bytes:
         for records, tokens in (1, len(unpack_tensor(request.prompt))), (samples, params.max_tokens):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinsmith.protocol.draws import ANY, LOST, Draws, Room, bitmap_words
+from tinsmith.protocol.draws import ANY, LOST, Allowance, Draws, bitmap_words
 
 from .jobs import Drawn, SampleJob
 
@@ -28,7 +28,7 @@ class Recorder:
         self._job, self._vocab, options = job, vocab, job.options
         self._constrained = job.constraint is not None and options.temperature > 0
         sizes = job.count, options.max_tokens, vocab, len(options.logit_bias)
-        _, self._nucleus_room, self._mask_room = Room.of(*sizes, options.truncates, self._constrained)
+        _, self._nucleus_room, self._mask_room = Allowance.of(*sizes, options.truncates, self._constrained)
         self._logprobs: list[float] = []
         self._rows: list[tuple[int, float]] = []
         self._sets: dict[tuple[int, bytes], int] = {}
@@ -65,34 +65,35 @@ class Recorder:
         """None if it is too large. The tokens at the edge of a large nucleus are unlikely, so its floor will do."""
         tokens_left = self._job.options.max_tokens - len(self._logprobs)
         room = min(self._nucleus_room, BURST * self._nucleus_room // tokens_left)
-        own, cost = self._number(bits_W, self._bases_BW[:2], len(bits_W), room)
+        own, cost = self._number(bits_W, 0, len(bits_W), room)
         self._nucleus_room -= cost
         return own
 
     def _mask(self, mask: bytes) -> int:
         size = self._bases_BW[0].nbytes
         bits_W = np.frombuffer(mask[:size].ljust(size, b"\0"), np.int32)
+        nearest = int(np.bitwise_count((self._bases_BW ^ bits_W).view(np.uint32)).sum(1).argmin())
         # A mask that is unlike all before it is stored whole, since those after it will be much like it.
-        own, cost = self._number(bits_W, self._bases_BW, len(bits_W) // 8, self._mask_room)
+        own, cost = self._number(bits_W, nearest, len(bits_W) // 8, self._mask_room)
         self._mask_room -= cost
         return LOST if own is None else own
 
-    def _number(self, bits_W: np.ndarray, bases_BW: np.ndarray, most_flips: int, room: int) -> tuple[int | None, int]:
+    def _number(self, bits_W: np.ndarray, base: int, most_flips: int, room: int) -> tuple[int | None, int]:
         """The set's number, or None if it does not fit, and the words that it has added."""
-        distance_B = np.bitwise_count((bases_BW ^ bits_W).view(np.uint32)).sum(1)
-        base = int(distance_B.argmin())
-        whole = distance_B[base] > most_flips
-        key = (len(self._bases_BW), b"") if whole else (base, _ones(bases_BW[base] ^ bits_W).tobytes())
+        flipped_W = self._bases_BW[base] ^ bits_W
+        words = (flipped_W != 0).nonzero()[0]
+        places = np.unpackbits(flipped_W[words].view(np.uint8), bitorder="little").view(bool)
+        whole = (flips := int(np.count_nonzero(places))) > most_flips
+        key = (len(self._bases_BW), b"") if whole else (base, _tokens(words, places.nonzero()[0]))
         if key in self._sets:
             return self._sets[key], 0
-        if (cost := SET_WORDS + (len(bits_W) if whole else int(distance_B[base]))) > room:
+        if (cost := SET_WORDS + (len(bits_W) if whole else flips)) > room:
             return None, 0
         if whole:
             self._bases_BW = np.vstack([self._bases_BW, bits_W])
         return self._sets.setdefault(key, len(self._sets)), cost
 
 
-def _ones(bits_W: np.ndarray) -> np.ndarray:
-    words = np.flatnonzero(bits_W)
-    places = np.flatnonzero(np.unpackbits(bits_W[words].view(np.uint8), bitorder="little"))
-    return np.asarray(32 * words[places // 32] + places % 32, np.int32)
+def _tokens(words: np.ndarray, places: np.ndarray) -> bytes:
+    """`places` count the bits of these words of a bitmap."""
+    return np.asarray(32 * words[places >> 5] + (places & 31), np.int32).tobytes()
