@@ -9,6 +9,7 @@ import torch
 from tests.support.engines import grouped_examples, oracle_for, random_run, run, sample_job, sft_job, tokens
 from tests.support.models import CONFIGS, tiny_model
 from tests.support.oracle import relative_error
+from tests.support.slices import any_work_is_long  # noqa: F401
 from tinsmith_worker.engine import Engine, EngineConfig, TrainJob
 from tinsmith_worker.engine.kernels.registry import KERNEL_NAMES
 
@@ -99,3 +100,15 @@ def test_recomputed_layers_match_the_oracle(architecture):
     assert engine.model.recompute > 0.99
     assert logprob_errors.max() < 1e-4
     assert gradient_error < 1e-4
+
+
+@pytest.mark.usefixtures("any_work_is_long")
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt_oss", "qwen3_5"])
+def test_slices_are_about_as_near_to_the_oracle_as_whole_passes(architecture):
+    """In bfloat16, since flash attention takes no float32."""
+    errors = []
+    for pass_tokens in (32, 8192):
+        engine = load(architecture, torch.bfloat16, pass_tokens=pass_tokens)
+        logprob_errors, gradient_error = training_errors(engine, architecture)
+        errors.append([np.median(logprob_errors), gradient_error])
+    np.testing.assert_array_less(errors[0], 2 * np.array(errors[1]))

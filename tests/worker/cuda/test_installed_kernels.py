@@ -17,6 +17,7 @@ from tinsmith_worker.engine.attention.cached_attention import KvCache, Span
 from tinsmith_worker.engine.kernels.cuda import adamw, graphs, install, lora, parity, resident_slots, tree_attention
 from tinsmith_worker.engine.kernels.registry import KERNEL_NAMES
 from tinsmith_worker.engine.lora.optimizer import plain_update
+from tinsmith_worker.engine.training.slicing import Slicing
 
 pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow
 
@@ -66,6 +67,17 @@ def test_a_shared_training_pass_and_its_step_agree_with_the_references(fast, pla
         outcomes.append([logprobs, first.state.gradient, second.state.gradient, stepped.adapter.flat])
     for ours, reference in zip(*outcomes, strict=True):
         assert relative_error(ours, reference) < 1e-4
+
+
+def test_slices_of_two_runs_take_turns_and_agree_with_whole_passes(fast, plain, monkeypatch):
+    monkeypatch.setattr(Slicing, "bounds", lambda _, positions: [0, 5, len(positions)])
+    gradients = []
+    for engine in (fast, plain):
+        monkeypatch.setattr(Slicing, "is_long", lambda *_, sliced=engine is fast: sliced)
+        jobs = [sft_job(random_run(engine, seed=seed), [tokens(9, seed)]) for seed in range(2)]
+        run(engine, *jobs)
+        gradients.append(torch.cat([job.run.state.gradient for job in jobs]))
+    assert relative_error(*gradients) < 1e-4
 
 
 def test_sampling_agrees_with_the_references_beside_a_neighbour_full_of_nan(fast, plain):
