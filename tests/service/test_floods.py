@@ -61,6 +61,16 @@ def test_the_sdk_waits_for_room_and_loses_nothing(cramped, model):
         assert client.create_admin_client().get_usage().result()[0].prefill_tokens == 80 * 200
 
 
+@pytest.mark.parametrize("skip", [False, True])
+def test_draws_take_room_unless_they_are_skipped(cramped, model, skip):
+    params = {"max_tokens": 50, "top_p": 0.9, "skip_draws": skip}
+    with rest_client(cramped, cramped.new_key(f"draws-{skip}".lower())) as api:
+        with cramped.worker_frozen():
+            ids = [start(api, model, params=params, num_samples=8).json()["id"] for _ in range(2)]
+            assert ("be collected" in ok(api.get(f"/samples/{ids[1]}?wait=0.05"), 202)["waiting_for"]) != skip
+        assert all(("drawn" in ok(api.get(f"/samples/{id_}"))["result"]["sequences"][0]) != skip for id_ in ids)
+
+
 def test_results_that_nobody_collects_hold_up_only_their_tenants_samples(cramped, model):
     wide = {"params": {"max_tokens": 50, "ignore_eos": True}, "topk_sample_logprobs": 256, "num_samples": 3}
     with rest_client(cramped, cramped.new_key("hoarder")) as hoarder, rest_client(cramped) as other:

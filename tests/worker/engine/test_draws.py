@@ -160,7 +160,8 @@ def test_equal_logits_give_equal_bits(engine, monkeypatch, threads, vocab, paddi
         for sample in samples[-2:]:
             mask = pack_bits((torch.rand(-(-len(logits[0, 0]) // 32) * 32, generator=generator) < 0.4).numpy())
             sample.matcher = SimpleNamespace(mask=mask.tobytes(), advance=lambda _: None)
-        picks = Picks(own_logits.clone(), vocab, samples, operators.softmaxes, operators.nucleus).read()
+        logprobs = operators.softmaxes.log_softmax(own_logits)[:, :vocab]
+        picks = Picks(own_logits.clone(), logprobs, samples, operators.softmaxes, operators.nucleus).read()
         for sample, token, logprob, _, draw in zip(samples, *picks[:4], strict=True):
             sample.expect(0)
             if draw:

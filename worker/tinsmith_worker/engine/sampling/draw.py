@@ -40,11 +40,10 @@ class Picks:
     """Picks each row's token on the device. That changes no sample's draws, so it is safe to repeat."""
 
     def __init__(
-        self, logits_RV: Tensor, vocab: int, owners: Sequence[Sample], softmaxes: Softmaxes, nucleus: Nucleus
+        self, logits_RV: Tensor, logprobs_RV: Tensor, owners: Sequence[Sample], softmaxes: Softmaxes, nucleus: Nucleus
     ) -> None:
-        """This may overwrite the logits, of which only the first `vocab` are tokens."""
-        logprobs_RV, self._vocab = softmaxes.log_softmax(logits_RV), min(vocab, logits_RV.shape[1])
-        groups = list(_launch(logits_RV, logprobs_RV[:, :vocab], owners, softmaxes, nucleus))
+        """This may overwrite the logits. They are wider than the logprobs if the unembedding is padded."""
+        groups, self._vocab = list(_launch(logits_RV, logprobs_RV, owners, softmaxes, nucleus)), logprobs_RV.shape[1]
         self.tokens_R, logprobs_R = groups[0].tokens_R, groups[0].logprobs_R
         if len(groups) > 1:
             order_R = send(np.argsort([row for group in groups for row in group.rows]), logprobs_RV.device)

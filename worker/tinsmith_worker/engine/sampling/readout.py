@@ -35,7 +35,11 @@ class Readout:
         """Start picking the tokens of some more rows. If this raises, no sample has changed."""
         routes = row_routes([sample.adapter for sample in owners])
         logits_RV, softmaxes = self._backend.logits(features_RD, routes), self._backend.softmaxes
-        picks = Picks(logits_RV, self._vocab_size, owners, softmaxes, self._nucleus)
+        logprobs_RV = softmaxes.log_softmax(logits_RV)
+        # Logits take as much memory as the logprobs, so they are kept only if they are needed.
+        if logits_RV.shape[1] <= self._vocab_size and all(sample.plain for sample in owners):
+            logits_RV = logprobs_RV
+        picks = Picks(logits_RV, logprobs_RV[:, : self._vocab_size], owners, softmaxes, self._nucleus)
         experts = None if experts_SLK is None else ExpertRows(experts_SLK, owners)
         self._chunks.append(_Chunk(owners, picks, self._scores(features_RD, owners), experts))
         for index, sample in enumerate(owners, len(self.owners)):
