@@ -16,9 +16,10 @@ def demo(folder, *options):
 @pytest.mark.timeout(600)
 @pytest.mark.slow
 def test_the_demo_learns(tmp_path):
-    before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", demo(tmp_path)).groups())
+    before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", output := demo(tmp_path)).groups())
     assert before < 50
     assert after >= 90
+    assert re.search(r"sampler_gap.* was (\S+)", output)[1] == "0"
 
 
 @pytest.mark.slow

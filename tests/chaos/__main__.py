@@ -46,7 +46,7 @@ def main(count, seed, family):
         single.postgres.stop()
         single.redis.stop()
         backing = stack.enter_context(replicated(single))
-        save = FAMILIES[family].save if family else partial(save_tiny_model, "llama")
+        save = FAMILIES[family].save if family else partial(save_tiny_model, "llama", hidden_size=48)
         model = save(folder / "model")
         settings = {"apis": 2, "workers": 2, "beat": True, "lease_seconds": 3, "run_idle_seconds": 10}
         cluster = stack.enter_context(Cluster(backing, model, LOGS.resolve(), "--snapshot-seconds=0.1", **settings))
@@ -78,14 +78,13 @@ def run(cluster, count, chance):
     wait_for_progress(tenants)
 
     cluster.store.db.engine.dispose()
-    gap, operations = checks.largest_gap(tenants, expected), checks.journalled_once(cluster.store, tenants)
+    trainings, operations = checks.same_bits(tenants, expected), checks.journalled_once(cluster.store, tenants)
     tokens, blobs = checks.counted_once(tenants), checks.blobs_whole(cluster.store)
     checks.no_tracebacks(cluster.home)
     click.echo(
         f"\n{count} faults of {len(Counter(schedule))} kinds in {(time.monotonic() - started) / 60:.1f} minutes, "
         f"with {faults.overlaps} more workers killed during outages. The slowest recovery took {slowest:.1f} s.\n"
-        f"{sum(len(tenant.outcomes) for tenant in tenants)} trainings of 20 steps ended within {gap:.1e} of "
-        f"undisturbed ones.\n"
+        f"{trainings} trainings of 20 steps, and their samples, had the bits of undisturbed ones.\n"
         f"{operations} operations and {tokens} tokens each counted once, and {blobs} blobs are whole."
     )
     for tenant in tenants:

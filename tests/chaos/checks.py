@@ -7,14 +7,12 @@ from sqlalchemy import func, select
 
 from tinsmith_store.tables import BLOB_COLUMNS, Operation, Status
 
-TOLERANCE = 1e-4
 
-
-def largest_gap(tenants, expected):
-    """Between the logprobs of any run or sampler and those of its undisturbed twin."""
-    gaps = [np.abs(np.subtract(tenant.outcomes, own)).max() for tenant, own in zip(tenants, expected, strict=True)]
-    assert max(gaps) <= TOLERANCE, f"logprobs differ from an undisturbed run's by {gaps}"
-    return max(gaps)
+def same_bits(tenants, expected):
+    """Every training and sample must equal its undisturbed twin. Returns the number of trainings."""
+    for tenant, own in zip(tenants, expected, strict=True):
+        np.testing.assert_array_equal(tenant.outcomes, [own] * len(tenant.outcomes), "an undisturbed run differs")
+    return sum(len(tenant.outcomes) for tenant in tenants)
 
 
 def journalled_once(store, tenants):

@@ -4,11 +4,13 @@ import threading
 import time
 from collections import Counter
 
+import numpy as np
+
 import tinsmith
 from tests.support.services import ADAM, PROBE, batch, probe, probe_sampler
 
 STEPS = 20
-SAMPLING = tinsmith.SamplingParams(max_tokens=12, stop=[])
+SAMPLING = tinsmith.SamplingParams(max_tokens=12, seed=0, stop=[])
 
 
 class Tenant(threading.Thread):
@@ -19,6 +21,7 @@ class Tenant(threading.Thread):
         self.client, self._model, self._seed, self._pause = client, model, seed, pause
         self.stopping, self.error, self.waiting = False, None, None
         self.steps, self.outcomes, self.used = 0, [], Counter()
+        self._seen = []
         self.sent = Counter()
         """Operations, by run."""
 
@@ -30,7 +33,8 @@ class Tenant(threading.Thread):
             self.error = error
 
     def episode(self):
-        """Returns the logprobs of each of its samplers, read at the end, and of its final weights."""
+        """Returns its batches' logprobs, its samples, and the logprobs of its samplers and weights at the end."""
+        self._seen = []
         trainer, samplers = self.client.create_lora_training_client(self._model, rank=4, seed=self._seed), []
         for step in range(STEPS):
             self._step(trainer, step)
@@ -43,10 +47,10 @@ class Tenant(threading.Thread):
                     trainer = self.client.create_training_client_from_state_with_optimizer(path)
             self.steps += 1
             time.sleep(self._pause)
-        logprobs = [*map(probe_sampler, samplers), probe(trainer)]
+        self._seen += [*map(probe_sampler, samplers), probe(trainer)]
         self.sent[trainer.model_id] += 1
         self.used["prefill_tokens"] += len(samplers) * len(PROBE) + len(PROBE) - 1
-        return logprobs
+        return np.concatenate(self._seen)
 
     def _step(self, trainer, step):
         seed = 100 * self._seed + step
@@ -61,14 +65,18 @@ class Tenant(threading.Thread):
         update = trainer.optim_step(ADAM)
         self.sent[trainer.model_id] += 3
         for future, data in zip(futures, batches, strict=True):
-            assert len(self._await(future).loss_fn_outputs) == len(data)
+            outputs = self._await(future).loss_fn_outputs
+            assert len(outputs) == len(data)
+            self._seen += [output["logprobs"].tolist() for output in outputs]
         assert (count := self._await(update).metrics["step:max"]) == step + 1, f"step {step + 1} counts as {count}"
 
     def _sample(self, trainer):
         sampler = trainer.save_weights_and_get_sampling_client()
         self.sent[trainer.model_id] += 1
         for future in [sampler.sample([1, 2, first], 2, SAMPLING) for first in range(3)]:
-            assert [len(sequence.tokens) for sequence in self._await(future).sequences] == [SAMPLING.max_tokens] * 2
+            sequences = self._await(future).sequences
+            assert [len(sequence.tokens) for sequence in sequences] == [SAMPLING.max_tokens] * 2
+            self._seen += [[*sequence.tokens, *sequence.logprobs] for sequence in sequences]
             self.used.update(prefill_tokens=3, sampled_tokens=2 * SAMPLING.max_tokens)
         return sampler
 

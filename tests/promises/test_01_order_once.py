@@ -51,7 +51,7 @@ def test_pipelined_calls_take_effect_in_order(new_run):
         pipelined.forward_backward(batch(seed), "cross_entropy")
         pipelined.optim_step(ADAM)
         probes.append(pipelined.forward([sft_datum(PROBE)], "cross_entropy"))
-    assert close([future.result().loss_fn_outputs[0]["logprobs"].tolist() for future in probes], expected)
+    assert [future.result().loss_fn_outputs[0]["logprobs"].tolist() for future in probes] == expected
     assert not close(expected[0], expected[1])
 
 

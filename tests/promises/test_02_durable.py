@@ -15,7 +15,6 @@ from tests.support.services import (
     DEADLY_TOKEN,
     Service,
     batch,
-    close,
     probe,
     probe_sampler,
     train,
@@ -94,11 +93,11 @@ def test_twenty_steps_through_three_kinds_of_crash_are_bit_for_bit(fragile, mode
         assert probe(trainer) == expected
         for sampler, sequences in samplers:
             again = sampler.sample([1, 2, 3], 4, SEEDED).result().sequences
-            assert [s.tokens for s in again] == [s.tokens for s in sequences]
+            assert [(s.tokens, s.logprobs) for s in again] == [(s.tokens, s.logprobs) for s in sequences]
 
 
 @pytest.mark.slow
-def test_an_rl_loop_survives_kills_in_the_middle_of_its_passes(fragile, model):
+def test_an_rl_loop_survives_kills_in_the_middle_of_its_passes(fragile, model, gap):
     """Its groups share prompts, and its second turns continue from a cache that the kills empty."""
 
     def rollout(sampler, prompt):
@@ -119,14 +118,13 @@ def test_an_rl_loop_survives_kills_in_the_middle_of_its_passes(fragile, model):
             last, second = rollout(sampler, [*prompt, *reply, 1, 2])
             replies += [reply, last]
             kill("training", step)
-            assert trainer.forward_backward(first + second, "ppo").result().metrics["sampler_gap:max"] < 1e-4
+            assert trainer.forward_backward(first + second, "ppo").result().metrics["sampler_gap:max"] <= gap
             trainer.optim_step(ADAM).result()
         return replies, probe(trainer)
 
     with fragile.client() as client:
         expected, disturbed = loop([]), loop([("sampling", 1), ("training", 2)])
-    # A sampler's logprobs, which are part of the batch, round differently without the cache.
-    assert disturbed[0] == expected[0] and close(disturbed[1], expected[1])
+    assert disturbed == expected
     assert not [*fragile.faults.glob("*.sampling"), *fragile.faults.glob("*.training")], "a kill did not happen"
 
 
@@ -166,7 +164,7 @@ def test_work_in_flight_and_recorded_failures_survive_a_kill(fragile, model):
             wait_for(lambda: re.search("worker for .* to (restart|join|load it)", futures[0].waiting_for))
 
         assert futures[-1].result().metrics["step:max"] == 20
-        assert close(probe(trainer), expected)
+        assert probe(trainer) == expected
         assert [len(sequence.tokens) for sequence in sample.result().sequences] == [20] * 4
         assert client.create_rest_client().list_checkpoints(trainer.model_id).result().checkpoints == []
         with pytest.raises(tinsmith.RequestFailedError, match="data is empty"):
@@ -220,7 +218,6 @@ def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
 def test_an_operation_that_keeps_killing_its_worker_is_failed_alone(fragile, model):
     """Two of its deaths are preset, for time. tests/service/cluster/test_failover.py goes through all of them."""
     with fragile.client() as client, fragile.fault("deadly", DEADLY_TOKEN):
-        # From a checkpoint, so that nothing is replayed: a pass shared with a replay could round differently.
         path = train(start_run(client, model), [1]).save_state("start").result().path
         deadly, neighbour = (client.create_training_client_from_state_with_optimizer(path) for _ in range(2))
         with fragile.worker_frozen():
@@ -271,7 +268,7 @@ def test_kills_among_snapshots_lose_no_step_of_any_run(deploy, model):
         for thread in threads:
             thread.join()
         for trainer in trainers:
-            assert close(probe(trainer), expected)
+            assert probe(trainer) == expected
         with service.store.db.read() as session:
             query = select(Operation.request).where(Operation.run_id == trainers[0].model_id, Operation.position <= 24)
             assert set(session.scalars(query)) == {None}

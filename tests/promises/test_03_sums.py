@@ -66,7 +66,7 @@ def test_cutting_a_batch_into_calls_or_chunks_changes_only_rounding(new_run):
     assert output.metrics["loss_tokens:sum"] == 7500
     assert output.metrics["loss:sum"] == pytest.approx(sum(part.result().metrics["loss:sum"] for part in parts))
     separately = [row["logprobs"].tolist() for part in parts for row in part.result().loss_fn_outputs]
-    assert close([row["logprobs"].tolist() for row in output.loss_fn_outputs], separately)
+    assert [row["logprobs"].tolist() for row in output.loss_fn_outputs] == separately
     assert whole.optim_step(ADAM).result().grad_norm == pytest.approx(pieces.optim_step(ADAM).result().grad_norm, 1e-5)
     assert close(probe(whole), probe(pieces))
 

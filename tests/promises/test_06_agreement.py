@@ -20,24 +20,24 @@ def rollout(trainer, **params):
 @pytest.mark.parametrize(
     "params", [{}, {"temperature": 0}, {"temperature": 0.3}, {"temperature": 2, "top_k": 9, "top_p": 0.8}]
 )
-def test_raw_logprobs_give_ratio_one_at_any_temperature(new_run, params):
+def test_raw_logprobs_give_ratio_one_at_any_temperature(new_run, params, gap):
     trainer = train(new_run(), range(3))
     data = rollout(trainer, **params)
     for loss in POLICY_LOSSES:
         output = trainer.forward(data, loss).result()
         for datum, row in zip(data, output.loss_fn_outputs, strict=True):
-            np.testing.assert_allclose(row["logprobs"].data[19:], datum.loss_fn_inputs["logprobs"].data[19:], atol=1e-4)
+            assert abs(np.subtract(row["logprobs"].data, datum.loss_fn_inputs["logprobs"].data)[19:]).max() <= gap
         assert output.metrics["loss_tokens:sum"] == 6 * 12
-        assert output.metrics["sampler_gap:max"] < 1e-4
+        assert output.metrics["sampler_gap:max"] <= gap
         assert output.metrics["clip_fraction:mean"] == 0
         assert (output.metrics["entropy:mean"] > 0) == (params.get("temperature") != 0)
 
 
-def test_processed_logprobs_pair_with_the_loss_temperature(new_run):
+def test_processed_logprobs_pair_with_the_loss_temperature(new_run, gap):
     trainer = train(new_run(), range(3))
     data = rollout(trainer, temperature=0.5, logprobs_mode="processed")
-    assert trainer.forward(data, "ppo", {"temperature": 0.5}).result().metrics["sampler_gap:max"] < 1e-4
-    assert trainer.forward(data, "ppo").result().metrics["sampler_gap:max"] < 1e-4
+    assert trainer.forward(data, "ppo", {"temperature": 0.5}).result().metrics["sampler_gap:max"] <= gap
+    assert trainer.forward(data, "ppo").result().metrics["sampler_gap:max"] <= gap
 
 
 def test_processed_logprobs_are_those_after_truncation(client, model):

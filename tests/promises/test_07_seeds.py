@@ -1,4 +1,4 @@
-"""Each sample of a seeded request has its own stream, and the request repeats under any load."""
+"""Each sample of a seeded request has its own stream, and the request repeats under any load, to the bit."""
 
 import tinsmith
 from tests.support.engines import tokens
@@ -10,7 +10,7 @@ def draw(sampler, count, seed):
 
 
 def drawn(future):
-    return [tuple(sequence.tokens) for sequence in future.result().sequences]
+    return [(*sequence.tokens, *sequence.logprobs) for sequence in future.result().sequences]
 
 
 def test_samples_differ_and_do_not_depend_on_their_siblings(client, model):

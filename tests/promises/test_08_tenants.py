@@ -5,7 +5,7 @@ import pytest
 
 import tinsmith
 from tests.support.engines import tokens
-from tests.support.services import ADAM, batch, close, probe, sft_datum, train, wait_for
+from tests.support.services import ADAM, batch, probe, sft_datum, train, wait_for
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.tables import Run
 
@@ -60,7 +60,7 @@ def test_one_tenants_nan_fails_that_tenant_alone(service, model, new_run, tenant
         for future in failing:
             with pytest.raises(tinsmith.RequestFailedError, match="not finite"):
                 future.result()
-    assert close(probe(good), probe(train(new_run(), range(5))))
+    assert probe(good) == probe(train(new_run(), range(5)))
 
 
 def test_one_tenants_nan_does_not_stay_in_the_cache_for_another(model, tenants):
@@ -75,7 +75,7 @@ def test_one_tenants_nan_does_not_stay_in_the_cache_for_another(model, tenants):
         assert all("not finite" in str(future.future().exception()) for future in futures[::2])
         for sequence in futures[1].result().sequences:
             expected = good.compute_logprobs([*tokens(20, seed), *sequence.tokens]).result()[20:]
-            assert close(sequence.logprobs, expected)
+            assert sequence.logprobs == expected
 
 
 def test_a_flood_does_not_hold_up_another_tenant(model, tenants):

@@ -19,4 +19,6 @@ def describe_engine(engine: Engine) -> WorkerEngine:
             off |= dict.fromkeys(names, why)
         else:
             on += names
+            if not (model.exact or engine.fallback_reason):
+                off["batch_invariance"] = "the check at load found logits whose last bits depend on the batch"
     return WorkerEngine(str(model.dtype).removeprefix("torch."), engine.fallback_reason, on, off)

@@ -53,6 +53,8 @@ def run_demo(model: str, steps: int, seed: int, stay: bool = False) -> None:
             f"{_accuracy(held_out, after):.0%} after",
             style="bold",
         )
+        for gaps in client.create_rest_client().get_metrics(trainer.model_id, "service/sampler_gap").result().values():
+            console.print(f"The largest sampler_gap, between sampled and trained logprobs, was {max(gaps.values()):g}")
         console.print(f"That took {time.monotonic() - started:.0f} s. The loop is in {loop.__file__}", soft_wrap=True)
         if stay:
             trainer.save_weights_for_sampler("trained").result()

@@ -65,7 +65,7 @@ def linear(matmul: Matmul, input: Tensor, weight: Tensor, bias: Tensor | None = 
     return y if bias is None else y + bias
 
 
-def _varies(func: Any, args: Any) -> bool:
+def _varies(func: Any, args: Any, kwargs: Any) -> bool:
     if func in ELEMENTWISE:
         varies = bool(args)
     elif func in POWERS:
@@ -74,7 +74,7 @@ def _varies(func: Any, args: Any) -> bool:
         varies = len(args) == 2 and min(args[0].dim(), args[1].dim()) > 1 and args[0].shape[-1] > 1
     else:
         varies = func is F.linear and len(args) > 1 and args[1].dim() == 2
-    return varies and isinstance(args[0], Tensor) and args[0].dtype is torch.float32
+    return varies and "out" not in kwargs and isinstance(args[0], Tensor) and args[0].dtype is torch.float32
 
 
 class _Replacing(TorchFunctionMode):
@@ -83,7 +83,7 @@ class _Replacing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in WATCHED or not _varies(func, args):
+        if func not in WATCHED or not _varies(func, args, kwargs):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # A module further out may have this mode too.
             if func is F.linear:
@@ -100,7 +100,7 @@ class _Watching(TorchFunctionMode):
         self.found: set[nn.Module] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _varies(func, args):
+        if _varies(func, args, kwargs or {}):
             self.found.update(self.callers[-1:])
         return func(*args, **kwargs or {})
 

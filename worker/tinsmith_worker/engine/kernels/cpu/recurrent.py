@@ -166,6 +166,6 @@ class _Scan(torch.autograd.Function):
         scratch = q.new_empty(torch.get_num_threads(), room)
         fields = *inputs, dout.contiguous(), None, recalled, dq, dk, *rest, *_sizes(q, k, v)
         recurrence.call_backward("scan_backward", ctx.layer, states, fields, scratch.data_ptr(), room)
-        if heads != k.shape[1]:
-            dq, dk = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dq, dk))
+        if heads != k.shape[1]:  # Only a sum over the last axis has one order for any number of rows and threads.
+            dq, dk = (x.unflatten(1, (k.shape[1], -1)).mT.contiguous().sum(-1) for x in (dq, dk))
         return None, None, None, dq, dk, *rest
