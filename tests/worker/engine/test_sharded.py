@@ -142,8 +142,8 @@ def test_recomputed_attention_that_has_collectives_inside(load, family, tmp_path
 def test_slices_with_other_passes_in_between(load, family, activation_bytes, tmp_path):
     def trained(engine):
         jobs = [sft_job(random_run(engine, seed=n, tenant=str(n)), long_group(), backward=n > 0) for n in range(3)]
-        logprobs = [own.logprobs for own in run(engine, *jobs, sample_job(tokens(9)))[:3]]
-        return np.concatenate(sum(logprobs, [])), torch.cat([job.run.state.gradient for job in jobs[1:]])
+        logprobs = [row for own in run(engine, *jobs, sample_job(tokens(9)))[:3] for row in own.logprobs]
+        return np.concatenate(logprobs), torch.cat([job.run.state.gradient for job in jobs[1:]])
 
     folder = FAMILIES[family].save(tmp_path)
     expected = trained(Engine.load(folder, EngineConfig(**SETTINGS)))

@@ -1,6 +1,7 @@
 """A long micro-batch in slices: its results, what it keeps, and whom it lets in between."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -237,18 +238,14 @@ def test_out_of_memory_in_the_backward_pass_starts_again_with_less(shortages):
     expected, passes, failed = gradient_of(engine, [tokens(81)]), count_passes(engine), []
 
     def exhaust(*_):
-        if len(failed) < shortages and sum(passes) >= 80 and len(rows := calls.setdefault(len(failed), [])) > 2:
-            failed.append(rows)
+        """At the fourth chunk of logits, when a slice has added to the gradient, or in a whole pass."""
+        if len(failed) < shortages and (passes[-1] == 80 or next(chunks) % 4 == 0):
+            failed.append(True)
             torch.empty(1 << 60, dtype=torch.uint8)
-        calls.setdefault(len(failed), []).append(1)
 
-    calls = {}
+    chunks = itertools.count(1)
     engine.model.stock.lm_head.register_forward_hook(exhaust)
     engine.submit(job := sft_job(random_run(engine), [tokens(81)]))
-    if shortages == 99:
-        engine.model.stock.model.norm.register_forward_hook(
-            lambda _, args, __: torch.empty(1 << 60, dtype=torch.uint8) if args[0].shape[1] == 80 else None
-        )
     engine.drain()
     assert (80 in passes) == (shortages > 1), "a whole pass is the last resort"
     if shortages == 99:

@@ -101,7 +101,7 @@ class BatchedRecurrence:
             states = self.slots.states(layer, shape, dtype, inputs[0].device)
             carry = self.slots if isinstance(self.slots, Carry) else None
             if carry and carry.entering and any(x.requires_grad for x in inputs):
-                states.requires_grad_().register_hook(partial(carry.hand_back, layer))  # type: ignore[no-untyped-call]
+                states.requires_grad_().register_hook(partial(carry.hand_back, layer))
                 states = states.clone()
             # One gather and one split for all batches: each separate slice would cost a full-size gradient.
             sizes = [batch.rows_BL.numel() for batch in self.batches]
