@@ -7,12 +7,14 @@ from click.testing import CliRunner
 
 import tinsmith
 from tests.support.clusters import fresh_environment
-from tests.support.models import save_tiny_model
+from tests.support.models import save_tiny_model, tiny_model
 from tests.support.services import wait_for
 from tinsmith.cli import main
 from tinsmith_service.local.program import free_port
 from tinsmith_store.blobs.s3 import S3Blobs
+from tinsmith_worker.engine import Engine, EngineConfig
 from tinsmith_worker.engine.kernels.cpu.install import KERNELS
+from tinsmith_worker.engine_status import describe_engine
 
 
 def invoke(*arguments, **environment):
@@ -142,3 +144,12 @@ def test_each_fault_of_a_cluster_has_its_fix_and_shows_no_password(backing, clus
     CliRunner().invoke(main, ["db", "upgrade"], env=new, catch_exceptions=False)
     mixed = new | {"TINSMITH_S3_URL": cluster.environment["TINSMITH_S3_URL"]}
     assert "another database" in doctor("--device=cpu", **mixed)[0]["storage"]
+
+
+def test_the_check_at_load_reports_code_that_it_cannot_make_invariant(caplog):
+    model = tiny_model("llama")
+    model.model.norm.register_forward_hook(lambda _, __, y: y * (1 + 1e-7 * y.shape[1]))
+    engine = Engine(model, None, EngineConfig(device="cpu", kv_cache_tokens=64))
+    assert engine.fallback_reason is None and not engine.model.exact
+    assert "last bits depend on the batch" in caplog.text
+    assert "depend on the batch" in describe_engine(engine).kernels_off["batch_invariance"]

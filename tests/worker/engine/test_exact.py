@@ -18,7 +18,6 @@ from tests.support.ranks import gloo_ranks
 from tinsmith_worker.engine import AdamSettings, Datum, Engine, EngineConfig, Run, TrainJob
 from tinsmith_worker.engine.kernels.cpu import install
 from tinsmith_worker.engine.layers import invariant
-from tinsmith_worker.engine_status import describe_engine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
 CONFIG = EngineConfig(device="cpu", kv_cache_tokens=2048, pass_tokens=256)
@@ -200,12 +199,3 @@ def test_the_usual_dense_models_pay_for_no_interception(name, monkeypatch):
     monkeypatch.delattr(invariant, "_Replacing")
     engine = Engine(FAMILIES[name].model(), None, CONFIG)
     assert engine.fallback_reason is None and engine.model.exact
-
-
-def test_the_check_at_load_reports_code_that_it_cannot_make_invariant(caplog):
-    model = tiny_model("llama")
-    model.model.norm.register_forward_hook(lambda _, __, y: y * (1 + 1e-7 * y.shape[1]))
-    engine = Engine(model, None, CONFIG)
-    assert engine.fallback_reason is None and not engine.model.exact
-    assert "last bits depend on the batch" in caplog.text
-    assert "depend on the batch" in describe_engine(engine).kernels_off["batch_invariance"]
