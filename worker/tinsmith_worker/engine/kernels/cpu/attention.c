@@ -36,7 +36,7 @@ typedef struct {
 
 /* Queries `start:stop` find the same keys in a block, at `count` positions from `first` on. */
 typedef struct {
-    int start, stop, count;
+    int start, stop, count, seen_by_all;
     number first, place[KEYS];
 } Group;
 
@@ -139,7 +139,8 @@ static int next_group(const Pass *p, const Queries *q, number block, Group *g) {
         else if (q->row[g->stop] == q->row[g->stop - 1]) continue;
         else if (from < first || to > end || memcmp(own + from, table + from, (to - from) * sizeof *own)) break;
     }
-    g->first = first, g->count = end - first;
+    g->first = first, g->count = end - first, g->seen_by_all = 1;
+    for (int i = g->start; i < g->stop; i++) g->seen_by_all &= q->from[i] <= first && q->to[i] >= end;
     for (int j = 0; j < g->count; j++) g->place[j] = table[first + j] * p->kv_heads + q->head;
     return g->count;
 }
@@ -158,17 +159,24 @@ static void compare(float *const *products, const Group *g, float *const *rows, 
 }
 
 /* Caps the scores of the vector that begins in lane `i`, and hides those that its queries do not see. */
-INLINE floats finish_scores(const Pass *p, const Queries *q, const Group *g, float (*scores)[LINE], int i) {
+INLINE void finish_scores(const Pass *p, const Queries *q, const Group *g, float (*scores)[LINE], int i) {
     integers from = *(integers *)(q->from + i), to = *(integers *)(q->to + i);
     for (int lane = g->stop - i; lane < LANES; lane++) to[lane] = 0;
     if (p->softcap)
         for (int j = 0; j < g->count; j++) AT(scores[j], i) = p->softcap * tanhs(AT(scores[j], i) / p->softcap);
-    floats hidden = everywhere(-INFINITY), best = hidden;
-    for (int32_t j = 0, position = g->first; j < g->count; j++, position++) {
-        floats score = AT(scores[j], i) = choose((position >= from) & (position < to), AT(scores[j], i), hidden);
-        best = choose(score > best, score, best);
-    }
-    return best;
+    if (i + LANES <= g->stop && g->seen_by_all) return;
+    for (int32_t j = 0, position = g->first; j < g->count; j++, position++)
+        AT(scores[j], i) = choose((position >= from) & (position < to), AT(scores[j], i), everywhere(-INFINITY));
+}
+
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+
+/* Two maxima run side by side, since each step waits for the one before. */
+INLINE floats highest(float (*scores)[LINE], int count, int i, floats best) {
+    floats other = larger(AT(scores[count - 1], i), best);
+    for (int j = 0; j + 1 < count; j += 2)
+        best = larger(AT(scores[j], i), best), other = larger(AT(scores[j + 1], i), other);
+    return larger(other, best);
 }
 
 static void attend_queries(const Pass *p, const Queries *q) {
@@ -190,8 +198,8 @@ static void attend_queries(const Pass *p, const Queries *q) {
             fetch(keys, p->k, &g, ks), fetch(values, p->v, &g, vs);
             compare(by_key, &g, keys, turned_rows, ks);
             for (int i = g.start; i < g.stop; i += LANES) {
-                floats before = AT(best, i), level = finish_scores(p, q, &g, scores, i), sum = {0};
-                level = AT(best, i) = choose(level > before, level, before);
+                finish_scores(p, q, &g, scores, i);
+                floats before = AT(best, i), level = AT(best, i) = highest(scores, g.count, i, before), sum = {0};
                 for (int j = 0; j < g.count; j++) sum += AT(scores[j], i) = decays(AT(scores[j], i) - level);
                 AT(keep, i) = decays(before - level);
                 AT(total, i) = AT(total, i) * AT(keep, i) + sum;
