@@ -11,8 +11,9 @@ from tests.support.engines import random_run, run, sft_job, tokens
 from tests.support.families import FAMILIES
 from tests.support.models import tiny_model
 from tests.support.oracle import relative_error
-from tinsmith_worker.engine import Engine, EngineConfig
+from tinsmith_worker.engine import Adapter, Engine, EngineConfig, LoraSpec, Run, TrainState
 from tinsmith_worker.engine.kernels.cpu import install
+from tinsmith_worker.engine.lora.adapter import Layout
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
 WHOLE = {"llama3": True, "qwen2_5": True, "qwen3": True, "mistral": True, "qwen3_moe": False, "olmo3": False}
@@ -46,3 +47,13 @@ def test_llamas_code_with_another_rotation_is_not_taken_for_it():
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": sizes["hidden_size"] // 4}
     model = HeliumForCausalLM(HeliumConfig(**sizes, **heads, attn_implementation="eager"))
     assert train(model)[0]
+
+
+def test_an_adapter_of_the_last_layers_has_the_same_gradient_beside_one_of_all_layers():
+    engine = Engine(tiny_model("llama", num_hidden_layers=3), None, EngineConfig(device="cpu", kv_cache_tokens=256))
+    layout = Layout(LoraSpec(4), engine.sites, [4 * (".0." not in site.name) for site in engine.sites])
+    flat = torch.randn(layout.size, generator=torch.Generator().manual_seed(0)) * 0.03
+    alone, beside = (Run(TrainState(Adapter(layout, flat))) for _ in range(2))
+    run(engine, sft_job(alone, [tokens(40)]))
+    run(engine, sft_job(beside, [tokens(40)]), sft_job(random_run(engine), [tokens(30)]))
+    assert torch.equal(alone.state.gradient, beside.state.gradient)

@@ -6,7 +6,7 @@ Calling the same kernels through the modules takes a small model as long as a de
 import ctypes
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +82,7 @@ class WholeLayer:
     ) -> None:
         self.functions, self._stock, self._attention, self._rules = library.functions, stock, layer.self_attn, rules
         self._router, self.head_size = linears[0].router, self._attention.head_dim
+        self._sites = [own.site for own in linears]
         _, *parts = layer.modules()
         self._hooks = [hooks for own in parts for hooks in (own._forward_pre_hooks, own._forward_hooks)]
         (self.queries, self.size), (self.keys, _), *_, (_, self.inner) = (own.frozen.shape for own in linears)
@@ -91,13 +92,15 @@ class WholeLayer:
         self.header = (ctypes.c_int64 * 31)(*fields, gate.address, self.head_size)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        attend, updates, learns = kwargs.get("tinsmith_attention"), self._router.updates, torch.is_grad_enabled()
-        usual = len(args) == 1 and isinstance(updates, GroupedUpdates) and not any(self._hooks)
-        # The modules know how to start a graph at the first adapter, so the first layer trains through them.
-        if not (attend and usual) or (learns and not args[0].requires_grad):
+        attend, updates = kwargs.get("tinsmith_attention"), self._router.updates
+        if not (attend and len(args) == 1 and isinstance(updates, GroupedUpdates)) or any(self._hooks):
             return self._stock(*args, **kwargs)
         x, (cos, sin) = args[0].contiguous(), kwargs["position_embeddings"]
-        work = _Work(self, cast(GroupedUpdates, updates), require_floats(x, self.size), cos, sin)
+        work = _Work(self, updates, rows := require_floats(x, self.size), cos, sin)
+        # The graph starts at the first layer with an adapter. That may be a neighbour's, so it must run the same code.
+        if torch.is_grad_enabled() and not x.requires_grad and any(updates.at(site, rows) for site in self._sites):
+            x = x.detach().requires_grad_()
+        learns = torch.is_grad_enabled() and x.requires_grad
         q, k, v = _Before.apply(work, x) if learns else work.before(x)[1:]  # type: ignore[no-untyped-call]
         attended = attend(self._attention, q, k, v, self._rules).contiguous()
         return _After.apply(work, x, attended) if learns else work.after(x, attended)[1]  # type: ignore[no-untyped-call]
