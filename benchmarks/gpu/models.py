@@ -53,7 +53,7 @@ GEMMA3_4B = Model(
     "gemma3_text",
     _sizes(262208, 34, 2560, 10240, 8, 4, 256) | {"sliding_window": 1024},
     {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
-    QWEN3_8B.unsuited | {"mlp_gate"},
+    QWEN3_8B.unsuited | {"mlp_gate", "slice_attention"},
 )
 QWEN3_5_9B = Model(
     "Qwen3.5-9B",

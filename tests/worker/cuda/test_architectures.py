@@ -34,6 +34,8 @@ def assert_suitable_kernels_are_on(engine, architecture):
     unsuited = UNSUITED[architecture] | (set() if architecture == "qwen3_5" else {"chunked_scan", "state_step"})
     if engine.model.dtype is torch.float32 or not find_spec("fla"):
         unsuited.add("chunked_scan")
+    if engine.model.dtype is torch.float32 or architecture in {"gemma2", "gemma3", "gpt_oss", "mistral"}:
+        unsuited.add("slice_attention")
     # The rotary kernel takes on Qwen3.5's layers, and passes their partial rotations back to the model's code.
     assert set(engine.kernels.inactive) == unsuited, engine.kernels.inactive
 
@@ -103,7 +105,7 @@ def test_recomputed_layers_match_the_oracle(architecture):
 
 
 @pytest.mark.usefixtures("any_work_is_long")
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe", "qwen3_5"])
 def test_slices_are_about_as_near_to_the_oracle_as_whole_passes(architecture):
     """In bfloat16, since flash attention takes no float32."""
     errors = []

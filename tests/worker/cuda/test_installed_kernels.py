@@ -22,7 +22,8 @@ from tinsmith_worker.engine.training.slicing import Slicing
 pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow
 
 SCANS = {"chunked_scan", "state_step"}
-DENSE = tuple(kernel for kernel in KERNEL_NAMES if kernel not in {"grouped_experts", *SCANS})
+NOT_IN_FLOAT32 = {"slice_attention"} if torch.cuda.is_available() else set()
+DENSE = tuple(kernel for kernel in KERNEL_NAMES if kernel not in {"grouped_experts", *SCANS, *NOT_IN_FLOAT32})
 
 
 def engine_with(kernels, device, architecture="qwen3", layers=1):
@@ -69,6 +70,7 @@ def test_a_shared_training_pass_and_its_step_agree_with_the_references(fast, pla
         assert relative_error(ours, reference) < 1e-4
 
 
+@pytest.mark.skipif(bool(NOT_IN_FLOAT32), reason="a GPU makes no slices in float32")
 def test_slices_of_two_runs_take_turns_and_agree_with_whole_passes(fast, plain, monkeypatch):
     monkeypatch.setattr(Slicing, "bounds", lambda _, positions: [0, 5, len(positions)])
     gradients = []
@@ -134,7 +136,7 @@ def test_a_capture_that_fails_in_service_costs_only_the_graphs(device, plain, mo
 @pytest.mark.usefixtures("quick_load")
 def test_experts_train_and_decode_in_a_graph(device):
     engine = engine_with(KERNEL_NAMES, device, "gpt_oss")  # Which also has sinks, a window and its own rotation.
-    assert set(engine.kernels.inactive) == {"mlp_gate", "rotary", *SCANS}
+    assert set(engine.kernels.inactive) == {"mlp_gate", "rotary", "slice_attention", *SCANS}
     outcomes = []
     for own in (engine, engine_with((), device, "gpt_oss")):
         lora_run = random_run(own, size=0.1)
@@ -201,11 +203,10 @@ def test_without_triton_every_reference_takes_over(device, monkeypatch, caplog):
     for name in [name for name in sys.modules if name.startswith(f"{install.__package__}.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
-    engine = engine_with(KERNEL_NAMES, device)
+    ours = [kernel for kernel in KERNEL_NAMES if kernel != "slice_attention"]
+    engine = engine_with(ours, device)
     assert engine.kernels.active == ()
-    assert all(
-        f"{kernel} is off" in caplog.text and "triton" in engine.kernels.inactive[kernel] for kernel in KERNEL_NAMES
-    )
+    assert all(f"{kernel} is off" in caplog.text and "triton" in engine.kernels.inactive[kernel] for kernel in ours)
     assert len(run(engine, sample_job(tokens(3))).completions[0].tokens) == 8
 
 

@@ -16,6 +16,7 @@ from tests.support.oracle import relative_error
 from tests.support.slices import any_work_is_long, long_datums, long_group  # noqa: F401
 from tinsmith.protocol.losses import LOSSES
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError, NonFiniteError, TrainJob
+from tinsmith_worker.engine.attention.tiled_attention import Flash
 from tinsmith_worker.engine.memory import token_cost
 from tinsmith_worker.engine.model.slices import LocalSlices
 from tinsmith_worker.engine.training.slicing import Slicing
@@ -102,6 +103,32 @@ def test_without_the_cpus_kernels(architecture, dtype, bound, monkeypatch):
     whole(engine, job := sft_job(random_run(engine), long_group()))
     assert engine.model.operators.why_plain
     assert relative_error(gradient_of(engine, long_group()), job.run.state.gradient) < bound
+
+
+def without_keys_gradient(*arguments, backward=Flash.backward):
+    dq, dk, dv = backward(*arguments)
+    return [dq, 0 * dk, dv]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "backward", "reason"),
+    [
+        ("qwen3", Flash.backward, None),
+        ("qwen3", without_keys_gradient, "differ from the reference"),
+        ("qwen3", None, "TypeError"),
+        ("mistral", Flash.backward, "sliding window"),
+    ],
+)
+def test_a_gpus_slices_need_their_kernel_and_otherwise_the_pass_is_whole(architecture, backward, reason, monkeypatch):
+    monkeypatch.setattr(Flash, "backward", backward)
+    engine = Engine(tiny_model(architecture), None, EngineConfig(**SETTINGS), ["slice_attention"])
+    passes, gradient = count_passes(engine), gradient_of(engine, [tokens(81)])
+    if reason:
+        assert passes == [80] and reason in engine.kernels.inactive["slice_attention"]
+    else:
+        assert max(passes) <= SLICE and engine.kernels.active == ("slice_attention",)
+    whole(engine, job := sft_job(random_run(engine), [tokens(81)]))
+    assert relative_error(gradient, job.run.state.gradient) < 1e-5
 
 
 @pytest.mark.slow

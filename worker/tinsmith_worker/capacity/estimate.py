@@ -12,7 +12,7 @@ from ..engine.device_memory import GPU_RUNTIME, spare_bytes
 from ..engine.errors import EngineError
 from ..engine.layers.quantized import BYTES_PER_VALUE
 from ..engine.memory.allotment import Allotment, ModelSizes, allot
-from ..engine.memory.pass_shape import PassShape
+from ..engine.memory.pass_shape import FLOAT32_BYTES, PassShape
 from ..engine.memory.token_cost import TokenCost
 from ..engine.training.pass_size import default_pass_tokens
 from ..engine.training.slicing import Slicing
@@ -126,7 +126,8 @@ def estimate(model: Footprint, hardware: Hardware, work: Work) -> Estimate:
         recomputing = (model.layers * model.hidden + kept // model.layers + passing) * item
         least_activations = work.context * recomputing
         slicing = Slicing(sizes.cost, sizes.cost.paced(allotment.training), kept * item)
-        if work.context and slicing.is_long(work.context, work.context):
+        possible = not hardware.gpu or (item < FLOAT32_BYTES and not sizes.cache.window)
+        if possible and work.context and slicing.is_long(work.context, work.context):
             held = slicing.least_bytes(work.context, len(slicing.bounds(np.arange(work.context))) - 1, backward=True)
             activations, sliced = activations + held, held + slicing.rows * recomputing
             # Only a GPU notices that slices do not fit, and then runs the datum whole.

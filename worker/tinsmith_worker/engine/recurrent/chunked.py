@@ -158,7 +158,7 @@ def _convolve(
         y_BLC = torch.addcmul(y_BLC, history[:, lag : lag + length], weight_C)
     last_BW = lengths_B[:, None] + torch.arange(before_BWC.shape[1], device=x_BLC.device)
     after_BWC = history.gather(1, last_BW[..., None].expand_as(before_BWC))
-    # Not `F.silu`, which `kernels/cpu/narrow.py` would widen now but not when the backward pass computes it again.
+    # Not `F.silu`, which `layers/invariant.py` would replace now but not when the backward pass computes it again.
     return (torch.ops.aten.silu(y_BLC) if silu else y_BLC).to(x_BLC.dtype), after_BWC
 
 

@@ -13,6 +13,8 @@ from .sliced_pass import Steps, run_in_slices
 from .slicing import Slicing
 from .training_pass import FRUGAL_LOGIT_ROWS, working_bytes
 
+KERNEL = "slice_attention"
+
 
 @dataclass
 class _Place:
@@ -36,13 +38,16 @@ class LongPasses:
         self._checked, self._slicing, self._shape, self._pool = checked, slicing, shape, pool
         self._places: dict[MicroBatch, _Place] = {}
         """In the order of their arrival."""
+        # A GPU makes slices only if their attention has passed its check. A CPU has an attention of its own.
+        own = checked.model.device.type == "cpu" and KERNEL not in checked.kernels.inactive
+        self._possible = checked.backend.shares and (own or KERNEL in checked.kernels.active)
 
     def __contains__(self, micro_batch: MicroBatch) -> bool:
         return micro_batch in self._places
 
     def takes(self, micro_batch: MicroBatch) -> bool:
         longest = max(len(micro_batch.job.datums[index].tokens) for index in micro_batch.indices)
-        return self._checked.backend.shares and self._slicing.is_long(micro_batch.tokens, longest)
+        return self._possible and self._slicing.is_long(micro_batch.tokens, longest)
 
     def ready(self, micro_batch: MicroBatch) -> bool:
         """Whether it may take a step now. Asking gives it a place in line."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...attention.cached_attention import EMPTY_STATE, RESERVED_STATES, KvCache, Span
+from ...attention.tiled_attention import Flash, TiledAttention
 from ...attention.tree import pack
 from ...errors import EngineError
 from ...layers.norm import is_norm
@@ -119,6 +120,34 @@ class TreeAttentionKernel(Kernel):
 
     def install(self) -> None:
         self.swap(self.packed_backend(), "tree_attention", self._attention)
+
+
+class SliceAttentionKernel(Kernel):
+    """While it is off, long datums run in whole passes, which need about as much of a GPU's memory."""
+
+    name = "slice_attention"
+
+    def find(self) -> None:
+        self._shapes = self.distinct_attention_shapes()
+        # Tiles that flash attention cannot take would be far slower than a whole pass.
+        for shape in self._shapes:
+            window = shape.rules.window or self.model.context_length
+            if shape.rules.softcap or window < self.model.context_length:
+                raise Unsuited("the model has a sliding window or soft-capped scores, so long datums run whole")
+            if not Flash.takes(*self.inputs().qkv(2, shape)):
+                raise Unsuited(
+                    "flash attention does not take this device, dtype or head size, so long datums run whole"
+                )
+
+    def check(self) -> None:
+        for shape in self._shapes:
+            parity.check_slice_attention(TiledAttention, shape, self.inputs())
+
+    def install(self) -> None:
+        self.swap(self.model.operators, "slice_attention", TiledAttention)
+
+    def check_model(self) -> None:
+        """Nothing to check, since the probe's passes are whole."""
 
 
 class PagedAttentionKernel(Kernel):
@@ -376,6 +405,7 @@ KERNELS: tuple[type[Kernel], ...] = (
     MlpGateKernel,
     RotaryKernel,
     TreeAttentionKernel,
+    SliceAttentionKernel,
     PagedAttentionKernel,
     ChunkedScanKernel,
     StateStepKernel,

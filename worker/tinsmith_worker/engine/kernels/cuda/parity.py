@@ -6,6 +6,7 @@ float32. The kernels are passed in, so this file needs no Triton.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from tinsmith.protocol.adapter_files import Site
 
 from ...attention.cached_attention import CachedAttention, KvCache, Span
 from ...attention.hook import LayerRules
-from ...attention.tree import pack
+from ...attention.kept_keys import SliceKernel
+from ...attention.tree import Forest, pack
 from ...attention.tree_attention import TreeAttention
 from ...layers.nucleus import Nucleus, sorted_nucleus
 from ...lora.adapter import Adapter, Layout, LoraSpec
@@ -99,6 +101,26 @@ def check_tree_attention(build: TreeAttentionFactory, shape: AttentionShape, mak
         make.qkv(len(forest.tokens), shape),
         make,
     )
+
+
+@torch.enable_grad()
+def check_slice_attention(
+    build: Callable[[Forest, int, int], SliceKernel], shape: AttentionShape, make: Inputs
+) -> float:
+    """A prompt with a long reply and two short ones, in slices of which one has a single node."""
+    prompt, replies = np.zeros(300, dtype=np.int64), [[1] * 200, [2] * 9 + [3] * 5, [2] * 9 + [4] * 2]
+    forest = pack([[np.concatenate([prompt, reply]) for reply in replies]])
+    nodes = len(forest.tokens)
+    (q, k, v), dout = make.qkv(nodes, shape), make.normal(nodes, shape.heads, shape.v_size)
+    wide = [x.detach().float().requires_grad_() for x in (q, k, v)]
+    expected = TreeAttention(forest, make.device)(nn.Identity(), wide[0], wide[1], wide[2], shape.rules)
+    out, dq, dk, dv = map(torch.zeros_like, (expected, *wide))
+    for start, end in pairwise([0, 140, 141, 390, nodes]):
+        kernel, rows = build(forest, start, end), slice(start, end)
+        found = kernel.forward(q[rows], k, v, shape.rules)
+        out[rows], dq[rows] = found[0], kernel.backward(q[rows], k, v, *found, dout[rows], dk, dv, shape.rules)
+    gradients = torch.autograd.grad(expected, wide, dout.float())
+    return compare([out, dq, dk, dv], [expected.detach(), *gradients], make.tolerance)
 
 
 @torch.no_grad()
