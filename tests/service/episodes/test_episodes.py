@@ -97,6 +97,17 @@ def test_each_reply_trains_on_the_distribution_that_the_agent_asked_for(trainer,
     assert trainer.forward(data, "ppo").result().metrics["sampler_gap:max"] < 1e-4
 
 
+def test_a_cut_reply_with_a_hidden_token_is_extended_by_the_next_call(sampler, connect):
+    with sampler.open_episode(seed=1) as episode:
+        api, pad = connect(episode), sampler.get_tokenizer().pad_token_id
+        reply = say(
+            api, [user("Tin?")], temperature=0, logit_bias={pad: 100, 64: 100}, frequency_penalty=2, max_tokens=16
+        )
+        say(api, [user("Tin?"), reply, user("More")])
+        record = episode.finish()
+    assert {*record.calls[0].tokens} == {pad, 64} and len(record.sequences) == 1
+
+
 def test_an_episode_for_evaluation_records_no_draws(sampler, connect):
     with sampler.open_episode(skip_draws=True) as episode:
         say(connect(episode), [user("Tin?")], top_p=0.5)

@@ -41,7 +41,14 @@ def test_reasoning_stays_after_a_tool_and_is_a_rewrite_where_the_template_drops_
 def test_a_reply_without_its_end_token_is_not_taken_for_the_closed_one():
     renderer = Renderer(tokenizer_for("qwen2_5"))
     assert extends(renderer, "Few.<|im_end|>", user("Sure?"))
-    assert not extends(renderer, "Few.", user("Sure?"))
+    [history] = as_sent_back(renderer, ASKED, (), renderer.vocabulary.encode("Few."))
+    assert history == renderer.prompt_text(ASKED) + "Few."
+
+
+def test_a_reply_that_was_cut_off_is_recognized_without_the_special_tokens_that_the_agent_never_saw():
+    renderer = Renderer(tokenizer_for("qwen2_5"))
+    assert extends(renderer, "Few<|im_start|> or", user("Sure?"))
+    assert not extends(renderer, "<|im_start|>", user("Sure?"))
 
 
 def test_the_longest_history_that_the_prompt_begins_with_wins():

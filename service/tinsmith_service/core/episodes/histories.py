@@ -30,14 +30,17 @@ class History(NamedTuple):
 def as_sent_back(renderer: Renderer, messages: Messages, tools: object, reply: Sequence[int]) -> Iterator[str]:
     """The prompt and the reply as the template writes them, once the reply has been parsed and sent back.
 
-    That may differ from the sampled text, as in the spacing of a call's arguments. There is none for a reply without
-    its end token, since the template would then add markup that the sampled tokens lack.
+    That may differ from the sampled text, as in the spacing of a call's arguments, or by a special token that the agent
+    was not shown. A reply that was cut off does not go through the template, which would add markup that it lacks.
     """
-    if reply[-1] in renderer.end_tokens:
-        with suppress(BadRequestError):  # The template cannot write all that a model can say.
-            [draft] = renderer.drafts([*messages, renderer.read(reply, messages, tools)], tools, "last")
+    with suppress(BadRequestError):  # The template cannot write all that a model can say.
+        message = renderer.read(reply, messages, tools)
+        if reply[-1] in renderer.end_tokens:
+            [draft] = renderer.drafts([*messages, message], tools, "last")
             if draft.text.endswith(renderer.vocabulary.added[reply[-1]]):
                 yield draft.text
+        elif message["content"] and message.keys() == {"role", "content"}:
+            yield renderer.prompt_text(messages, tools) + message["content"]
 
 
 def longest_extended(prompt: str, histories: Iterable[tuple[History, T]]) -> tuple[int, T] | None:
