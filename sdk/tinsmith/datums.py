@@ -77,7 +77,8 @@ def datums_from_samples(
 ) -> list[Datum]:
     """A datum for each sample, for any policy loss. Prompt rows are masked out.
 
-    It trains on the distribution that the sample was drawn from, whatever the sampling parameters were.
+    It trains on the distribution that the sample was drawn from, whatever the sampling parameters were. A greedy
+    sample trains on the model's own. The input `draws`, if a datum has it, has no row for each token.
 
     Args:
         prompt: What was passed to `sample`.

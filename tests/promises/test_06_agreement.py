@@ -30,7 +30,7 @@ def test_raw_logprobs_give_ratio_one_at_any_temperature(new_run, params, gap):
         assert output.metrics["loss_tokens:sum"] == 6 * 12
         assert output.metrics["sampler_gap:max"] <= gap
         assert output.metrics["clip_fraction:mean"] == 0
-        assert (output.metrics["entropy:mean"] > 0) == (params.get("temperature") != 0)
+        assert output.metrics["entropy:mean"] > 0
 
 
 def test_processed_logprobs_pair_with_the_loss_temperature(new_run, gap):

@@ -182,6 +182,7 @@ def test_an_environments_turns_train_on_what_was_sampled_and_its_output_on_the_m
     ("damage", "cause"),
     [
         (lambda own, other: own[:-1], "it is cut short"),
+        (lambda own, other: own[:0], "it is empty"),
         (lambda own, other: own[1:], "it is not the draws of a sample"),
         (lambda own, other: own * 1.0, "it must be a flat list of whole numbers"),
         (lambda own, other: np.r_[own[:-1], 2**40], "it has a number beyond 32 bits"),
@@ -205,5 +206,6 @@ def test_the_room_for_draws_is_reserved_only_when_they_are_sent_and_grows_slowly
         return most_drawn_bytes(request, Model(vocab_size=151_936))
 
     assert reserved(1000) == reserved(1000, top_p=0.9, regex="a", skip_draws=True) == 0
+    assert reserved(1000, temperature=0, regex="a") == reserved(1000, top_k=1) == 0
     assert 0 < reserved(1000, temperature=0.7) < size_for(8 * 1000, 8)
     assert reserved(32_000, top_p=0.9) < 5 * size_for(8 * 32_000, 8)

@@ -30,6 +30,7 @@ _COUNTS = "start", "length", "vocab", "biases", "rows", "sets", "flips", "bitmap
 _HEADER = np.dtype([("mark", "<i4"), *((name, "<u4") for name in _COUNTS), *((name, "<f8") for name in RANGES)])
 _HEADER_WORDS = _HEADER.itemsize // 4
 _REQUEST_WORDS = 1 << 25
+_WHOLE = "it has no row for each token, so pass it on whole, even if you cut the other inputs short"
 
 
 class Allowance(NamedTuple):
@@ -140,6 +141,7 @@ def unpack_records(words: np.ndarray, targets: np.ndarray) -> Iterator[Draws | e
     """
     _require(words.dtype.kind == "i" and words.ndim == 1, "it must be a flat list of whole numbers")
     _require(np.array_equal(words, words := words.astype(np.int32, copy=False)), "it has a number beyond 32 bits")
+    _require(len(words), f"it is empty; {_WHOLE}")
     _require(targets.ndim == 1, "it needs one target token at each position")
     row = 0
     while len(words):
@@ -162,14 +164,14 @@ def _read_any(words: np.ndarray) -> tuple[Draws | experts.ExpertRecord, np.ndarr
 
 def _read(words: np.ndarray) -> tuple[Draws, np.ndarray]:
     """The first sample, and the words after it."""
-    _require(len(words) >= _HEADER_WORDS and words[0] == MARK, "it is not the draws of a sample, or of several in turn")
+    _require(len(words) >= _HEADER_WORDS and words[0] == MARK, f"it is not the draws of a sample; {_WHOLE}")
     start, length, vocab, biases, rows, sets, flips, bitmaps, *options = words[:_HEADER_WORDS].view(_HEADER).item()[1:]
     sound = length > 0 and 0 < vocab <= MAX_VOCAB and biases <= MAX_BIASES and rows in (0, length)
     _require(sound, "its header is damaged")
     for (name, (low, high)), value in zip(RANGES.items(), options, strict=True):
         _require(low <= value <= high, f"its {name} is {value}, outside {low} to {high}")
     ends = np.cumsum([_HEADER_WORDS, biases, biases, rows, rows, sets, sets, flips, bitmaps * bitmap_words(vocab)])
-    _require(ends[-1] <= len(words), "it is cut short; it has no row for each token, so pass it on whole")
+    _require(ends[-1] <= len(words), f"it is cut short; {_WHOLE}")
     _, tokens, amounts, set_L, floor_L, base_S, end_S, flips_F, bitmaps_BW, rest = np.split(words, ends)
     amounts, floor_L = amounts.view(np.float32), floor_L.view(np.float32)
     _require(_within(tokens, 0, vocab - 1) and _within(amounts, -MAX_BIAS, MAX_BIAS), "its logit_bias is damaged")

@@ -80,7 +80,7 @@ class SampledSequence:
     """The id of the sampler that made it."""
     topk_logprobs: list[TopLogprobs] | None = None
     drawn: Drawn | None = None
-    """None if `skip_draws` was set, or the sample is from the model's own distribution and has no record of experts."""
+    """None with `skip_draws`, or if the sample is greedy or from the model's own distribution, and has no experts."""
 
     @property
     def tokens_np(self) -> np.ndarray:

@@ -397,7 +397,7 @@ class SampledSequence(_message.Message):
 
     @_builtins.property
     def drawn(self) -> Global___Drawn:
-        """Absent if `skip_draws` was set, or the sample is from the model's own distribution and has no record of experts."""
+        """Absent with `skip_draws`, or if the sample is greedy or from the model's own distribution, and has no experts."""
 
     def __init__(
         self,

@@ -79,7 +79,7 @@ def test_a_mixed_batch_has_the_gradient_of_the_sampled_distributions(engine):
 @pytest.mark.parametrize("loss", ["importance_sampling", "gspo"])
 def test_the_turns_of_one_datum_keep_their_own_settings_and_the_losss_temperature_is_for_the_rest(engine, loss):
     lora_run, prompt, turns = random_run(engine, seed=1), PROMPT, []
-    for options in [*SETTINGS[1:], {"temperature": 0}]:
+    for options in SETTINGS[1:]:
         turns.append((prompt, run(engine, sample_job(prompt, 1, lora_run, "turns", **options)).completions[0]))
         prompt = np.r_[prompt, turns[-1][1].tokens, tokens(2)]
     datum = datum_of(*turns)
@@ -110,11 +110,28 @@ def test_a_nucleus_without_room_is_known_by_its_floor_and_keeps_the_token_that_w
     assert 0.1 < stale.metrics["sampler_gap:max"] < 50
 
 
-def test_greedy_tokens_were_certain_and_so_have_no_gradient(engine):
-    lora_run = random_run(engine, seed=6)
-    datums = [datum_of((PROMPT, each)) for _, each in draw_all(engine, lora_run, [{"temperature": 0}, {"top_k": 1}])]
-    assert run(engine, TrainJob(lora_run, datums, "ppo")).metrics["sampler_gap:max"] == 0
-    assert not lora_run.state.gradient.any()
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1, "temperature": 0.5}], ids=str)
+def test_a_greedy_sample_trains_on_the_models_own_distribution(engine, options):
+    oracle = oracle_for(lora_run := random_run(engine, seed=6), "llama")
+    datum = datum_of((PROMPT, draw_all(engine, lora_run, [options])[0][1]))
+    (-oracle.logprobs(datum.tokens, datum.inputs["target_tokens"])[-6:].sum()).backward()
+    assert run(engine, TrainJob(lora_run, [datum], "ppo")).metrics["sampler_gap:max"] < 1e-4
+    assert relative_error(lora_run.state.gradient, oracle.flat("grad")) < 1e-4
+
+
+def test_a_reference_that_was_read_through_the_draws_is_refused(engine):
+    lora_run = random_run(engine, seed=7)
+    datums = [datum_of((PROMPT, each)) for _, each in draw_all(engine, lora_run, [{"temperature": 0.6}] * 2)]
+
+    def with_reference_from(read, **config):
+        found = run(engine, TrainJob(lora_run, read, "ppo", config, backward=False)).logprobs
+        given = [Datum(d.tokens, d.inputs | {"ref_logprobs": own}) for d, own in zip(datums, found, strict=True)]
+        return run(engine, TrainJob(lora_run, given, "ppo", config | {"ref_kl_coeff": 1})).metrics["ref_kl:mean"]
+
+    bare = [Datum(d.tokens, {name: own for name, own in d.inputs.items() if name != "draws"}) for d in datums]
+    assert with_reference_from(bare) < 1e-8 and with_reference_from(datums, temperature=0.6) < 1e-8
+    with pytest.raises(EngineError, match="ref_logprobs are those of the distribution that was sampled"):
+        with_reference_from(datums)
 
 
 def test_nothing_is_recorded_for_the_models_own_distribution_or_unasked_and_the_tokens_stay_the_same(engine):

@@ -114,7 +114,7 @@ def read(session: Session, episode: Episode) -> FinishEpisodeResponse:
     for sequence in sequences.values():
         tokens, mask, logprobs = map(np.concatenate, sequence[:3])
         inputs = {"target_tokens": tokens[1:], "mask": mask[1:], "logprobs": logprobs[1:]}
-        if sequence.draws:
+        if any(map(len, sequence.draws)):
             inputs["draws"] = np.concatenate(sequence.draws)
         packed = {name: pack_tensor(values) for name, values in inputs.items()}
         record.data.add(model_input=pack_tensor(tokens[:-1]), loss_fn_inputs=packed)

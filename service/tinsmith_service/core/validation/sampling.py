@@ -60,10 +60,11 @@ def complete_sample(request: pb.SampleRequest, model: Model, seed: int) -> int:
 def most_drawn_bytes(request: pb.SampleRequest, model: Model) -> int:
     """The most that the samples of a completed request can have in `drawn`, with its `prompt_draws`."""
     params, samples = request.params, request.num_samples
-    truncated = params.temperature > 0 and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0)
-    constrained = params.temperature > 0 and params.HasField("constraint")
+    greedy = params.temperature == 0 or params.top_k == 1
+    truncated = not greedy and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0)
+    constrained = not greedy and params.HasField("constraint")
     penalized = params.frequency_penalty or params.presence_penalty or params.repetition_penalty not in (0, 1)
-    shaped = truncated or constrained or penalized or params.logit_bias or params.temperature != 1
+    shaped = not greedy and (truncated or constrained or penalized or params.logit_bias or params.temperature != 1)
     expert_bytes = (model.anatomy or {}).get("expert_bytes", 0)
     if params.skip_draws or not (shaped or expert_bytes):
         return 0

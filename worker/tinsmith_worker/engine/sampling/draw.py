@@ -119,10 +119,10 @@ def _shaped_group(
         shaped_RV = truncate(raw_RV if unchanged else softmaxes.log_softmax(logits_RV), options, nucleus)
     tokens_R = _draw(shaped_RV[:, :vocab], samples, softmaxes)
     nuclei: Sequence[Tensor] = ()
-    if options.truncates and options.record_draws:
+    if options.truncates and options.records_distribution:
         shaped_RV, *nuclei = describe_kept(logits_RV, shaped_RV, vocab, softmaxes)
     reported_RV = shaped_RV[:, :vocab] if options.processed_logprobs else raw_RV
-    draws = (shaped_RV.gather(1, tokens_R[:, None])[:, 0], *nuclei) if options.record_draws else ()
+    draws = (shaped_RV.gather(1, tokens_R[:, None])[:, 0], *nuclei) if options.records_distribution else ()
     return _group(rows, reported_RV, tokens_R, options.top_sample_logprobs)._replace(draws=draws)
 
 

@@ -52,6 +52,11 @@ class SamplingOptions:
         return Steering(self.temperature, *penalties, *bias)
 
     @property
+    def records_distribution(self) -> bool:
+        """A greedy token was certain, so under its own distribution nothing could be learned from it."""
+        return self.record_draws and self.temperature > 0 and self.top_k != 1
+
+    @property
     def truncates(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 

@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 class Recorder:
     def __init__(self, job: SampleJob, vocab: int) -> None:
         self._job, self._vocab, options = job, vocab, job.options
-        self._constrained = job.constraint is not None and options.temperature > 0
+        self._constrained = job.constraint is not None
         sizes = job.count, options.max_tokens, vocab, len(options.logit_bias)
         _, self._nucleus_room, self._mask_room = Allowance.of(*sizes, options.truncates, self._constrained)
         self._logprobs: list[float] = []

@@ -27,8 +27,6 @@ class _Sample:
     def distribution(self, index: int) -> Distribution:
         draws = self.draws
         tokens = self.datum.inputs["target_tokens"][draws.start :]
-        if draws.steering.temperature == 0:  # The token was certain.
-            return Distribution(Steering(), floor=math.inf, token=tokens[index])
         floor = draws.floor_L[index] if len(draws.floor_L) else -math.inf
         history = self.prompt, tokens[:index]
         return Distribution(draws.steering, draws.vocab, *history, draws.allowed(index), floor, tokens[index])
@@ -47,7 +45,7 @@ class DrawnTargets:
                 own = np.arange(first := end - size + draws.start, min(first + draws.length, end))
                 self._sample_N[own], self.kind_N[own] = len(self._samples), own + 1
                 self._samples.append(_Sample(draws, datum, first))
-                if draws.steering.temperature and not (len(draws.set_L) or draws.steering.adjusts_tokens):
+                if not (len(draws.set_L) or draws.steering.adjusts_tokens):
                     self.kind_N[own] = shared.setdefault((draws.steering.temperature, draws.vocab), first + 1)
 
     def shaping(self, targets: np.ndarray) -> Shaping | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import NonFiniteError
+from ..errors import EngineError, NonFiniteError
 from ..layers.sums import head_values, row_sums
 from ..lora.routes import Route
 from ..losses.compute import Outputs, Sums, Totals, complete_inputs, compute_loss
@@ -18,6 +18,9 @@ from ..upload import send, upload
 from .chunked_logits import Projection
 from .drawn_targets import DrawnTargets
 from .jobs import MicroBatch
+
+LEAST_EVIDENCE = 8
+"""Fewer tokens than this could agree with a reference by chance."""
 
 
 @dataclass(frozen=True)
@@ -103,10 +106,29 @@ class Scoring:
         outputs = {name: own.cpu().numpy() for name, own in self._outputs()._asdict().items() if wanted.get(name)}
         for name, own_N in outputs.items():
             self._require_finite(own_N, name.removesuffix("s"))
+        self._require_model_reference()
         self._require_finite(self._slopes_N.cpu().numpy(), f"{job.loss} loss")
         if not math.isfinite(totals.values["loss:sum"]):
             raise NonFiniteError(f"the {job.loss} loss is {totals.values['loss:sum']}")
         return MicroBatchResult({name: self._by_datum(own_N) for name, own_N in outputs.items()}, totals)
+
+    def _require_model_reference(self) -> None:
+        """Catch `ref_logprobs` that were read through the datums' draws, while the run is still at its reference.
+
+        They then equal the drawn logprobs wherever those are far from the model's, which no true reference does.
+        """
+        projection = self._projection
+        if "ref_logprobs" not in self._inputs or not projection.drawn.kind_N.any():
+            return
+        shift_N = (projection.logprobs_N - projection.model_logprobs_N).abs()
+        # A confident reference does agree with the draws on a token that was nearly certain.
+        far_N = (shift_N > 0.05) & (projection.logprobs_N < -0.1) & self._inputs["counted"]
+        alike_N = (self._inputs["ref_logprobs"] - projection.logprobs_N).abs() < shift_N / 10
+        if (far := int(far_N.sum())) >= LEAST_EVIDENCE and int((alike_N & far_N).sum()) > 0.9 * far:
+            raise EngineError(
+                "ref_logprobs are those of the distribution that was sampled, but the KL term needs the model's own; "
+                "take them with compute_logprobs, or with forward on datums without the input draws"
+            )
 
     def _outputs(self) -> Outputs:
         projection = self._projection
