@@ -107,3 +107,14 @@ def test_keys_that_would_be_read_out_of_bounds_are_refused(library):
         SpanAttention(library, KvCache(8), [Span(tokens, 8, 1, None, tokens[::-1])], CPU)(None, x, x, x, rules)
     with pytest.raises(ValueError, match="cannot attend"):
         SliceAttention(library, pack([[tokens]]), 8, 9).forward(x, x, x, rules)
+
+
+def test_a_window_that_begins_where_a_neighbours_sequence_ends_takes_no_nan_from_it(library):
+    """Both then find their slots by the same offset."""
+    x, slots, rules = torch.ones(10, 1, 8), np.arange(20), LayerRules(None, 4, None, None)
+    cache, before = KvCache(20), Span(slots[:9], 0, 1, None, slots[10:19])
+    SpanAttention(library, cache, [before], CPU)(None, x[:9], x[:9], x[:9], rules)
+    spans = [Span(slots[:6], 0, 1, None, slots[:6]), Span(slots[:10], 9, 1, None, slots[10:], window_slots=slots[16:])]
+    x[:6] = torch.nan
+    ours = SpanAttention(library, cache, [spans[0], spans[1].in_window()], CPU)(None, x[:7], x[:7], x[:7], rules)
+    assert ours[:6].isnan().all() and ours[6].isfinite().all()

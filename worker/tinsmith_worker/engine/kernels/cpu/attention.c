@@ -135,7 +135,7 @@ static int next_group(const Pass *p, const Queries *q, number block, Group *g) {
         if (from >= to && table) break;
         if (from >= to) g->start++;
         else if (!table) table = own, first = from, end = to;
-        else if (own == table) first = MIN(first, from), end = MAX(end, to);
+        else if (own == table && from < end) first = MIN(first, from), end = MAX(end, to);
         else if (q->row[g->stop] == q->row[g->stop - 1]) continue;
         else if (from < first || to > end || memcmp(own + from, table + from, (to - from) * sizeof *own)) break;
     }
