@@ -13,6 +13,12 @@ def names_used(module: nn.Module) -> tuple[str, ...]:
     return getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
 
 
+def same_code(own: Any, known: Callable[..., Any]) -> bool:
+    """Whether a function has the bytecode of a known one, decorators aside. Many architectures copy Llama's layers."""
+    code, other = (getattr(inspect.unwrap(function), "__code__", None) for function in (own, known))
+    return all(getattr(code, part, None) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
+
+
 def rebound(module: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> MethodType:
     """A copy of the module's forward in which these global names are replaced. Other models are unaffected."""
     stock = inspect.unwrap(type(module).forward)

@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaMLP
+
+from .rebind import same_code
 
 
 class Recipe(NamedTuple):
@@ -47,14 +49,8 @@ class GatedMlp(NamedTuple):
 
 
 def recompute_cheaply(module: Any) -> None:
-    if has_forward_of(module, LlamaMLP) and not list(getattr(module.act_fn, "parameters", list)()):
+    if same_code(module.forward, LlamaMLP.forward) and not list(getattr(module.act_fn, "parameters", list)()):
         module.forward = GatedMlp(module, partial(_lean_gate, module.act_fn))
-
-
-def has_forward_of(module: nn.Module, known: type[nn.Module]) -> bool:
-    """Whether the module's `forward` has the same bytecode as `known`'s. Many architectures copy Llama's layers."""
-    own, other = getattr(module.forward, "__code__", None), known.forward.__code__
-    return all(getattr(own, part, None) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
 
 
 def _lean_gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..attention.latent import latent_width
 from ..errors import EngineError
-from ..layers.recompute import has_forward_of
+from ..layers.rebind import same_code
 from ..lora.sites import decoder_modules, find_sites
 from ..lora.stacks import expert_sites, is_expert_stack, stack_layout
 from .cut import Cut
@@ -55,9 +55,9 @@ def _of_block(name: str, block: Any, plan: dict[str, str], parts: Mapping[str, s
 
 def _of_mlp(block: Any, styles: Mapping[str, str | None], ranks: int) -> dict[str, Cut]:
     """Gemma 3n's plan cuts an MLP that takes a mean across its width, so only a known one is trusted."""
-    if has_forward_of(block, Phi3MLP):
+    if same_code(block.forward, Phi3MLP.forward):
         ups = {"gate_up_proj": 2}
-    elif has_forward_of(block, LlamaMLP) and styles["down_proj"] == "rowwise":
+    elif same_code(block.forward, LlamaMLP.forward) and styles["down_proj"] == "rowwise":
         ups = {"gate_proj": 1, "up_proj": 1}
     else:
         return {}

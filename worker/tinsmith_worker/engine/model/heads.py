@@ -20,8 +20,7 @@ from transformers.models.olmo3.modeling_olmo3 import Olmo3Attention, Olmo3RMSNor
 from transformers.models.phi3.modeling_phi3 import Phi3Attention
 
 from ..attention.latent import latent_width
-from ..layers.rebind import names_used
-from ..layers.recompute import has_forward_of
+from ..layers.rebind import names_used, same_code
 from .cut import Cut, Part
 
 USUAL = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
@@ -137,7 +136,8 @@ def _with_other_weights(
         if weight.shape == (getattr(block, "head_dim", None),):  # All heads share it.
             continue
         norm = block.get_submodule(owner)
-        if weight.shape != (normed.size,) or not any(has_forward_of(norm, own) for own in (LlamaRMSNorm, Olmo3RMSNorm)):
+        known = any(same_code(norm.forward, own.forward) for own in (LlamaRMSNorm, Olmo3RMSNorm))
+        if weight.shape != (normed.size,) or not known:
             return {}
         cuts[owner] = normed
     return cuts

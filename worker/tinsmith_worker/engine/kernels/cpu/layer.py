@@ -16,6 +16,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from ...attention.hook import LayerRules
+from ...layers.rebind import same_code
 from ...layers.recompute import GatedMlp
 from ...layers.rotation import NAME
 from .activations import Activation
@@ -35,10 +36,10 @@ WINDOWS: dict[type[nn.Module], Callable[[Any], int | None]] = {
 
 def fuse_layer(library: Library, layer: Any, stock: Callable[..., Any]) -> Callable[..., Any]:
     """The layer keeps its `stock` forward unless it has a known form, and each of its parts is a kernel already."""
-    if not _same_code(type(layer).forward, LlamaDecoderLayer.forward):
+    if not same_code(type(layer).forward, LlamaDecoderLayer.forward):
         return stock
     attention, mlp = layer.self_attn, layer.mlp
-    known = next((own for own in WINDOWS if _same_code(type(attention).forward, own.forward)), None)
+    known = next((own for own in WINDOWS if same_code(type(attention).forward, own.forward)), None)
     if not (known and isinstance(mlp.forward, GatedMlp) and isinstance(mlp.forward.gate, Activation)):
         return stock
     linears = [getattr(attention, f"{own}_proj") for own in "qkvo"] + [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
@@ -52,11 +53,6 @@ def fuse_layer(library: Library, layer: Any, stock: Callable[..., Any]) -> Calla
     )
     rules = LayerRules(attention.scaling, WINDOWS[known](attention), None, None)
     return WholeLayer(library, layer, stock, rules, linears, norms, mlp.forward.gate) if fine else stock
-
-
-def _same_code(*functions: Callable[..., Any]) -> bool:
-    own, other = (inspect.unwrap(function).__code__ for function in functions)
-    return all(getattr(own, part) == getattr(other, part) for part in ("co_code", "co_names", "co_consts"))
 
 
 def _rotates_halves(attention: Any) -> bool:
