@@ -21,6 +21,7 @@ from tinsmith_worker.engine.attention.latent import LatentLayers
 from tinsmith_worker.engine.config import Budgets
 from tinsmith_worker.engine.kernels.cuda.graphs import DecodeGraphs
 from tinsmith_worker.engine.kernels.cuda.lora import GroupedLora
+from tinsmith_worker.engine.layers.softmaxes import Softmaxes
 from tinsmith_worker.engine.lora.adapter import Layout, initial_adapter
 from tinsmith_worker.engine.lora.routes import Router
 from tinsmith_worker.engine.model.backends import PackedBackend
@@ -43,7 +44,7 @@ class Stub(PackedBackend):
 
     def __init__(self, recurrent: bool) -> None:
         self.recurrent, self.recurrence, self.latents = recurrent, Scans(), LatentLayers(torch.nn.Module())
-        self.routing = Routing(Router())
+        self.routing, self.softmaxes = Routing(Router()), Softmaxes()
         self.replay = DecodeGraphs(self, GroupedLora(SITES, CPU), _raise)
 
     def extend_eagerly(self, spans: Sequence[Span], cache: KvCache) -> Tensor:

@@ -171,6 +171,7 @@ def test_work_in_flight_and_recorded_failures_survive_a_kill(fragile, model):
             marked.optim_step(ADAM).result()
 
 
+@pytest.mark.slow
 def test_a_batch_repeated_after_the_client_gave_up_waiting_is_not_counted_twice(fragile, model):
     with tinsmith.ServiceClient(base_url=fragile.url, api_key=fragile.key, retry_seconds=0.2) as client:
         trainer = start_run(client, model)
@@ -198,6 +199,7 @@ def test_an_unforeseen_error_in_a_restore_fails_the_call(fragile, model):
             probe(trainer)
 
 
+@pytest.mark.slow
 def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
     with fragile.client() as client:
         trainer = train(start_run(client, model), range(3))
@@ -215,6 +217,7 @@ def test_a_sampler_whose_weights_were_never_stored_is_rebuilt(fragile, model):
         assert probe(trainer) == probe(train(start_run(client, model), range(4)))
 
 
+@pytest.mark.slow
 def test_an_operation_that_keeps_killing_its_worker_is_failed_alone(fragile, model):
     """Two of its deaths are preset, for time. tests/service/cluster/test_failover.py goes through all of them."""
     with fragile.client() as client, fragile.fault("deadly", DEADLY_TOKEN):
@@ -255,6 +258,7 @@ def test_a_replay_that_keeps_killing_its_worker_fails_that_run_alone(fragile, mo
         assert deadly.optim_step(ADAM).result().metrics["step:max"] == 1
 
 
+@pytest.mark.slow
 def test_kills_among_snapshots_lose_no_step_of_any_run(deploy, model):
     with deploy("--snapshot-seconds=0.02") as service, service.client() as client:
         expected = probe(train(start_run(client, model), range(20)))

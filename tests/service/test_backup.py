@@ -105,6 +105,7 @@ def test_no_blob_goes_while_a_backup_reads(tmp_path):
         assert store.blobs.stored_keys() == set()
 
 
+@pytest.mark.slow
 def test_an_older_database_stops_the_client_and_spares_the_newer_blobs(model, tmp_path, caplog):
     home, old, new = tmp_path / "home", tmp_path / "old.db", tmp_path / "new.db"
 

@@ -10,6 +10,7 @@ from tinsmith_service.embedded.store import opened_store
 from tinsmith_store.store import Store
 
 
+@pytest.mark.slow
 def test_after_a_stop_the_database_file_and_the_blobs_are_a_whole_home(model, tmp_path):
     with Service(model, tmp_path / "home") as service, service.client() as client:
         trainer = train(client.create_lora_training_client(model, rank=4), [1])

@@ -16,6 +16,7 @@ from tinsmith_store.process.log_lines import Lines
 TEXT = "private-words"
 
 
+@pytest.mark.slow
 def test_a_runs_life_as_json(model, tmp_path):
     with Service(model, tmp_path, "--log-format=json", "--log-level=debug") as service, service.client() as client:
         trainer = train(client.create_lora_training_client(model, 4, user_metadata={"name": TEXT}), [0])

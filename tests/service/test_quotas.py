@@ -138,6 +138,7 @@ def test_tokens_per_day(service, limited, model, tenant_name):
 
 
 @pytest.mark.parametrize("size", [(3, 16), (20, 226)], ids=["inline", "in blobs"])
+@pytest.mark.slow
 def test_queued_tokens(service, limited, model, size):
     tokens = size[0] * (size[1] - 1)
     key, clients = limited(queued_tokens=5 * tokens)

@@ -166,6 +166,7 @@ def test_what_stops_a_start_is_said_without_a_traceback(service, model, tmp_path
         assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_at_every_first_load_ends_the_service(model, tmp_path):
     service = Service(model, tmp_path).start()
     try:
@@ -177,6 +178,7 @@ def test_a_worker_that_is_killed_at_every_first_load_ends_the_service(model, tmp
     assert "3 times with signal 9; memory may be short" in service.log.read_text()
 
 
+@pytest.mark.slow
 def test_two_models_one_on_the_plain_path_and_without_a_tokenizer(model, tmp_path):
     hybrid = save_tiny_model("jamba", tmp_path / "hybrid", tokenizer=False)
     with LocalService([model, hybrid], tmp_path / "home") as service, service.client() as client:

@@ -63,6 +63,7 @@ class Driven:
         if mode:
             await self.thread.call(mode.__enter__)
         self.lease = mock.Mock(request=request, retry_on_outage=attempt, finish=mock.AsyncMock())
+        self.lease.run.base_model = "tiny"
         self.lease.store_snapshot = lambda position, pieces: self.stored.update({position: b"".join(pieces)})
         self.held = HeldState(None, self.lease, self.thread, WriteBehind(self.lease, print), None)
         make = await self.thread.call(random_run, self.thread.engine, rank, expert_rank=rank)

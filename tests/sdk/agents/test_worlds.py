@@ -180,6 +180,7 @@ def test_a_bad_trace_is_named(tmp_path, change, said):
     assert not (tmp_path / "out.json").exists()
 
 
+@pytest.mark.slow
 def test_the_docs_example_through_the_real_command(evaluate):
     example = Path(__file__).parents[3] / "examples/agents/tickets.py"
     command = [Path(sys.executable).with_name("tinsmith"), "env", "serve", f"{example}:Tickets", "--port=0"]

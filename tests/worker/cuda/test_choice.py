@@ -75,6 +75,7 @@ def test_grouped_mm_agrees_with_the_reference(device):
 
 
 @pytest.mark.parametrize("choice", ["triton", "cublas"])
+@pytest.mark.slow
 def test_an_engine_repeats_the_choices_of_its_kind_of_device(device, choice, monkeypatch):
     for check in ("lora", "joint_linear"):  # They are slow in the interpreter, and other tests run them.
         monkeypatch.setattr(parity, f"check_{check}", lambda *_: 0.0)

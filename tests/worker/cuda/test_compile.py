@@ -128,6 +128,7 @@ def optimize(make):
     fused_update(*make.float32(4, 4096), Factors(*[0.5] * 8))
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_an_h100_and_fits_shared_memory():
     make = Inputs(CPU, torch.bfloat16)
     with launches() as found:

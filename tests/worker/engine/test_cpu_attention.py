@@ -17,6 +17,7 @@ from tinsmith_worker.engine.kernels.cpu.attention import ForestAttention, SliceA
 from tinsmith_worker.engine.kernels.cpu.library import build
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
+LANES = [8, *(pytest.param(lanes, marks=pytest.mark.slow) for lanes in (4, 16))]
 CPU = torch.device("cpu")
 branches = st.lists(st.tuples(st.integers(0, 300), st.integers(1, 70)), min_size=1, max_size=4)
 cases = given(
@@ -29,7 +30,7 @@ cases = given(
 )
 
 
-@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
+@pytest.fixture(scope="module", params=LANES, ids="{} lanes".format)
 def library(request):
     threads = torch.get_num_threads()
     yield build("gcc", request.param)

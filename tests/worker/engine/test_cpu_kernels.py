@@ -38,10 +38,11 @@ from tinsmith_worker.engine.model.operators import Operators
 from tinsmith_worker.engine.recurrent.chunked import Scans
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems may lack GCC")
+LANES = [8, *(pytest.param(lanes, marks=pytest.mark.slow) for lanes in (4, 16))]
 sizes = st.sampled_from([1, 3, 15, 16, 17, 32, 100, 255, 256, 257, 600])
 
 
-@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
+@pytest.fixture(scope="module", params=LANES, ids="{} lanes".format)
 def library(request):
     return build("gcc", request.param)
 
@@ -64,6 +65,7 @@ def test_products_and_lookups_equal_torchs(library, rows, inputs, outputs, narro
     assert torch.equal(FrozenEmbedding(weight)(torch.tensor([[outputs - 1, 0]])), matrix[None, [-1, 0]])
 
 
+@pytest.mark.slow
 def test_products_prefetch_nothing_but_their_weight(tmp_path):
     """A stray prefetch changes no result, but on an unmapped page it makes a product over ten times slower."""
     (header := tmp_path / "watch.h").write_text(

@@ -133,7 +133,7 @@ def test_the_engine_imports_no_server_code():
     code = "import sys, tinsmith_worker.engine; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     outside = {name for name in loaded if name.split(".")[0] in ("tinsmith", "sqlalchemy", "grpc")}
-    shared = {f"tinsmith.protocol.{name}" for name in ("adapter_files", "losses", "packing")}
+    shared = {f"tinsmith.protocol.{name}" for name in ("adapter_files", "draws", "experts", "losses", "packing")}
     assert outside == {"tinsmith", "tinsmith.protocol", *shared}
 
 

@@ -135,11 +135,9 @@ def test_sampling_goes_on_in_smaller_passes_with_the_same_tokens(where, monkeypa
 
     engine = tiny_engine(logit_rows=8)
     expected = sampled()
-    engine, draw = tiny_engine(logit_rows=8), drawing.draw
+    engine, draw = tiny_engine(logit_rows=8), drawing._draw
     if where == "draw":
-        monkeypatch.setattr(
-            drawing, "draw", lambda rows, streams: (draw(rows, streams), len(rows) > 4 and exhaust())[0]
-        )
+        monkeypatch.setattr(drawing, "_draw", lambda rows, *rest: (draw(rows, *rest), len(rows) > 4 and exhaust())[0])
     else:
         limit_rows(last_layer(engine) if where == "layer" else engine.model.stock.lm_head, 7)
     drawn, scored = sampled()

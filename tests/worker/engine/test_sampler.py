@@ -87,6 +87,7 @@ requests = st.lists(
 
 @settings(max_examples=25)
 @given(requests, st.integers(24, 60), st.integers(1, 20), st.integers(1, 8))
+@pytest.mark.slow
 def test_load_chunking_and_preemption_change_no_result(roomy, requests, slots, pass_tokens, max_sequences):
     tight = tiny_engine("gemma3", kv_cache_tokens=slots, pass_tokens=pass_tokens, max_sequences=max_sequences)
     lora_runs = [None, random_run(tight, 2, 1), random_run(tight, 6, 2)]

@@ -179,6 +179,7 @@ def quantized(folder):
 
 @on_two
 @pytest.mark.parametrize("save", [fused, quantized])
+@pytest.mark.slow
 def test_weights_that_are_converted_as_they_load(load, save, tmp_path):
     torch.manual_seed(0)
     save(tmp_path)

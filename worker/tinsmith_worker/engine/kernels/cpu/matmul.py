@@ -16,12 +16,12 @@ from .panels import PanelWeight
 
 
 def matmul(library: Library, left: Tensor, right: Tensor) -> Tensor:
-    """Both sides have at least two axes, and the leading ones broadcast. `right` may be quantized."""
+    """Both sides have at least two axes, and the leading ones broadcast. Either may be quantized."""
+    left, right = unpacked(left), unpacked(right)
     if left.dim() > 2 == right.dim():
         return matmul(library, left.flatten(0, -2), right).view(*left.shape[:-1], right.shape[1])
     if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
         return cast(Tensor, _Matmul.apply(library, left, right))  # type: ignore[no-untyped-call]
-    right = unpacked(right)
     (*batch, rows, depth), (*right_batch, right_depth, columns) = left.shape, right.shape
     if depth != right_depth or not all(side.dtype is torch.float32 and side.is_cpu for side in (left, right)):
         raise ValueError(f"cannot multiply {left.dtype} {tuple(left.shape)} by {right.dtype} {tuple(right.shape)}")
