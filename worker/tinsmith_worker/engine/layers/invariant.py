@@ -5,13 +5,14 @@ rows. Nor are a few elementwise functions, which use other code for the last ele
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from .watch import callers_of
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 P = ParamSpec("P")
@@ -49,14 +50,9 @@ def exempt(function: Callable[P, R]) -> Callable[P, R]:
 
 def find_variant_modules(model: nn.Module, run: Callable[[], Any]) -> set[nn.Module]:
     """The modules whose own code needs `invariant` during `run`. It slows every call, so the others are spared it."""
-    watch = _Watching()
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(lambda own, _: watch.callers.append(own)))
-            hooks.enter_context(module.register_forward_hook(lambda *_: watch.callers.__delitem__(-1)))
-        with watch:
-            run()
-    return watch.found
+    with callers_of(model, _varies) as callers:
+        run()
+    return set(callers)
 
 
 def linear(matmul: Matmul, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -92,17 +88,6 @@ class _Replacing(TorchFunctionMode):
                 return self._matmul(*args, **kwargs)
             kwargs.pop("inplace", None)
             return _in_whole_vectors(lambda piece: func(piece, *args[1:], **kwargs), args[0])
-
-
-class _Watching(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.callers: list[nn.Module] = []
-        self.found: set[nn.Module] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _varies(func, args, kwargs or {}):
-            self.found.update(self.callers[-1:])
-        return func(*args, **kwargs or {})
 
 
 def _in_whole_vectors(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

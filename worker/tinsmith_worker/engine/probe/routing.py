@@ -4,15 +4,14 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..attention.tree import pack
 from ..errors import EngineError
+from ..layers.watch import callers_of
 from ..lora.experts import LoraExperts
 from ..lora.routes import Route
 from ..model.adapted import AdaptedModel
@@ -38,7 +37,7 @@ def connect_routing(model: AdaptedModel, backend: Backend, tokens: np.ndarray) -
         with ExitStack() as undo:
             for layer in layers:
                 undo.enter_context(layer.register_forward_pre_hook(routing.note, with_kwargs=True))
-            with _finding_routers(model.stock) as routers:
+            with _finding_routers(model.stock, layers) as routers:
                 choices = run(None)
             shape = _shape(layers, routers, choices)
             for index, router in enumerate(routers):
@@ -73,28 +72,10 @@ def _check_obedience(run: Callable[[Tensor], list[Choice]], shape: RoutingShape,
 
 
 @contextmanager
-def _finding_routers(model: nn.Module) -> Iterator[list[nn.Module]]:
+def _finding_routers(model: nn.Module, layers: Sequence[LoraExperts]) -> Iterator[list[nn.Module]]:
     """A list that receives, for each layer of experts that runs, the innermost module around the last top-k."""
     routers: list[nn.Module] = []
-    running: list[nn.Module] = []
-    callers: list[nn.Module] = []
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func in TOP_K:
-                callers.append(running[-1])
-            return func(*args, **kwargs or {})
-
-    def enter(module: nn.Module, _: Any) -> None:
-        running.append(module)
-        if isinstance(module, LoraExperts):
-            routers.extend(callers[-1:])
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    with ExitStack() as hooks, Watch():
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(enter))
-            hooks.enter_context(module.register_forward_hook(leave))
+    with callers_of(model, lambda func, *_: func in TOP_K) as callers, ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: routers.extend(callers[-1:])))
         yield routers

@@ -4,13 +4,13 @@ Calling the same kernels through the modules takes a small model as long as a de
 """
 
 import ctypes
-import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
@@ -18,12 +18,12 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from ...attention.hook import LayerRules
 from ...layers.rebind import same_code
 from ...layers.recompute import GatedMlp
-from ...layers.rotation import NAME
+from ...layers.rotation import rotation_by, stock_rotation
 from .activations import Activation
 from .grouped import GroupedLora, GroupedUpdates
 from .library import Library, require_floats
 from .panels import PanelWeight
-from .rows import Norm
+from .rows import Norm, rotate
 
 WINDOWS: dict[type[nn.Module], Callable[[Any], int | None]] = {
     LlamaAttention: lambda _: None,
@@ -45,22 +45,17 @@ def fuse_layer(library: Library, layer: Any, stock: Callable[..., Any]) -> Calla
     linears = [getattr(attention, f"{own}_proj") for own in "qkvo"] + [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     head_norms = [attention.q_norm, attention.k_norm] if known is Qwen3Attention else []
     norms = [own.forward for own in (layer.input_layernorm, layer.post_attention_layernorm, *head_norms)]
+    # Some architectures have Llama's attention code, with another rotation under the same name.
+    rotation = attention.head_dim % 2 == 0 and stock_rotation(attention)
     fine = (
-        _rotates_halves(attention)
+        rotation
+        and rotation_by(partial(rotate, library), rotation, attention.head_dim)
         and all(isinstance(getattr(own, "frozen", None), PanelWeight) for own in linears)
         and all(isinstance(own, Norm) for own in norms)
         and isinstance(linears[0].router.prepare, GroupedLora)
     )
     rules = LayerRules(attention.scaling, WINDOWS[known](attention), None, None)
     return WholeLayer(library, layer, stock, rules, linears, norms, mlp.forward.gate) if fine else stock
-
-
-def _rotates_halves(attention: Any) -> bool:
-    """Some architectures have Llama's attention code, with another rotation under the same name."""
-    x, angles = torch.arange(2.0 * attention.head_dim).view(2, 1, 1, 1, -1), torch.arange(1.0, attention.head_dim + 1)
-    own = inspect.unwrap(type(attention).forward).__globals__[NAME]
-    arguments = *x, angles.cos().view(1, 1, -1), angles.sin().view(1, 1, -1)
-    return attention.head_dim % 2 == 0 and all(map(torch.equal, own(*arguments), apply_rotary_pos_emb(*arguments)))
 
 
 class WholeLayer:
