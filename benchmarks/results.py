@@ -30,6 +30,11 @@ class Figure:
             return None
         return matrix_rate / self.flops if self.unit == "tokens/s" else self.flops / matrix_rate
 
+    def within_floor(self, matrix_rate: float, bound: float) -> "Target":
+        """The target that this time is at most `bound` times its floor."""
+        floor = self.floor(matrix_rate)
+        return Target("Time against the arithmetic floor", floor and self.median / floor, "at most", bound, "x")
+
 
 @dataclass(frozen=True)
 class Target:

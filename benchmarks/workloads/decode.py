@@ -42,7 +42,9 @@ def decode_one(suite: Suite) -> Result:
     peers = _llama_cpp(suite, groups, flash_attention="off")
     ours = Job("ours.alone.decode", adapters=1, model=suite.model, groups=groups, steps=suite.prompts(groups))
     sides = suite.measure(ours, peers)
-    figures = [_rate(title, side, "one" if title == OURS else "batch", groups, None) for title, side in sides.items()]
+    figures = [
+        _rate(suite, title, side, "one" if title == OURS else "batch", groups, None) for title, side in sides.items()
+    ]
     ratio = figures[0].median / figures[1].median if peers else None
     target = Target("Rate against llama.cpp's", ratio, "at least", 1, "x")
     notes = [NO_LLAMA_CPP] if suite.settings.peers and not peers else []
@@ -65,13 +67,15 @@ def _decode(suite: Suite, model: str, flops: Flops | None, more_peers: Mapping[s
 
     bare = flops and replace(flops, lora_weights=0)
     figures = [
-        _rate(f"{OURS}, 1 adapter", sides[OURS], "one", groups, flops),
-        _rate(f"{OURS}, {adapters} adapters", sides[OURS], "many", groups, flops),
+        _rate(suite, f"{OURS}, 1 adapter", sides[OURS], "one", groups, flops),
+        _rate(suite, f"{OURS}, {adapters} adapters", sides[OURS], "many", groups, flops),
     ]
     if side := sides.get(TRANSFORMERS):
-        figures += [_rate(f"{TRANSFORMERS}, {own} cache", side, own, groups, bare) for own in ("dynamic", "static")]
+        figures += [
+            _rate(suite, f"{TRANSFORMERS}, {own} cache", side, own, groups, bare) for own in ("dynamic", "static")
+        ]
     if side := sides.get(LLAMA_CPP):
-        figures.append(_rate(LLAMA_CPP, side, "batch", groups, bare))
+        figures.append(_rate(suite, LLAMA_CPP, side, "batch", groups, bare))
     return Result(f"{groups}, timed after prefill", sides, figures, [])
 
 
@@ -86,9 +90,9 @@ def _llama_cpp(suite: Suite, groups: Groups, flash_attention: str) -> dict[str, 
     return {LLAMA_CPP: Job("llama_cpp.run", groups=groups, steps=suite.turns, **arguments)}
 
 
-def _rate(title: str, side: Measurement, batch: str, groups: Groups, flops: Flops | None) -> Figure:
+def _rate(suite: Suite, title: str, side: Measurement, batch: str, groups: Groups, flops: Flops | None) -> Figure:
     seconds = side.each(f"{batch}_seconds")
-    side.require(f"{batch}_tokens", [groups.generated_tokens] * len(seconds))
+    side.require(f"{batch}_tokens", [groups.generated_tokens] * suite.settings.repeats)
     if title == LLAMA_CPP:
         side.peak_bytes = int(max(side.each("peak_bytes")))  # Its processes end with each turn.
     per_token = flops.decode(groups) / groups.generated_tokens if flops else None

@@ -44,7 +44,7 @@ def long_datum(suite: Suite) -> Result:
     flops = suite.flops.training(0, tokens, tokens)
     figure = Figure(f"{tokens} tokens", side.each("seconds_0"), "s", side.peak_bytes, flops)
     targets = [
-        Target("Time against the arithmetic floor", figure.median * suite.matrix_rate / flops, "at most", 1.8, "x"),
+        figure.within_floor(suite.matrix_rate, 1.8),
         Target("Peak memory", side.peak_bytes / 1e9, "under", 2.5, "GB"),
     ]
     return Result("one update with loss on every token, run once", {OURS: side}, [figure], targets)

@@ -77,11 +77,7 @@ def tinker_sdk(suite: Suite) -> Result:
 
 def sft(suite: Suite) -> Result:
     result = _sft(suite, suite.model, suite.flops, SFT_BATCHING, speed_up=1.4)
-    ours = result.figures[0]
-    floor = ours.floor(suite.matrix_rate)
-    result.targets.append(
-        Target("Time against the arithmetic floor", floor and ours.median / floor, "at most", 1.4, "x")
-    )
+    result.targets.append(result.figures[0].within_floor(suite.matrix_rate, 1.4))
     return result
 
 
