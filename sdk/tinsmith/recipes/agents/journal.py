@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from ...envs import Trajectory, read_trajectories
 from ...errors import BadRequestError
-from ..parts.folder import Folder, Resumable
+from ..parts.folder import LOCK, Folder, Resumable
 
 T = TypeVar("T")
 HISTORY = "history.jsonl"
@@ -19,7 +19,7 @@ class Journal:
         self.path, names = config.out, set[str]()
         with suppress(OSError):  # `Folder` makes it, or says why it cannot.
             names = {path.name for path in self.path.iterdir()}
-        if names - {HISTORY, "state.partial"} and not names >= {HISTORY, "state.json"}:
+        if names - {HISTORY, LOCK, "state.partial"} and not names >= {HISTORY, "state.json"}:
             raise BadRequestError(f"{self.path} is not empty, and holds no search to resume; give another --out")
         self._folder = Folder(config, "optimize", digests, HISTORY)
         self._done: dict[str, Any] = self._folder.saved.get("done", {})

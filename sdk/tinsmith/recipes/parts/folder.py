@@ -1,17 +1,19 @@
 """A recipe's output folder: `metrics.jsonl`, and `state.json`, which says where to resume."""
 
-import fcntl
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from filelock import FileLock, Timeout
+
 from ...errors import BadRequestError, ConflictError, TinsmithError
 
 FORMAT = 1
+LOCK = ".lock"  # A file of its own, since on Windows a lock keeps readers out too.
 
 
 class Resumable(Protocol):
@@ -34,22 +36,20 @@ class Folder:
         settings = {"method": method, **{f"{name}'s SHA-256": digest for name, digest in digests.items()}, **fixed}
         self._settings: dict[str, Any] = json.loads(json.dumps(settings, default=_name))
         self._steps = config.steps
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._metrics = (self.path / log).open("a+b")
-        except OSError as error:
-            raise TinsmithError(f"cannot write to {self.path}: {error.strerror}") from None
-        try:
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                # Another thread than this one may close the folder.
+                held.enter_context(FileLock(self.path / LOCK, blocking=False, thread_local=False))
+                self._metrics = held.enter_context((self.path / log).open("a+b"))
+            except Timeout:
+                raise ConflictError(f"another recipe is writing to {self.path}") from None
+            except OSError as error:
+                raise TinsmithError(f"cannot write to {self.path}: {error.strerror}") from None
             self.saved = self._take()
-        except BaseException:
-            self.close()
-            raise
+            self._held = held.pop_all()
 
     def _take(self) -> dict[str, Any]:
-        try:
-            fcntl.flock(self._metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConflictError(f"another recipe is writing to {self.path}") from None
         if not self._state.exists():
             if self._metrics.seek(0, os.SEEK_END):
                 raise BadRequestError(f"{self.path} has a {self._log} and no state.json; give another --out")
@@ -90,14 +90,14 @@ class Folder:
             "settings": self._settings,
             "metrics_bytes": size,
         }
-        with (draft := self._state.with_suffix(".partial")).open("w") as file:
+        with (draft := self._state.with_suffix(".partial")).open("w", encoding="utf-8") as file:
             json.dump(self.saved, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._state)
 
     def close(self) -> None:
-        self._metrics.close()
+        self._held.close()
 
 
 def saved_in(folder: Path) -> dict[str, Any]:
