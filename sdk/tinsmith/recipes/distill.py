@@ -14,9 +14,7 @@ from tinsmith.recipes.parts.teacher import Likeliest, Teacher
 
 @dataclass(frozen=True, kw_only=True)
 class DistillConfig(HintSettings, Config):
-    teacher: str | None = option(
-        None, "A base model or a checkpoint. Default: --model, with a hint, document or skill."
-    )
+    teacher: str | None = option(None, "A base model or a checkpoint. Default: --model, given a hint or the like.")
     replies: Literal["student", "teacher", "data"] = option(
         "student", "Whose replies to train on. The student's are on-policy, and the others off-policy."
     )
@@ -92,9 +90,7 @@ def lessons(
 def train(config: DistillConfig, service: tinsmith.ServiceClient) -> Outcome:
     hints, name = Hints(config), config.teacher or config.model
     if name == config.model and not hints:
-        raise tinsmith.BadRequestError(
-            "the teacher is the student; give another --teacher, or a hint, document or skill"
-        )
+        raise tinsmith.BadRequestError("the teacher is the student; give --teacher, --hint, --document or --skill")
     room = 0 if config.replies == "data" else config.max_tokens
     with Run("distill", config, service, "prompts" if room else "replies", room, hints.digests()) as run:
         teacher, trainer = Teacher(run, name, hints, room), run.trainer()
