@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from ..clients.service import ServiceClient
-from ..recipes import dpo, grpo, kto, orpo, ppo, reward, rlhf, sft
+from ..recipes import distill, dpo, grpo, kto, orpo, ppo, reward, rlhf, sft
 from ..recipes.parts import Config, Outcome
 from ..recipes.parts.settings import Settings
 from ._exits import leaving_at_once
@@ -25,6 +25,7 @@ RECIPES: dict[str, tuple[type[Config], Recipe, str]] = {
     "orpo": (orpo.OrpoConfig, orpo.train, "Fine-tune and prefer in one stage, without a reference."),
     "ppo": (ppo.PpoConfig, ppo.train, "RL with a critic and an adaptive KL penalty."),
     "grpo": (grpo.GrpoConfig, grpo.train, "RL on groups of samples: GRPO, Dr. GRPO, DAPO, GSPO or CISPO."),
+    "distill": (distill.DistillConfig, distill.train, "Learn from a teacher, or from the same model with a hint."),
     "rlhf": (rlhf.RlhfConfig, rlhf.train, "SFT, then a reward model, then PPO."),
 }
 

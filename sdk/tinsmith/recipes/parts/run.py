@@ -18,14 +18,23 @@ from .rows import Files
 class Run(Loop):
     config: Config
 
-    def __init__(self, method: str, config: Config, service: tinsmith.ServiceClient, use: Use, room: int = 0) -> None:
-        """`room` is the number of tokens that must fit after each row."""
+    def __init__(
+        self,
+        method: str,
+        config: Config,
+        service: tinsmith.ServiceClient,
+        use: Use,
+        room: int = 0,
+        digests: Mapping[str, str] = {},
+    ) -> None:
+        """`room` tokens must fit after each row. `digests` are hashes of inputs other than the data and the template."""
         report = Report(method)
         self.files = Files(config, use, report.say)
         self.base_model, self.renderer, self.length_limit = about_model(config, service, room)
         self.rows = self.files.rows(self.renderer, self.length_limit)
         total_steps = config.steps or -(-len(self.rows.train) // config.batch_size)
-        super().__init__(report, config, service, total_steps, {"data": self.files.digest} | config.template_digests())
+        digests = {"data": self.files.digest, **config.template_digests(), **digests}
+        super().__init__(report, config, service, total_steps, digests)
         self.chat_format = self.renderer.chat_format(with_tools=self.files.have_tools)
 
     def steps(self, evaluate: Callable[[], Mapping[str, float]]) -> Iterator[int]:
