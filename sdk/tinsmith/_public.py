@@ -3,6 +3,7 @@
 from . import types
 from .clients.admin import AdminClient
 from .clients.episodes import Episode
+from .clients.recording import Recording
 from .clients.rest import RestClient
 from .clients.sampling import SamplingClient
 from .clients.service import ServiceClient
@@ -50,6 +51,7 @@ __all__ = [
     "PermissionDeniedError",
     "QuotaExceededError",
     "RateLimitError",
+    "Recording",
     "RequestCancelledError",
     "RequestFailedError",
     "RestClient",

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0012"
+REVISION = "0013"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -295,6 +295,20 @@ class Run(Base):
     rewound_at: Mapped[float | None]
     """Set if the run may have lost acknowledged operations. It then accepts no more until a writer attaches."""
     deleted_at: Mapped[float | None]
+
+    name: Mapped[str | None]
+    sweep: Mapped[str | None]
+    series: Mapped[str | None]
+    """None means the run's own id."""
+    record: Mapped[bytes | None]
+    """A `tinsmith.v1.RunRecord` without the three fields above."""
+    recorded_at: Mapped[float | None]
+    ending: Mapped[str | None]
+    """As the run's client gave it: finished, interrupted or failed."""
+    ending_reason: Mapped[str | None]
+    ended_at: Mapped[float | None]
+    held_out: Mapped[dict[str, Any] | None]
+    """The latest step and value of each `eval/` metric."""
 
     epoch: Mapped[int] = mapped_column(default=1)
     """Only the writer of this epoch may append."""

@@ -13,7 +13,7 @@ from tests.support.rest import ok, rest_client
 from tests.support.services import close, probe, probe_sampler, train
 from tinsmith._transport import encode
 from tinsmith.protocol.wire import CheckpointPath
-from tinsmith.v1 import activity_pb2, common_pb2, episodes_pb2, logs_pb2, sampling_pb2, text_pb2
+from tinsmith.v1 import activity_pb2, common_pb2, episodes_pb2, logs_pb2, runs_pb2, sampling_pb2, text_pb2
 from tinsmith.v1 import admin_pb2 as admin
 from tinsmith.v1 import checkpoints_pb2 as files
 from tinsmith.v1 import service_pb2 as pb
@@ -84,6 +84,8 @@ def calls(victim, model, protocol):
         "AttachRun": ("member", pb.AttachRunRequest(request_id="r", run_id=run)),
         "GetRun": ("read_only", pb.GetRunRequest(run_id=run)),
         "ListRuns": ("read_only", pb.ListRunsRequest()),
+        "RecordRun": ("member", runs_pb2.RecordRunRequest(run_id=run, record={"name": "taken"})),
+        "RecordEnding": ("member", runs_pb2.RecordEndingRequest(run_id=run, ending="RUN_ENDING_FAILED")),
         "ReleaseRun": ("member", pb.ReleaseRunRequest(run_id=run)),
         "DeleteRun": ("member", pb.DeleteRunRequest(run_id=run, delete_checkpoints=True)),
         "SubmitOperations": ("member", pb.SubmitOperationsRequest(run_id=run, epoch=1, operations=zero_grad)),

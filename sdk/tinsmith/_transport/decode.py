@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from .. import types
-from ..protocol.wire import CheckpointPath, unpack_tensor
+from ..protocol.wire import CheckpointPath, unpack_json, unpack_tensor
 from ..types.catalog import WeightsInfoResponse
 from ..types.sampling import TopLogprobs
 from ..v1 import activity_pb2, admin_pb2, common_pb2, logs_pb2, operations_pb2, runs_pb2, sampling_pb2, service_pb2
@@ -22,6 +22,11 @@ RUN_STATES: dict[int, types.RunState] = {
     runs_pb2.RUN_STATE_IDLE: "idle",
     runs_pb2.RUN_STATE_RELEASED: "released",
     runs_pb2.RUN_STATE_CANCELLED: "cancelled",
+}
+RUN_ENDINGS: dict[int, types.RunEnding] = {
+    runs_pb2.RUN_ENDING_FINISHED: "finished",
+    runs_pb2.RUN_ENDING_INTERRUPTED: "interrupted",
+    runs_pb2.RUN_ENDING_FAILED: "failed",
 }
 ROLES: dict[admin_pb2.Role.ValueType, types.Role] = {
     admin_pb2.ROLE_ADMIN: "admin",
@@ -115,6 +120,7 @@ def checkpoint(message: runs_pb2.Checkpoint) -> types.Checkpoint:
         user_metadata=dict(message.user_metadata),
         expires_at=_time_if_set(message.expire_time),
         public=message.public,
+        record=run_record(message.record) if message.HasField("record") else None,
     )
 
 
@@ -149,7 +155,21 @@ def training_run(run: runs_pb2.Run) -> types.TrainingRun:
         steps=run.steps,
         loss=run.loss if run.HasField("loss") else None,
         reward=run.reward if run.HasField("reward") else None,
+        created_at=run.create_time.ToDatetime(UTC),
+        record=run_record(run.record),
+        held_out={point.name: point.value for point in run.held_out},
+        held_out_steps={point.name: point.step for point in run.held_out},
+        ending=RUN_ENDINGS.get(run.ending),
+        ending_reason=run.ending_reason or None,
+        ended_at=_time_if_set(run.end_time),
+        seconds_per_step=run.seconds_per_step if run.HasField("seconds_per_step") else None,
+        seconds_left=run.seconds_left if run.HasField("seconds_left") else None,
     )
+
+
+def run_record(message: runs_pb2.RunRecord) -> types.RunRecord:
+    given = {field.name: value for field, value in message.ListFields()}
+    return types.RunRecord(**given | {"settings": unpack_json(message.settings) or {}})
 
 
 def timeline(message: activity_pb2.ListOperationsResponse) -> types.OperationsListResponse:

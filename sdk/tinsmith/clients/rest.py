@@ -69,20 +69,25 @@ class RestClient:
         offset: int = 0,
         *,
         search: str | None = None,
+        name: str | None = None,
+        sweep: str | None = None,
         state: RunState | None = None,
         base_model: str | None = None,
         tenant: str | None = None,
         all_tenants: bool = False,
     ) -> APIFuture[TrainingRunsResponse]:
-        """`search` finds words in a run's id, base model or metadata. `tenant` and `all_tenants` are for operators."""
+        """`search` finds words in a run's id, name, base model or metadata, while `name` and `sweep` match exactly.
+
+        `tenant` and `all_tenants` are for operators.
+        """
 
         def fetch() -> TrainingRunsResponse:
-            code = next((code for code, name in decode.RUN_STATES.items() if name == state), None)
+            code = next((code for code, word in decode.RUN_STATES.items() if word == state), None)
             if state is not None and code is None:
                 raise BadRequestError(f"state is {show(state)}; it must be {' or '.join(decode.RUN_STATES.values())}")
             page = build(common_pb2.Page, limit=limit, offset=offset)
             filters = {"search": search, "state": code, "base_model": base_model, "tenant": tenant}
-            request = build(pb.ListRunsRequest, page=page, all_tenants=all_tenants, **filters)
+            request = build(pb.ListRunsRequest, page=page, name=name, sweep=sweep, all_tenants=all_tenants, **filters)
             response = self._call(self._stub.ListRuns, request)
             return TrainingRunsResponse([*map(decode.training_run, response.runs)], decode.cursor(response.cursor))
 

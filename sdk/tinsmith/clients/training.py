@@ -29,6 +29,7 @@ from . import _logs
 from ._custom_call import CustomCall
 from ._custom_loss import CustomLossFn
 from ._twins import awaited_twin, threaded_twin, twin
+from .recording import Recording, encode_record
 from .sampling import SamplingClient, open_sampler
 
 T = TypeVar("T")
@@ -40,6 +41,8 @@ class TrainingClient(ClientFuture):
     def __init__(self, session: Session, run: runs_pb2.Run, epoch: int, chat_format: ChatFormat) -> None:
         self._session, self._run, self._chat_format = session, run, chat_format
         self._writer = session.runs.writer(session.connection, run.id, epoch)
+        self._epoch = epoch
+        self._unsent_logs: set[Promise[None]] = set()
         self.model_id = run.id
         """The run's id, by which another process can attach to it."""
 
@@ -182,9 +185,51 @@ class TrainingClient(ClientFuture):
         """Open a sampler on a checkpoint."""
         return open_sampler(self._session, model_path, None)
 
+    def record(
+        self,
+        name: str | None = None,
+        *,
+        recipe: str | None = None,
+        settings: object = None,
+        planned_steps: int | None = None,
+        data_fingerprint: str | None = None,
+        held_out_fingerprint: str | None = None,
+        start_step: int | None = None,
+        role: str | None = None,
+        sweep: str | None = None,
+        series: str | None = None,
+    ) -> Recording:
+        """Say what this run is for. In a `with` block, the run also records how the block ends.
+
+        That is `finished`, `interrupted` as by Ctrl-C, or `failed` with the exception.
+
+        Args:
+            name: Commands take it in place of the run's id. Default: `name` in the run's metadata.
+            recipe: The method, such as `sft`.
+            settings: A mapping or a dataclass, up to 16 KiB as JSON. Values that JSON lacks are kept as text.
+            planned_steps: The step at which the loop is to end, from which the time left follows.
+            data_fingerprint: Any text that is the same for the same data, such as a hash.
+            held_out_fingerprint: The same for the rows behind the `eval/` metrics.
+            start_step: The steps that earlier runs did, if this one resumes them. The rate leaves them out.
+            role: Its part in the recipe, such as `policy` or `critic`.
+            sweep: A name by which several runs can be compared.
+            series: The same for runs that are one piece of work. A name means the newest run of its series.
+                Default: that of the run whose state and optimizer this one continues, or else a series of its own.
+        """
+        names = {"name": name, "recipe": recipe, "role": role, "sweep": sweep, "series": series}
+        data = {"data_fingerprint": data_fingerprint, "held_out_fingerprint": held_out_fingerprint}
+        record = encode_record(settings, planned_steps=planned_steps, start_step=start_step, **names, **data)
+        return Recording(self._session.connection, self.model_id, self._epoch, self._unsent_logs, record)
+
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> APIFuture[None]:
-        """Store numbers with the run. A later value replaces one of the same name and step."""
-        return APIFuture(attempt(lambda: _logs.log_metrics(self._session.connection, self.model_id, step, metrics)))
+        """Store numbers with the run. A later value replaces one of the same name and step.
+
+        Begin the names of held-out metrics with `eval/`. The run shows the latest of each.
+        """
+        sent = attempt(lambda: _logs.log_metrics(self._session.connection, self.model_id, step, metrics))
+        self._unsent_logs.add(sent)
+        sent.add_done_callback(self._unsent_logs.discard)  # type: ignore[arg-type]
+        return APIFuture(sent)
 
     def log_rollouts(self, step: int, rollouts: Iterable[Rollout]) -> APIFuture[None]:
         """Store rollouts with the run, which keeps the newest of them, up to 64 MiB."""

@@ -22,6 +22,13 @@ KEY_PATTERN = re.compile(r"tml-[!-~]{1,250}")
 RUN_STATES: dict[int, str] = {
     code: name.removeprefix("RUN_STATE_").lower() for name, code in runs_pb2.RunState.items() if code
 }
+RUN_ENDINGS: dict[runs_pb2.RunEnding.ValueType, str] = {
+    code: name.removeprefix("RUN_ENDING_").lower() for name, code in runs_pb2.RunEnding.items() if code
+}
+MAX_REASON = 2000
+"""The most characters that say why a run ended."""
+HELD_OUT = "eval/"
+"""The prefix of the names of held-out metrics."""
 
 _DTYPES: dict[pb.Dtype.ValueType, np.dtype] = {
     pb.DTYPE_FLOAT32: np.dtype("<f4"),

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 RunState = Literal["running", "stuck", "idle", "released", "cancelled"]
+RunEnding = Literal["finished", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,23 @@ class ChatFormat:
 
 
 @dataclass(frozen=True)
+class RunRecord:
+    """What a run is for, as given to `TrainingClient.record`. A text that was not given is empty."""
+
+    name: str = ""
+    recipe: str = ""
+    role: str = ""
+    sweep: str = ""
+    series: str = ""
+    """The same for runs that are one piece of work, such as a recipe's runs before and after it was resumed."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    data_fingerprint: str = ""
+    held_out_fingerprint: str = ""
+    planned_steps: int | None = None
+    start_step: int = 0
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: str
     checkpoint_id: str
@@ -60,6 +78,8 @@ class Checkpoint:
     expires_at: datetime | None
     public: bool = False
     """Whether every tenant that knows the path may use it."""
+    record: RunRecord | None = None
+    """The record of its run. Only `get_checkpoint` gives it, and only to the checkpoint's own tenant."""
 
     @property
     def tinker_path(self) -> str:
@@ -104,6 +124,19 @@ class TrainingRun:
     loss: float | None = None
     """The latest loss that the run's client logged, or else the `loss:sum` of the run's latest update."""
     reward: float | None = None
+    created_at: datetime | None = None
+    record: RunRecord = field(default_factory=RunRecord)
+    held_out: dict[str, float] = field(default_factory=dict)
+    """The latest value of each `eval/` metric."""
+    held_out_steps: dict[str, int] = field(default_factory=dict)
+    """The step of each of those values."""
+    ending: RunEnding | None = None
+    """None while its work goes on, or if its client keeps no record."""
+    ending_reason: str | None = None
+    """The error, or why it stopped early."""
+    ended_at: datetime | None = None
+    seconds_per_step: float | None = None
+    seconds_left: float | None = None
 
 
 @dataclass(frozen=True)

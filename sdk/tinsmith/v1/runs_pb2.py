@@ -23,9 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from tinsmith.v1 import common_pb2 as tinsmith_dot_v1_dot_common__pb2
+from tinsmith.v1 import logs_pb2 as tinsmith_dot_v1_dot_logs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tinsmith/v1/runs.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x02\n\nLoraConfig\x12\x11\n\x04rank\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\x05\x61lpha\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x17\n\ntrain_attn\x18\x04 \x01(\x08H\x03\x88\x01\x01\x12\x16\n\ttrain_mlp\x18\x05 \x01(\x08H\x04\x88\x01\x01\x12\x1a\n\rtrain_unembed\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12\x18\n\x0bscalar_head\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12\x18\n\x0b\x65xpert_rank\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\x07\n\x05_rankB\x08\n\x06_alphaB\x07\n\x05_seedB\r\n\x0b_train_attnB\x0c\n\n_train_mlpB\x10\n\x0e_train_unembedB\x0e\n\x0c_scalar_headB\x0e\n\x0c_expert_rank\"\xa6\x05\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nbase_model\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12%\n\x04lora\x18\x04 \x01(\x0b\x32\x17.tinsmith.v1.LoraConfig\x12\x39\n\ruser_metadata\x18\x05 \x03(\x0b\x32\".tinsmith.v1.Run.UserMetadataEntry\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x35\n\x11last_request_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0flast_checkpoint\x18\x08 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\x12\x38\n\x17last_sampler_checkpoint\x18\t \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\x12\x30\n\x0crelease_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12$\n\x05state\x18\x0b \x01(\x0e\x32\x15.tinsmith.v1.RunState\x12\x1a\n\x12pending_operations\x18\x0c \x01(\x03\x12\x13\n\x0bwaiting_for\x18\r \x01(\t\x12\x31\n\rwaiting_since\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05steps\x18\x0f \x01(\x03\x12\x11\n\x04loss\x18\x10 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06reward\x18\x11 \x01(\x01H\x01\x88\x01\x01\x1a\x33\n\x11UserMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_lossB\t\n\x07_reward\"\xfd\x02\n\nCheckpoint\x12\x0c\n\x04path\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.tinsmith.v1.CheckpointKind\x12\x12\n\nbase_model\x18\x03 \x01(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12@\n\ruser_metadata\x18\x05 \x03(\x0b\x32).tinsmith.v1.Checkpoint.UserMetadataEntry\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06public\x18\x08 \x01(\x08\x12%\n\x04lora\x18\t \x01(\x0b\x32\x17.tinsmith.v1.LoraConfig\x1a\x33\n\x11UserMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\x96\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_RUNNING\x10\x01\x12\x13\n\x0fRUN_STATE_STUCK\x10\x02\x12\x12\n\x0eRUN_STATE_IDLE\x10\x03\x12\x16\n\x12RUN_STATE_RELEASED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05*\x8a\x01\n\x0e\x43heckpointKind\x12\x1f\n\x1b\x43HECKPOINT_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x43HECKPOINT_KIND_TRAINING\x10\x01\x12\x1b\n\x17\x43HECKPOINT_KIND_SAMPLER\x10\x02\x12\x1c\n\x18\x43HECKPOINT_KIND_EXTERNAL\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tinsmith/v1/runs.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tinsmith/v1/common.proto\x1a\x16tinsmith/v1/logs.proto\"\xb2\x02\n\nLoraConfig\x12\x11\n\x04rank\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\x05\x61lpha\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x17\n\ntrain_attn\x18\x04 \x01(\x08H\x03\x88\x01\x01\x12\x16\n\ttrain_mlp\x18\x05 \x01(\x08H\x04\x88\x01\x01\x12\x1a\n\rtrain_unembed\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12\x18\n\x0bscalar_head\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12\x18\n\x0b\x65xpert_rank\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\x07\n\x05_rankB\x08\n\x06_alphaB\x07\n\x05_seedB\r\n\x0b_train_attnB\x0c\n\n_train_mlpB\x10\n\x0e_train_unembedB\x0e\n\x0c_scalar_headB\x0e\n\x0c_expert_rank\"\x89\x02\n\tRunRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06recipe\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05sweep\x18\x04 \x01(\t\x12\x0e\n\x06series\x18\x05 \x01(\t\x12#\n\x08settings\x18\x06 \x01(\x0b\x32\x11.tinsmith.v1.Json\x12\x18\n\x10\x64\x61ta_fingerprint\x18\x07 \x01(\t\x12\x1c\n\x14held_out_fingerprint\x18\x08 \x01(\t\x12\x1a\n\rplanned_steps\x18\t \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nstart_step\x18\n \x01(\x03H\x01\x88\x01\x01\x42\x10\n\x0e_planned_stepsB\r\n\x0b_start_step\"Y\n\x10RecordRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12&\n\x06record\x18\x03 \x01(\x0b\x32\x16.tinsmith.v1.RunRecord\";\n\x11RecordRunResponse\x12&\n\x06record\x18\x01 \x01(\x0b\x32\x16.tinsmith.v1.RunRecord\"l\n\x13RecordEndingRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12&\n\x06\x65nding\x18\x03 \x01(\x0e\x32\x16.tinsmith.v1.RunEnding\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x16\n\x14RecordEndingResponse\"\xc2\x07\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nbase_model\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12%\n\x04lora\x18\x04 \x01(\x0b\x32\x17.tinsmith.v1.LoraConfig\x12\x39\n\ruser_metadata\x18\x05 \x03(\x0b\x32\".tinsmith.v1.Run.UserMetadataEntry\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x35\n\x11last_request_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0flast_checkpoint\x18\x08 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\x12\x38\n\x17last_sampler_checkpoint\x18\t \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\x12\x30\n\x0crelease_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12$\n\x05state\x18\x0b \x01(\x0e\x32\x15.tinsmith.v1.RunState\x12\x1a\n\x12pending_operations\x18\x0c \x01(\x03\x12\x13\n\x0bwaiting_for\x18\r \x01(\t\x12\x31\n\rwaiting_since\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05steps\x18\x0f \x01(\x03\x12\x11\n\x04loss\x18\x10 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06reward\x18\x11 \x01(\x01H\x01\x88\x01\x01\x12&\n\x06record\x18\x12 \x01(\x0b\x32\x16.tinsmith.v1.RunRecord\x12%\n\x08held_out\x18\x13 \x03(\x0b\x32\x13.tinsmith.v1.Metric\x12&\n\x06\x65nding\x18\x14 \x01(\x0e\x32\x16.tinsmith.v1.RunEnding\x12\x15\n\rending_reason\x18\x15 \x01(\t\x12,\n\x08\x65nd_time\x18\x16 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1d\n\x10seconds_per_step\x18\x17 \x01(\x01H\x02\x88\x01\x01\x12\x19\n\x0cseconds_left\x18\x18 \x01(\x01H\x03\x88\x01\x01\x1a\x33\n\x11UserMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_lossB\t\n\x07_rewardB\x13\n\x11_seconds_per_stepB\x0f\n\r_seconds_left\"\xa5\x03\n\nCheckpoint\x12\x0c\n\x04path\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.tinsmith.v1.CheckpointKind\x12\x12\n\nbase_model\x18\x03 \x01(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12@\n\ruser_metadata\x18\x05 \x03(\x0b\x32).tinsmith.v1.Checkpoint.UserMetadataEntry\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06public\x18\x08 \x01(\x08\x12%\n\x04lora\x18\t \x01(\x0b\x32\x17.tinsmith.v1.LoraConfig\x12&\n\x06record\x18\n \x01(\x0b\x32\x16.tinsmith.v1.RunRecord\x1a\x33\n\x11UserMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\x96\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATE_RUNNING\x10\x01\x12\x13\n\x0fRUN_STATE_STUCK\x10\x02\x12\x12\n\x0eRUN_STATE_IDLE\x10\x03\x12\x16\n\x12RUN_STATE_RELEASED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05*s\n\tRunEnding\x12\x1a\n\x16RUN_ENDING_UNSPECIFIED\x10\x00\x12\x17\n\x13RUN_ENDING_FINISHED\x10\x01\x12\x1a\n\x16RUN_ENDING_INTERRUPTED\x10\x02\x12\x15\n\x11RUN_ENDING_FAILED\x10\x03*\x8a\x01\n\x0e\x43heckpointKind\x12\x1f\n\x1b\x43HECKPOINT_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x43HECKPOINT_KIND_TRAINING\x10\x01\x12\x1b\n\x17\x43HECKPOINT_KIND_SAMPLER\x10\x02\x12\x1c\n\x18\x43HECKPOINT_KIND_EXTERNAL\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,18 +38,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUN_USERMETADATAENTRY']._serialized_options = b'8\001'
   _globals['_CHECKPOINT_USERMETADATAENTRY']._loaded_options = None
   _globals['_CHECKPOINT_USERMETADATAENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATE']._serialized_start=1447
-  _globals['_RUNSTATE']._serialized_end=1597
-  _globals['_CHECKPOINTKIND']._serialized_start=1600
-  _globals['_CHECKPOINTKIND']._serialized_end=1738
-  _globals['_LORACONFIG']._serialized_start=73
-  _globals['_LORACONFIG']._serialized_end=379
-  _globals['_RUN']._serialized_start=382
-  _globals['_RUN']._serialized_end=1060
-  _globals['_RUN_USERMETADATAENTRY']._serialized_start=989
-  _globals['_RUN_USERMETADATAENTRY']._serialized_end=1040
-  _globals['_CHECKPOINT']._serialized_start=1063
-  _globals['_CHECKPOINT']._serialized_end=1444
-  _globals['_CHECKPOINT_USERMETADATAENTRY']._serialized_start=989
-  _globals['_CHECKPOINT_USERMETADATAENTRY']._serialized_end=1040
+  _globals['_RUNSTATE']._serialized_start=2375
+  _globals['_RUNSTATE']._serialized_end=2525
+  _globals['_RUNENDING']._serialized_start=2527
+  _globals['_RUNENDING']._serialized_end=2642
+  _globals['_CHECKPOINTKIND']._serialized_start=2645
+  _globals['_CHECKPOINTKIND']._serialized_end=2783
+  _globals['_LORACONFIG']._serialized_start=123
+  _globals['_LORACONFIG']._serialized_end=429
+  _globals['_RUNRECORD']._serialized_start=432
+  _globals['_RUNRECORD']._serialized_end=697
+  _globals['_RECORDRUNREQUEST']._serialized_start=699
+  _globals['_RECORDRUNREQUEST']._serialized_end=788
+  _globals['_RECORDRUNRESPONSE']._serialized_start=790
+  _globals['_RECORDRUNRESPONSE']._serialized_end=849
+  _globals['_RECORDENDINGREQUEST']._serialized_start=851
+  _globals['_RECORDENDINGREQUEST']._serialized_end=959
+  _globals['_RECORDENDINGRESPONSE']._serialized_start=961
+  _globals['_RECORDENDINGRESPONSE']._serialized_end=983
+  _globals['_RUN']._serialized_start=986
+  _globals['_RUN']._serialized_end=1948
+  _globals['_RUN_USERMETADATAENTRY']._serialized_start=1839
+  _globals['_RUN_USERMETADATAENTRY']._serialized_end=1890
+  _globals['_CHECKPOINT']._serialized_start=1951
+  _globals['_CHECKPOINT']._serialized_end=2372
+  _globals['_CHECKPOINT_USERMETADATAENTRY']._serialized_start=1839
+  _globals['_CHECKPOINT_USERMETADATAENTRY']._serialized_end=1890
 # @@protoc_insertion_point(module_scope)

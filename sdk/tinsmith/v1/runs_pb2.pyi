@@ -9,6 +9,8 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from tinsmith.v1 import common_pb2 as _common_pb2
+from tinsmith.v1 import logs_pb2 as _logs_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -55,6 +57,34 @@ RUN_STATE_RELEASED: RunState.ValueType  # 4
 RUN_STATE_CANCELLED: RunState.ValueType  # 5
 """It was stopped, and takes no operations until a writer attaches."""
 Global___RunState: _TypeAlias = RunState  # noqa: Y015
+
+class _RunEnding:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RunEndingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunEnding.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RUN_ENDING_UNSPECIFIED: _RunEnding.ValueType  # 0
+    """It has not ended, or its client keeps no record."""
+    RUN_ENDING_FINISHED: _RunEnding.ValueType  # 1
+    """It ran to its end, or stopped by a rule of its own."""
+    RUN_ENDING_INTERRUPTED: _RunEnding.ValueType  # 2
+    """It was stopped from outside, or its client left or fell silent without giving an ending."""
+    RUN_ENDING_FAILED: _RunEnding.ValueType  # 3
+    """An error ended it."""
+
+class RunEnding(_RunEnding, metaclass=_RunEndingEnumTypeWrapper):
+    """How a run's work ended."""
+
+RUN_ENDING_UNSPECIFIED: RunEnding.ValueType  # 0
+"""It has not ended, or its client keeps no record."""
+RUN_ENDING_FINISHED: RunEnding.ValueType  # 1
+"""It ran to its end, or stopped by a rule of its own."""
+RUN_ENDING_INTERRUPTED: RunEnding.ValueType  # 2
+"""It was stopped from outside, or its client left or fell silent without giving an ending."""
+RUN_ENDING_FAILED: RunEnding.ValueType  # 3
+"""An error ended it."""
+Global___RunEnding: _TypeAlias = RunEnding  # noqa: Y015
 
 class _CheckpointKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -168,6 +198,182 @@ class LoraConfig(_message.Message):
 Global___LoraConfig: _TypeAlias = LoraConfig  # noqa: Y015
 
 @_typing.final
+class RunRecord(_message.Message):
+    """What a run is for, as its client tells it. Each text has at most 256 printable characters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    SERIES_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    DATA_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PLANNED_STEPS_FIELD_NUMBER: _builtins.int
+    START_STEP_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Commands take it in place of the run's id. Default: the name so far, at first `name` in the run's metadata."""
+    recipe: _builtins.str
+    """The method, such as sft. Default: `recipe` in the run's metadata."""
+    role: _builtins.str
+    """Its part in the recipe, such as policy or critic. Default: `role` in the run's metadata."""
+    sweep: _builtins.str
+    """The name of the sweep that it belongs to. Default: the sweep so far."""
+    series: _builtins.str
+    """The same for runs that are one piece of work. Default: the series so far, which at first is that of the run which
+    it continues `with_optimizer`, or else its own id.
+    """
+    data_fingerprint: _builtins.str
+    """The same for runs on the same data, such as a hash."""
+    held_out_fingerprint: _builtins.str
+    """The same for runs that are evaluated on the same rows."""
+    planned_steps: _builtins.int
+    """The step at which the work is to end."""
+    start_step: _builtins.int
+    """The steps that were done before, which the rate leaves out. Default: the run's `steps`."""
+    @_builtins.property
+    def settings(self) -> _common_pb2.Json:
+        """An object of at most 16 KiB. Only the run's own tenant sees it."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        recipe: _builtins.str = ...,
+        role: _builtins.str = ...,
+        sweep: _builtins.str = ...,
+        series: _builtins.str = ...,
+        settings: _common_pb2.Json | None = ...,
+        data_fingerprint: _builtins.str = ...,
+        held_out_fingerprint: _builtins.str = ...,
+        planned_steps: _builtins.int | None = ...,
+        start_step: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_planned_steps", b"_planned_steps", "_start_step", b"_start_step", "planned_steps", b"planned_steps", "settings", b"settings", "start_step", b"start_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_planned_steps", b"_planned_steps", "_start_step", b"_start_step", "data_fingerprint", b"data_fingerprint", "held_out_fingerprint", b"held_out_fingerprint", "name", b"name", "planned_steps", b"planned_steps", "recipe", b"recipe", "role", b"role", "series", b"series", "settings", b"settings", "start_step", b"start_step", "sweep", b"sweep"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__planned_steps: _TypeAlias = _typing.Literal["planned_steps"]  # noqa: Y015
+    _WhichOneofArgType__planned_steps: _TypeAlias = _typing.Literal["_planned_steps", b"_planned_steps"]  # noqa: Y015
+    _WhichOneofReturnType__start_step: _TypeAlias = _typing.Literal["start_step"]  # noqa: Y015
+    _WhichOneofArgType__start_step: _TypeAlias = _typing.Literal["_start_step", b"_start_step"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__planned_steps) -> _WhichOneofReturnType__planned_steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start_step) -> _WhichOneofReturnType__start_step | None: ...
+
+Global___RunRecord: _TypeAlias = RunRecord  # noqa: Y015
+
+@_typing.final
+class RecordRunRequest(_message.Message):
+    """The arguments of RecordRun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run's id."""
+    epoch: _builtins.int
+    """If set, the call fails once a later writer has attached."""
+    @_builtins.property
+    def record(self) -> Global___RunRecord:
+        """It replaces any earlier one."""
+
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        record: Global___RunRecord | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "record", b"record", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordRunRequest: _TypeAlias = RecordRunRequest  # noqa: Y015
+
+@_typing.final
+class RecordRunResponse(_message.Message):
+    """The result of RecordRun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORD_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def record(self) -> Global___RunRecord:
+        """With its defaults filled in."""
+
+    def __init__(
+        self,
+        *,
+        record: Global___RunRecord | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordRunResponse: _TypeAlias = RecordRunResponse  # noqa: Y015
+
+@_typing.final
+class RecordEndingRequest(_message.Message):
+    """The arguments of RecordEnding."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The run's id."""
+    epoch: _builtins.int
+    """If set, the call does nothing once a later writer has attached."""
+    ending: Global___RunEnding.ValueType
+    """A run that was cancelled with `stop` counts as interrupted, not as failed."""
+    reason: _builtins.str
+    """The error, or why it stopped early. At most 2000 characters."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        ending: Global___RunEnding.ValueType = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "epoch", b"epoch", "reason", b"reason", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordEndingRequest: _TypeAlias = RecordEndingRequest  # noqa: Y015
+
+@_typing.final
+class RecordEndingResponse(_message.Message):
+    """The result of RecordEnding."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordEndingResponse: _TypeAlias = RecordEndingResponse  # noqa: Y015
+
+@_typing.final
 class Run(_message.Message):
     """One adapter in training, with its optimizer and its journal of operations."""
 
@@ -210,6 +416,13 @@ class Run(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
+    ENDING_REASON_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    SECONDS_PER_STEP_FIELD_NUMBER: _builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Given by the service."""
     base_model: _builtins.str
@@ -228,6 +441,14 @@ class Run(_message.Message):
     """The latest `loss` that its client logged, or else the latest `service/loss`."""
     reward: _builtins.float
     """The latest `reward` that its client logged."""
+    ending: Global___RunEnding.ValueType
+    """How its work ended."""
+    ending_reason: _builtins.str
+    """The error, or why it stopped early. Only the run's own tenant sees it."""
+    seconds_per_step: _builtins.float
+    """The mean since RecordRun, with the time for evaluations and saves."""
+    seconds_left: _builtins.float
+    """Until its planned steps are done at that rate, while it is running."""
     @_builtins.property
     def lora(self) -> Global___LoraConfig:
         """With every default filled in."""
@@ -260,6 +481,18 @@ class Run(_message.Message):
     def waiting_since(self) -> _timestamp_pb2.Timestamp:
         """When that one was accepted."""
 
+    @_builtins.property
+    def record(self) -> Global___RunRecord:
+        """What it is for, if its client has said."""
+
+    @_builtins.property
+    def held_out(self) -> _containers.RepeatedCompositeFieldContainer[_logs_pb2.Metric]:
+        """The latest point of each `eval/` metric, by name. At most 64."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When its work ended."""
+
     def __init__(
         self,
         *,
@@ -280,19 +513,34 @@ class Run(_message.Message):
         steps: _builtins.int = ...,
         loss: _builtins.float | None = ...,
         reward: _builtins.float | None = ...,
+        record: Global___RunRecord | None = ...,
+        held_out: _abc.Iterable[_logs_pb2.Metric] | None = ...,
+        ending: Global___RunEnding.ValueType = ...,
+        ending_reason: _builtins.str = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        seconds_per_step: _builtins.float | None = ...,
+        seconds_left: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_reward", b"_reward", "create_time", b"create_time", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "release_time", b"release_time", "reward", b"reward", "waiting_since", b"waiting_since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_reward", b"_reward", "_seconds_left", b"_seconds_left", "_seconds_per_step", b"_seconds_per_step", "create_time", b"create_time", "end_time", b"end_time", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "record", b"record", "release_time", b"release_time", "reward", b"reward", "seconds_left", b"seconds_left", "seconds_per_step", b"seconds_per_step", "waiting_since", b"waiting_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_reward", b"_reward", "base_model", b"base_model", "create_time", b"create_time", "id", b"id", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "owner", b"owner", "pending_operations", b"pending_operations", "release_time", b"release_time", "reward", b"reward", "state", b"state", "steps", b"steps", "user_metadata", b"user_metadata", "waiting_for", b"waiting_for", "waiting_since", b"waiting_since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_reward", b"_reward", "_seconds_left", b"_seconds_left", "_seconds_per_step", b"_seconds_per_step", "base_model", b"base_model", "create_time", b"create_time", "end_time", b"end_time", "ending", b"ending", "ending_reason", b"ending_reason", "held_out", b"held_out", "id", b"id", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "owner", b"owner", "pending_operations", b"pending_operations", "record", b"record", "release_time", b"release_time", "reward", b"reward", "seconds_left", b"seconds_left", "seconds_per_step", b"seconds_per_step", "state", b"state", "steps", b"steps", "user_metadata", b"user_metadata", "waiting_for", b"waiting_for", "waiting_since", b"waiting_since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
+    _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
+    _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
+    _WhichOneofReturnType__seconds_per_step: _TypeAlias = _typing.Literal["seconds_per_step"]  # noqa: Y015
+    _WhichOneofArgType__seconds_per_step: _TypeAlias = _typing.Literal["_seconds_per_step", b"_seconds_per_step"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_per_step) -> _WhichOneofReturnType__seconds_per_step | None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
 
@@ -331,6 +579,7 @@ class Checkpoint(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     PUBLIC_FIELD_NUMBER: _builtins.int
     LORA_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """tinsmith://RUN/KIND/NAME. Requests may also spell it tinker://RUN/KIND/NAME."""
     kind: Global___CheckpointKind.ValueType
@@ -357,6 +606,10 @@ class Checkpoint(_message.Message):
     def lora(self) -> Global___LoraConfig:
         """The shape of its adapter."""
 
+    @_builtins.property
+    def record(self) -> Global___RunRecord:
+        """Its run's, even after that was deleted. Only GetCheckpoint gives it, and only to the checkpoint's own tenant."""
+
     def __init__(
         self,
         *,
@@ -369,10 +622,11 @@ class Checkpoint(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         public: _builtins.bool = ...,
         lora: Global___LoraConfig | None = ...,
+        record: Global___RunRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "lora", b"lora"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "lora", b"lora", "record", b"record"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "create_time", b"create_time", "expire_time", b"expire_time", "kind", b"kind", "lora", b"lora", "path", b"path", "public", b"public", "size_bytes", b"size_bytes", "user_metadata", b"user_metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "create_time", b"create_time", "expire_time", b"expire_time", "kind", b"kind", "lora", b"lora", "path", b"path", "public", b"public", "record", b"record", "size_bytes", b"size_bytes", "user_metadata", b"user_metadata"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -394,8 +394,10 @@ class ListRunsRequest(_message.Message):
     BASE_MODEL_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     ALL_TENANTS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
     search: _builtins.str
-    """Only runs that have each of these words in their id, base model or metadata."""
+    """Only runs that have each of these words in their id, name, base model or metadata."""
     state: _runs_pb2.RunState.ValueType
     """Default: in any state."""
     base_model: _builtins.str
@@ -404,6 +406,10 @@ class ListRunsRequest(_message.Message):
     """A tenant's name. Default: the caller's."""
     all_tenants: _builtins.bool
     """Without `tenant`: those of every tenant that the caller may see."""
+    name: _builtins.str
+    """Only runs with exactly this name."""
+    sweep: _builtins.str
+    """Only the runs of this sweep."""
     @_builtins.property
     def page(self) -> _common_pb2.Page:
         """Default: the first 100."""
@@ -417,10 +423,12 @@ class ListRunsRequest(_message.Message):
         base_model: _builtins.str = ...,
         tenant: _builtins.str = ...,
         all_tenants: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        sweep: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["page", b"page"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_tenants", b"all_tenants", "base_model", b"base_model", "page", b"page", "search", b"search", "state", b"state", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_tenants", b"all_tenants", "base_model", b"base_model", "name", b"name", "page", b"page", "search", b"search", "state", b"state", "sweep", b"sweep", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from tinsmith.v1 import admin_pb2 as tinsmith_dot_v1_dot_admin__pb2
 from tinsmith.v1 import checkpoints_pb2 as tinsmith_dot_v1_dot_checkpoints__pb2
 from tinsmith.v1 import episodes_pb2 as tinsmith_dot_v1_dot_episodes__pb2
 from tinsmith.v1 import logs_pb2 as tinsmith_dot_v1_dot_logs__pb2
+from tinsmith.v1 import runs_pb2 as tinsmith_dot_v1_dot_runs__pb2
 from tinsmith.v1 import sampling_pb2 as tinsmith_dot_v1_dot_sampling__pb2
 from tinsmith.v1 import service_pb2 as tinsmith_dot_v1_dot_service__pb2
 from tinsmith.v1 import text_pb2 as tinsmith_dot_v1_dot_text__pb2
@@ -83,6 +84,16 @@ class TinsmithServiceStub:
                 '/tinsmith.v1.TinsmithService/ListRuns',
                 request_serializer=tinsmith_dot_v1_dot_service__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_service__pb2.ListRunsResponse.FromString,
+                _registered_method=True)
+        self.RecordRun = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/RecordRun',
+                request_serializer=tinsmith_dot_v1_dot_runs__pb2.RecordRunRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_runs__pb2.RecordRunResponse.FromString,
+                _registered_method=True)
+        self.RecordEnding = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/RecordEnding',
+                request_serializer=tinsmith_dot_v1_dot_runs__pb2.RecordEndingRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_runs__pb2.RecordEndingResponse.FromString,
                 _registered_method=True)
         self.ReleaseRun = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/ReleaseRun',
@@ -328,6 +339,20 @@ class TinsmithServiceServicer:
 
     def ListRuns(self, request, context):
         """Newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecordRun(self, request, context):
+        """Say what a run is for. Its work begins anew, so any earlier ending is cleared.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecordEnding(self, request, context):
+        """Say how a run's work ended. The run stays usable.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -638,6 +663,16 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     servicer.ListRuns,
                     request_deserializer=tinsmith_dot_v1_dot_service__pb2.ListRunsRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_service__pb2.ListRunsResponse.SerializeToString,
+            ),
+            'RecordRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordRun,
+                    request_deserializer=tinsmith_dot_v1_dot_runs__pb2.RecordRunRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_runs__pb2.RecordRunResponse.SerializeToString,
+            ),
+            'RecordEnding': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordEnding,
+                    request_deserializer=tinsmith_dot_v1_dot_runs__pb2.RecordEndingRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_runs__pb2.RecordEndingResponse.SerializeToString,
             ),
             'ReleaseRun': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseRun,
@@ -1044,6 +1079,60 @@ class TinsmithService:
             '/tinsmith.v1.TinsmithService/ListRuns',
             tinsmith_dot_v1_dot_service__pb2.ListRunsRequest.SerializeToString,
             tinsmith_dot_v1_dot_service__pb2.ListRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecordRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/RecordRun',
+            tinsmith_dot_v1_dot_runs__pb2.RecordRunRequest.SerializeToString,
+            tinsmith_dot_v1_dot_runs__pb2.RecordRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecordEnding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/RecordEnding',
+            tinsmith_dot_v1_dot_runs__pb2.RecordEndingRequest.SerializeToString,
+            tinsmith_dot_v1_dot_runs__pb2.RecordEndingResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,6 +10,7 @@ from tinsmith.v1 import admin_pb2 as _admin_pb2
 from tinsmith.v1 import checkpoints_pb2 as _checkpoints_pb2
 from tinsmith.v1 import episodes_pb2 as _episodes_pb2
 from tinsmith.v1 import logs_pb2 as _logs_pb2
+from tinsmith.v1 import runs_pb2 as _runs_pb2
 from tinsmith.v1 import sampling_pb2 as _sampling_pb2
 from tinsmith.v1 import service_pb2 as _service_pb2
 from tinsmith.v1 import text_pb2 as _text_pb2
@@ -59,6 +60,10 @@ class TinsmithServiceStub:
     """Describe a run. An operator may name any tenant's."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_service_pb2.ListRunsRequest, _service_pb2.ListRunsResponse]
     """Newest first."""
+    RecordRun: _grpc.UnaryUnaryMultiCallable[_runs_pb2.RecordRunRequest, _runs_pb2.RecordRunResponse]
+    """Say what a run is for. Its work begins anew, so any earlier ending is cleared."""
+    RecordEnding: _grpc.UnaryUnaryMultiCallable[_runs_pb2.RecordEndingRequest, _runs_pb2.RecordEndingResponse]
+    """Say how a run's work ended. The run stays usable."""
     ReleaseRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.ReleaseRunRequest, _service_pb2.ReleaseRunResponse]
     """Say that the writer is done for now, so that the run no longer counts as open. Its next use reopens it."""
     DeleteRun: _grpc.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _service_pb2.DeleteRunResponse]
@@ -165,6 +170,10 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """Describe a run. An operator may name any tenant's."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_service_pb2.ListRunsRequest, _service_pb2.ListRunsResponse]  # type: ignore[assignment]
     """Newest first."""
+    RecordRun: _aio.UnaryUnaryMultiCallable[_runs_pb2.RecordRunRequest, _runs_pb2.RecordRunResponse]  # type: ignore[assignment]
+    """Say what a run is for. Its work begins anew, so any earlier ending is cleared."""
+    RecordEnding: _aio.UnaryUnaryMultiCallable[_runs_pb2.RecordEndingRequest, _runs_pb2.RecordEndingResponse]  # type: ignore[assignment]
+    """Say how a run's work ended. The run stays usable."""
     ReleaseRun: _aio.UnaryUnaryMultiCallable[_service_pb2.ReleaseRunRequest, _service_pb2.ReleaseRunResponse]  # type: ignore[assignment]
     """Say that the writer is done for now, so that the run no longer counts as open. Its next use reopens it."""
     DeleteRun: _aio.UnaryUnaryMultiCallable[_service_pb2.DeleteRunRequest, _service_pb2.DeleteRunResponse]  # type: ignore[assignment]
@@ -316,6 +325,22 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.ListRunsResponse, _abc.Awaitable[_service_pb2.ListRunsResponse]]:
         """Newest first."""
+
+    @_abc_1.abstractmethod
+    def RecordRun(
+        self,
+        request: _runs_pb2.RecordRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.RecordRunResponse, _abc.Awaitable[_runs_pb2.RecordRunResponse]]:
+        """Say what a run is for. Its work begins anew, so any earlier ending is cleared."""
+
+    @_abc_1.abstractmethod
+    def RecordEnding(
+        self,
+        request: _runs_pb2.RecordEndingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.RecordEndingResponse, _abc.Awaitable[_runs_pb2.RecordEndingResponse]]:
+        """Say how a run's work ended. The run stays usable."""
 
     @_abc_1.abstractmethod
     def ReleaseRun(

@@ -60,6 +60,8 @@ SECTIONS: dict[str, dict[str, Rpc]] = {
         "GetRun": Rpc(lambda core: core.runs.get, "GET /runs/{run_id}"),
         "DeleteRun": Rpc(lambda core: core.runs.delete, "DELETE /runs/{run_id}"),
         "AttachRun": Rpc(lambda core: core.runs.attach, "POST /runs/{run_id}/attach"),
+        "RecordRun": Rpc(lambda core: core.runs.record, "POST /runs/{run_id}/record"),
+        "RecordEnding": Rpc(lambda core: core.runs.record_ending, "POST /runs/{run_id}/ending"),
         "ReleaseRun": Rpc(lambda core: core.runs.release, "POST /runs/{run_id}/release", UNCOUNTED),
     },
     "Training": {

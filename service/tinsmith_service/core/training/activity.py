@@ -45,6 +45,10 @@ _HEADLINE = Statement(
 )
 
 
+def latest_step(session: Session, run_id: str) -> int:
+    return int(_HEADLINE.run(session, run=run_id)[0].steps or 0)
+
+
 class Activity:
     """The state and backlog of the runs that match `which`, as one database session sees them."""
 

@@ -21,6 +21,7 @@ from ..common import paged, threaded
 from ..tenancy.access import Caller
 from ..tenancy.ownership import find_overseen_run, find_run
 from ..validation.checks import MAX_NAME, check_request_id, in_range
+from .records import note_held_out
 
 MAX_ENTRIES = 1000
 MAX_NAMES = 1000
@@ -72,6 +73,7 @@ class Logs:
                 )
             rows = [{"run_id": run.id, "name": name, "step": step, "value": v} for (name, step), v in points.items()]
             session.execute(put, rows)
+            note_held_out(run, points)
         return pb.LogMetricsResponse()
 
     @threaded

@@ -1,4 +1,4 @@
-"""Creating, attaching to, listing, releasing and deleting runs."""
+"""Creating, attaching to, recording, listing, releasing and deleting runs."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from sqlalchemy import ColumnElement, String, cast, func, or_, select, true
 from sqlalchemy.orm import Session, aliased
 
-from tinsmith.errors import BadRequestError
+from tinsmith.errors import BadRequestError, ConflictError
 from tinsmith.v1 import runs_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.text_pb2 import ChatFormat
@@ -24,6 +24,7 @@ from ..catalog.anatomy import Anatomy
 from ..catalog.chat_formats import format_of, remember
 from ..catalog.checkpoints import describe_checkpoint, find_usable
 from ..catalog.models import Models
+from ..catalog.records import record_of, series_of
 from ..common import fingerprint, paged, threaded, timestamp
 from ..deployment import Workers
 from ..tenancy import audit
@@ -33,7 +34,8 @@ from ..tenancy.quotas import QuotaCheck
 from ..text import Texts
 from ..validation.checks import check_metadata, check_request_id, in_range
 from ..validation.training import complete_lora
-from .activity import Activity
+from . import records
+from .activity import Activity, latest_step
 from .lora import fit_lora
 
 logger = logging.getLogger(__name__)
@@ -91,6 +93,8 @@ class Runs:
                 run.session_id = session_id
                 remember(run, chat_format)
                 run.request_sha256, run.user_metadata = fingerprint(request), dict(request.user_metadata)
+                if records.is_label(name := request.user_metadata.get("name", "")):
+                    run.name = name or None
                 QuotaCheck(session, caller, self._idle).open_run(run.id)
                 quota.require_room(session, caller.tenant_id, run.state_bytes or 1)
                 session.add(run)
@@ -100,6 +104,7 @@ class Runs:
                 # Skip `_describe`'s queries: a new run has no history, and the tenant is locked until the commit.
                 described = _facts(run, caller.tenant_name, {})
                 described.state = runs_pb2.RUN_STATE_RUNNING
+                records.explain(described, run, own=True)
                 return pb.CreateRunResponse(run=described, epoch=1, chat_format=format_of(run))
             return pb.CreateRunResponse(run=self._describe(session, caller, run), epoch=1, chat_format=format_of(run))
 
@@ -142,6 +147,32 @@ class Runs:
             return pb.ListRunsResponse(runs=describe_runs(session, caller, activity, runs), cursor=cursor)
 
     @threaded
+    def record(self, caller: Caller, request: runs_pb2.RecordRunRequest) -> runs_pb2.RecordRunResponse:
+        caller.require_member("record runs")
+        records.check_record(request.record)
+        with self._db.write() as session:
+            run = find_run(session, caller, request.run_id, for_update=True)
+            if request.epoch not in (0, run.epoch):
+                raise ConflictError(f"another client has attached to run {run.id}")
+            # Its work begins now, so a run that was released while it waited must not read as interrupted.
+            if run.released_at is not None and run.cancelled_at is None:
+                QuotaCheck(session, caller, self._idle).open_run(run.id)
+                run.released_at = None
+            run.last_request_at = time.time()
+            records.begin(run, request.record, latest_step(session, run.id))
+            return runs_pb2.RecordRunResponse(record=record_of(run))
+
+    @threaded
+    def record_ending(self, caller: Caller, request: runs_pb2.RecordEndingRequest) -> runs_pb2.RecordEndingResponse:
+        caller.require_member("record runs")
+        records.check_ending(request)
+        with self._db.write() as session:
+            run = find_run(session, caller, request.run_id, for_update=True)
+            if request.epoch in (0, run.epoch):
+                records.end(run, request)
+        return runs_pb2.RecordEndingResponse()
+
+    @threaded
     def release(self, caller: Caller, request: pb.ReleaseRunRequest) -> pb.ReleaseRunResponse:
         caller.require_member("release runs")
         with self._db.write() as session:
@@ -178,8 +209,9 @@ def _filters(
 ) -> Iterator[ColumnElement[bool]]:
     if request.tenant or not request.all_tenants:
         yield Run.tenant_id == find_tenant(session, caller, request.tenant or caller.tenant_name).id
-    if request.base_model:
-        yield Run.base_model == request.base_model
+    for column, wanted in (Run.base_model, request.base_model), (Run.name, request.name), (Run.sweep, request.sweep):
+        if wanted:
+            yield column == wanted
     if request.state:
         if request.state not in runs_pb2.RunState.values():
             raise BadRequestError(f"state is {request.state}; it must be running, stuck, idle, released or cancelled")
@@ -187,8 +219,9 @@ def _filters(
     in_range("the number of words in search", len(words := request.search.split()), 0, MAX_SEARCH_WORDS)
     for word in words:
         # The metadata is stored as JSON, so the word needs the same escapes for quotes and non-ASCII letters.
-        texts = (Run.id, word), (Run.base_model, word), (cast(Run.user_metadata, String), json.dumps(word)[1:-1])
-        yield or_(*(column.icontains(text, autoescape=True) for column, text in texts))
+        in_metadata = cast(Run.user_metadata, String).icontains(json.dumps(word)[1:-1], autoescape=True)
+        texts = Run.id, Run.name, Run.sweep, Run.base_model
+        yield or_(in_metadata, *(text.icontains(word, autoescape=True) for text in texts))
 
 
 def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -> Run:
@@ -217,6 +250,7 @@ def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -
         state_blob=checkpoint.blob,
         state_bytes=checkpoint.size_bytes,
         state_weights_only=not request.with_optimizer,
+        series=series_of(source) if request.with_optimizer and source.tenant_id == caller.tenant_id else None,
     )
 
 
@@ -228,6 +262,7 @@ def describe_runs(session: Session, caller: Caller, activity: Activity, runs: Se
     owners = dict(session.execute(tenants).all())
     for run in runs:
         described[run.id].MergeFrom(_facts(run, owners[run.tenant_id], newest))
+        records.explain(described[run.id], run, own=run.tenant_id == caller.tenant_id)
     return [described[id_] for id_ in ids]
 
 
