@@ -1,5 +1,6 @@
-"""`tinsmith completion`, and the completion of ids from the service."""
+"""`tinsmith completion`, and the completion of names and ids from the service."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -8,9 +9,12 @@ from click.shell_completion import get_completion_class
 
 from ..clients.service import ServiceClient
 from ..errors import TinsmithError
+from ..types import TrainingRun
 
 PATIENCE_SECONDS = 1
 OFFERED = 200
+_WORD = re.compile(r"\w[\w.,+=@/-]*")
+"""A name that is safe to offer, since bash inserts it without quotes."""
 
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
@@ -32,7 +36,7 @@ def completion(shell: str) -> None:
 def _asking(ask: Callable[[ServiceClient], Iterable[str]]) -> Completer:
     def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
         with suppress(TinsmithError), ServiceClient(retry_seconds=0) as service:  # Completion cannot show errors.
-            return [each for each in ask(service) if each.startswith(typed)]
+            return [each for each in dict.fromkeys(ask(service)) if each.startswith(typed)]
         return []
 
     return complete
@@ -40,8 +44,22 @@ def _asking(ask: Callable[[ServiceClient], Iterable[str]]) -> Completer:
 
 @_asking
 def run_ids(service: ServiceClient) -> Iterable[str]:
-    found = service.create_rest_client().list_training_runs(OFFERED).result(PATIENCE_SECONDS)
-    return (run.training_run_id for run in found.training_runs)
+    """Names, and then ids."""
+    return _names_and_ids(_newest_runs(service))
+
+
+@_asking
+def runs_and_sweeps(service: ServiceClient) -> Iterable[str]:
+    runs = _newest_runs(service)
+    return [*filter(_WORD.fullmatch, (run.record.sweep for run in runs)), *_names_and_ids(runs)]
+
+
+def _newest_runs(service: ServiceClient) -> list[TrainingRun]:
+    return service.create_rest_client().list_training_runs(OFFERED).result(PATIENCE_SECONDS).training_runs
+
+
+def _names_and_ids(runs: list[TrainingRun]) -> list[str]:
+    return [*filter(_WORD.fullmatch, (run.record.name for run in runs)), *(run.training_run_id for run in runs)]
 
 
 @_asking

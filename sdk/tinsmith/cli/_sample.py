@@ -17,6 +17,7 @@ from ..recipes.parts.chat import ChatSettings
 from ..types import SamplingParams
 from ._clients import service
 from ._completion import checkpoint_paths, model_names
+from ._names import CHECKPOINT
 from .output import json_option, print_json
 
 
@@ -24,6 +25,7 @@ from .output import json_option, print_json
 @click.argument("prompt", required=False)
 @click.option(
     "--model",
+    type=CHECKPOINT,
     help="A base model or a checkpoint's path. Default: the service's base model, if it has only one.",
     shell_complete=lambda *given: model_names(*given) + checkpoint_paths(*given),
 )

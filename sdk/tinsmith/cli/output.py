@@ -11,6 +11,7 @@ import click
 from rich.cells import cell_len
 
 from ..protocol.wire import printable
+from ..types import TrainingRun
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ def print_all(records: Sequence[T], columns: Columns[T], as_json: bool) -> None:
         print_json(records)
         return
     values = [[read(record) for read in columns.values()] for record in records]
-    rows = [[heading.upper() for heading in columns], *([_cell(value) for value in row] for row in values)]
+    rows = [[printable(heading.upper()) for heading in columns], *([_cell(value) for value in row] for row in values)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     numeric = [any(type(row[index]) in (int, float) for row in values) for index in range(len(columns))]
     # Nothing is wrapped or cut to fit, so that ids can be copied and rows can be searched.
@@ -51,9 +52,9 @@ def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
     if as_json:
         print_json(fields)
         return
-    width = max(map(len, fields))
+    width = max(cell_len(printable(name)) for name in fields)
     for name, value in fields.items():
-        click.echo(f"{name:{width}}  {_cell(value)}")
+        click.echo(f"{_pad(printable(name), width, numeric=False)}  {_cell(value)}")
 
 
 def print_result(value: object, line: str, as_json: bool) -> None:
@@ -66,6 +67,18 @@ def print_result(value: object, line: str, as_json: bool) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=_plain))
+
+
+def steps_of(run: TrainingRun) -> int | str:
+    planned = run.record.planned_steps
+    return run.steps if planned is None else f"{run.steps:,}/{planned:,}"
+
+
+def in_full(setting: object) -> str:
+    """A setting without rounding, which could hide how two differ. Empty for None."""
+    if setting is None:
+        return ""
+    return setting if setting and isinstance(setting, str) else json.dumps(setting, ensure_ascii=False)
 
 
 def _cell(value: object) -> str:
