@@ -15,6 +15,7 @@ from .clients.service import ServiceClient
 from .errors import TinsmithError
 from .extras import require_extra
 from .protocol.local import ADDRESS_FILE
+from .systems import require_linux
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -31,6 +32,7 @@ class LocalService:
     """Takes free ports at its first start and keeps them, so that clients find it again after a restart."""
 
     def __init__(self, models: Sequence[str], home: Path, options: Sequence[str] = (), command: str = "serve") -> None:
+        require_linux("the service")
         require_extra("server")
         self.home, self.log = home, home / "service.log"
         self.key = f"tml-{secrets.token_urlsafe(32)}"
@@ -44,7 +46,7 @@ class LocalService:
         address.unlink(missing_ok=True)
         ports = [f"--grpc-port={self.url.rpartition(':')[2]}", f"--http-port={self.http_url.rpartition(':')[2]}"]
         self.log.touch(mode=0o600)
-        with self.log.open("a") as log:
+        with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tinsmith", *self._arguments, *ports],
                 stdin=subprocess.DEVNULL,
@@ -54,7 +56,7 @@ class LocalService:
             )
         while not address.exists():
             self._pause()
-        urls = json.loads(address.read_text())
+        urls = json.loads(address.read_bytes())
         self.url, self.http_url = urls["grpc"], urls["http"]
         return self
 
@@ -82,5 +84,6 @@ class LocalService:
 
     def _pause(self) -> None:
         if self.process.poll() is not None:
-            raise TinsmithError("the service did not start:\n" + "\n".join(self.log.read_text().splitlines()[-12:]))
+            lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+            raise TinsmithError("the service did not start:\n" + "\n".join(lines[-12:]))
         time.sleep(0.05)

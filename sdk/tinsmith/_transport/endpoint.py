@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from ..errors import AuthenticationError, BadRequestError
 from ..protocol.local import DEFAULT_GRPC_PORT, key_link
 from ..protocol.wire import KEY_PATTERN, show
+from ..systems import IS_LINUX
 from .tls import FilePath, read_ca
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -45,9 +46,9 @@ def resolve(base_url: str | None, api_key: str | None, ca_file: FilePath | None 
 
     key = api_key or os.environ.get("TINSMITH_API_KEY")
     if not key and host in LOOPBACK and key_link(port).exists():
-        key = key_link(port).read_text()
+        key = key_link(port).read_text(encoding="utf-8")
     if not key:
-        hint = f", or start a service on port {port} with `tinsmith serve`" if host in LOOPBACK else ""
+        hint = f", or start a service on port {port} with `tinsmith serve`" if host in LOOPBACK and IS_LINUX else ""
         raise AuthenticationError(f"no API key for {url}: set TINSMITH_API_KEY or pass api_key{hint}")
     if not KEY_PATTERN.fullmatch(key.strip()):
         raise AuthenticationError("the API key is not valid: keys start with `tml-` and are ASCII without spaces")

@@ -8,7 +8,10 @@ such gap.
 import _thread
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
+
+from ..systems.waiting import in_spells
 
 if TYPE_CHECKING:  # The stubs call the class final, which it is not.
     from contextlib import nullcontext
@@ -38,10 +41,15 @@ class Monitor(_RLock):
                 if condition():
                     return True
                 self._sleepers.add(sleeper)
-            if not sleeper.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
+            left = None if deadline is None else max(deadline - time.monotonic(), 0)
+            if not in_spells(partial(_acquire, sleeper), left):
                 with self:
                     self._sleepers.discard(sleeper)
                     return bool(condition())
+
+
+def _acquire(lock: _thread.LockType, seconds: float | None) -> bool:
+    return lock.acquire(timeout=-1 if seconds is None else seconds)
 
 
 class Flag:

@@ -69,7 +69,7 @@ def _load_tokenizer(folder: Path) -> Any:
     """Load with the class that saved the tokenizer where possible, since `AutoTokenizer` imports torch if installed."""
     import transformers
 
-    name = json.loads((folder / "tokenizer_config.json").read_text()).get("tokenizer_class")
+    name = json.loads((folder / "tokenizer_config.json").read_bytes()).get("tokenizer_class")
     kind: Any = getattr(transformers, str(name), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerBase)):
         kind = transformers.AutoTokenizer

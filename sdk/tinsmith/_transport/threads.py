@@ -12,9 +12,11 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
+
+from ..systems.waiting import in_spells
 
 T = TypeVar("T")
 
@@ -46,6 +48,12 @@ def shielded(work: Callable[[], T], seconds: float | None = None) -> T:
     if _thread.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return work()
     ended: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    received = []
+
+    def receive(timeout: float | None) -> bool:
+        with suppress(queue.Empty):
+            received.append(ended.get(timeout=timeout))
+        return bool(received)
 
     def run() -> None:
         try:
@@ -57,10 +65,9 @@ def shielded(work: Callable[[], T], seconds: float | None = None) -> T:
         in_background(run)
     except RuntimeError:  # No thread starts while the program ends.
         return work()
-    try:
-        value, error = ended.get(timeout=seconds)
-    except queue.Empty:
-        raise TimeoutError from None
+    if not in_spells(receive, seconds):
+        raise TimeoutError
+    value, error = received.pop()
     if error is None:
         return value  # type: ignore[no-any-return]
     try:

@@ -276,4 +276,4 @@ def _behind(prelude: str, source: str) -> str:
 
 @cache
 def _prelude(name: str) -> str:
-    return (files(__package__) / "preludes" / f"{name}.jinja").read_text()
+    return (files(__package__) / "preludes" / f"{name}.jinja").read_text(encoding="utf-8")

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any, TypeVar
 
 from ..errors import TinsmithError
+from ..systems.children import APART
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,6 +22,8 @@ MOST = 4
 
 
 def cores() -> int:
+    if sys.platform == "win32":  # It has no `pread`, so processes that share a file would move each other's position.
+        return 1
     return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, MOST)
 
 
@@ -38,14 +41,14 @@ def in_processes(work: Callable[[T], R], items: Sequence[T], count: int, file: i
 
 
 def _start(stack: ExitStack, file: int) -> Any:
-    # A new session keeps Ctrl-C from reaching the child. A fixed hash seed makes `hash()` agree across children.
+    # A fixed hash seed makes `hash()` agree across children.
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         pass_fds=[file],
-        start_new_session=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
+        **APART,
     )
     stack.enter_context(process)
     stack.callback(process.kill)

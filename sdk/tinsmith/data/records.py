@@ -4,6 +4,8 @@ import json
 import os
 import pickle
 import re
+import sys
+import threading
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ Columns = Mapping[str, str | None]
 """Maps Tinsmith's column names to the file's, or to a path like `reward_model.ground_truth`. None ignores a column."""
 _START = attrgetter("start")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SEEKING = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -111,13 +114,21 @@ class Records(Lazy[Record]):
 
     def at(self, index: int) -> Record:
         start = self.ends[index]
-        where, fields, empty = pickle.loads(os.pread(self.file, self.ends[index + 1] - start, start))
+        where, fields, empty = pickle.loads(_read_at(self.file, self.ends[index + 1] - start, start))
         if (part := self.part_of(index)).mapping:
             mapped = {ours: fields[theirs] for ours, theirs in part.mapping.items() if theirs in fields}
             gone = {*part.mapping, *part.mapping.values()}
             fields = {name: value for name, value in fields.items() if name not in gone} | mapped
             empty = {*empty, *part.mapping} - fields.keys()
         return Record(where, fields, part.names.intersection(empty) if empty else ())
+
+
+def _read_at(file: int, size: int, start: int) -> bytes:
+    if sys.platform != "win32":
+        return os.pread(file, size, start)
+    with _SEEKING:
+        os.lseek(file, start, os.SEEK_SET)
+        return os.read(file, size)
 
 
 def ignored(columns: Columns | None) -> set[str]:

@@ -18,7 +18,7 @@ Data = Path | str | Iterable[Any]
 """A path or a data set's name, a list of those, a list of dicts, or a `datasets.Dataset`."""
 
 FORMATS = (*JSON, *TABLES, ".parquet")
-_DATA_SET = re.compile(r"(?P<path>[^:]+)(?::(?:(?P<name>[\w.-]+):)?(?P<split>[\w.+-]+(?:\[.*\])?))?")
+_DATA_SET = re.compile(r"(?P<path>(?:[A-Za-z]:[\\/])?[^:]+)(?::(?:(?P<name>[\w.-]+):)?(?P<split>[\w.+-]+(?:\[.*\])?))?")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|validation|valid|val|eval|dev)(?![a-z])")
 
@@ -37,7 +37,13 @@ class Source(Protocol):
         """A hash of the source's content. Call this after reading its rows."""
 
 
+class Opened(list[Source]):
+    """Sources that are read as they are, such as those whose rows a job has brought along."""
+
+
 def open_sources(data: Data) -> list[Source]:
+    if isinstance(data, Opened):
+        return data
     if isinstance(data, str | os.PathLike):
         return _named(str(data))
     if isinstance(data, Mapping):
@@ -45,6 +51,11 @@ def open_sources(data: Data) -> list[Source]:
     if isinstance(data, list | tuple) and data and all(isinstance(each, str | os.PathLike) for each in data):
         return [source for each in data for source in _named(str(each))]
     return [_InMemory("the data", data)]
+
+
+def in_order(paths: Iterable[Path]) -> list[Path]:
+    """The same order on every system. Windows' paths compare without case."""
+    return sorted(paths, key=lambda path: path.parts)
 
 
 class _File:
@@ -105,14 +116,14 @@ def _named(name: str) -> list[Source]:
         return [_data_set(name, "load_dataset", **named.groupdict() | {"split": named["split"] or "train"})]
     if glob.escape(name) == name:
         return [_File(path)]
-    if not (found := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
+    if not (found := in_order(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         raise DataError(f"no file matches {name}")
     return [_File(each) for each in found if not each.is_dir()] or [each for at in found for each in _named(str(at))]
 
 
 def _is_data_set(path: Path) -> bool:
     """A mistyped path must not be sent to the hub, so OWNER/NAME counts only if there is no local folder OWNER."""
-    is_name = _HUB_NAME.fullmatch(str(path)) and format_of(path) not in (*FORMATS, ".txt")
+    is_name = _HUB_NAME.fullmatch(path.as_posix()) and format_of(path) not in (*FORMATS, ".txt")
     return path.is_dir() or bool(is_name and not path.parent.exists())
 
 
@@ -128,7 +139,7 @@ def _data_set(shown: str, function: str, /, **arguments: str | None) -> Source:
 
 
 def _shards(folder: Path) -> list[Path]:
-    files = sorted(_visible(folder))
+    files = in_order(_visible(folder))
     if not (shards := [path for path in files if format_of(path) in FORMATS]):
         advice = f"for a saved DatasetDict, give one split's folder, such as {folder / 'train'}"
         raise DataError(f"{folder} has no file that ends in {', '.join(FORMATS)}; {advice}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..chat import Tool
+from ..systems.waiting import result_of
 from ..types import SamplingParams
 from .adapters import Adapter, Unparsable
 from .briefing import Briefing
@@ -79,7 +80,7 @@ class Arena:
                 ]
                 for place, task in enumerate(tasks)
             ]
-            return [[episode.result() for episode in group] for group in groups]
+            return [[result_of(episode) for episode in group] for group in groups]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 

@@ -9,6 +9,7 @@ import os
 import posixpath
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -116,6 +117,9 @@ def require_sandbox() -> None:
 def _start(
     script: Sequence[str | bytes], bounds: Bounds, stdout: IO[bytes], stderr: IO[bytes]
 ) -> "subprocess.Popen[bytes]":
+    if sys.platform != "linux":
+        advice = "serve the environment on Linux, and give its URL to --env"
+        raise SandboxError(f"commands are refused, since the sandbox is bubblewrap, which needs Linux: {advice}")
     bubblewrap = _bubblewrap(bounds)
     if not memory.can_count():
         raise SandboxError("commands are refused, since a kernel without CONFIG_PROC_CHILDREN hides their memory")

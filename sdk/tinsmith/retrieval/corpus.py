@@ -13,7 +13,7 @@ from ..data import DataError, read_records
 from ..data.files import read_text
 from ..data.formats import format_of
 from ..data.records import Columns, ignored
-from ..data.sources import FORMATS
+from ..data.sources import FORMATS, in_order
 from ..data.tables import normalise
 from .embedder import Embedder
 
@@ -68,7 +68,8 @@ def _files(name: str, skip: Path | None) -> list[Path] | None:
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     if not (found := list(map(Path, glob.glob(pattern, recursive=True)))):  # noqa: PTH207
         return None
-    files = sorted(each for each in found if each.is_file() and not (skip and skip.resolve() in each.resolve().parents))
+    kept = (each for each in found if each.is_file() and not (skip and skip.resolve() in each.resolve().parents))
+    files = in_order(kept)
     if not path.is_dir():
         return files
     read = [each for each in files if each.suffix.lower() in TEXT or format_of(each) in FORMATS]

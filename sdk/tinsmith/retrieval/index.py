@@ -13,6 +13,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from ..data.files import DataError, open_file
+from ..systems.files import put_in_place
 from .cache import embed_once
 from .embedder import Embedder
 
@@ -69,7 +70,7 @@ class Index:
             np.savez(file, entries=entries, vectors=self.vectors, probe=self.embedder.probe())
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        put_in_place(draft, path)
 
 
 @dataclass(frozen=True)

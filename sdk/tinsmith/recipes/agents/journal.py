@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from ...envs import Trajectory, read_trajectories
 from ...errors import BadRequestError
+from ...systems.files import put_in_place
 from ..parts.folder import LOCK, Folder, Resumable
 
 T = TypeVar("T")
@@ -55,8 +56,8 @@ class Journal:
         draft = self.path / f"{name}.partial"
         draft.parent.mkdir(exist_ok=True)
         text = content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
-        draft.write_text(text, "utf-8", "replace")
-        draft.replace(self.path / name)
+        draft.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+        put_in_place(draft, self.path / name)
 
     def close(self) -> None:
         self._folder.close()

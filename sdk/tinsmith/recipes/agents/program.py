@@ -21,6 +21,7 @@ from ...programs.relay import Relay, Traffic
 from ...programs.results import NoResult, Result, answer_of, printed_value, result_of
 from ...programs.seats import Sampling, Seat, last_prompt
 from ...programs.tasks import TaskFile
+from ...systems import waiting
 from ..parts.config import FileSettings
 from ..parts.report import Report
 from .grading import Grader
@@ -76,7 +77,7 @@ class Program(Source):
                     [threads.submit(self._episode, cast, task, temperature, (round, at, n)) for n in range(samples)]
                     for at, task in enumerate(tasks)
                 ]
-                groups = [[episode.result() for episode in group] for group in started]
+                groups = [[waiting.result_of(episode) for episode in group] for group in started]
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)
             if not round:

@@ -3,6 +3,7 @@
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from rich.table import Table
 
 import tinsmith
 from tinsmith.launch import LocalService
+from tinsmith.systems import require_linux
 
 from . import loop
 from .task import INSTRUCTION, Problem, problems
@@ -26,6 +28,7 @@ Replies = Sequence[tuple[str, bool]]
 
 
 def run_demo(model: str, steps: int, seed: int, stay: bool = False) -> None:
+    require_linux("tinsmith demo")
     # Model output is text, never markup.
     console = Console(markup=False, highlight=False, emoji=False)
     started = time.monotonic()
@@ -59,7 +62,7 @@ def run_demo(model: str, steps: int, seed: int, stay: bool = False) -> None:
         if stay:
             trainer.save_weights_for_sampler("trained").result()
             console.print("The dashboard stays up until Ctrl-C. Its playground has the trained weights.")
-            signal.pause()
+            threading.Event().wait()
 
 
 def _train_with_progress(console: Console, trainer: tinsmith.TrainingClient, steps: int, seed: int) -> None:
