@@ -5,22 +5,21 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadRequestError, TinsmithError
+from ..errors import BadRequestError
 from ..protocol.wire import show
+from .agent import KILLED, Agent
 from .relay import Relay, Traffic
+from .starters import Starter, Stop
 
 LOAD_SECONDS = 300
 LOG_BYTES = 2000
@@ -48,17 +47,8 @@ class Pool(ExitStack):
         """Loads the agent once, so that one that cannot start fails here and not in every episode."""
         super().__init__()
         self._agent, self._relay, self._idle = _parsed(agent), relay, list[Process]()
-        self._control, theirs = socket.socketpair()
-        self._lock = threading.Lock()
-        command = [sys.executable, "-Pum", f"{__package__}.host", str(theirs.fileno()), json.dumps(self._agent)]
-        with theirs:
-            # A session of its own keeps the terminal's Ctrl-C from the agents, so that a step can end and be saved.
-            host = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=_inherited(), pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        self.callback(host.wait)
-        self.callback(self._control.close)
-        self.callback(self._hang_up)
+        self._starter = self.enter_context(Starter(self._agent, _inherited()))
+        self.callback(self._close_idle)
         try:
             with self.process() as first:
                 if failure := first.failure:
@@ -73,7 +63,7 @@ class Pool(ExitStack):
         try:
             process = self._idle.pop()
         except IndexError:
-            process = Process(self, self._relay)
+            process = Process(self._starter, self._relay)
         try:
             yield process
         except BaseException:
@@ -84,30 +74,22 @@ class Pool(ExitStack):
         else:
             self._idle.append(process)
 
-    def ask(self, request: bytes, *files: int) -> int:
-        with self._lock, suppress(OSError, ValueError):
-            socket.send_fds(self._control, [request], files)
-            return int(self._control.recv(64))
-        raise TinsmithError("the process that starts the agents has ended")
-
-    def _hang_up(self) -> None:
+    def _close_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()
-        with suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
 
 
 class Process(ExitStack):
-    def __init__(self, pool: Pool, relay: Relay) -> None:
+    def __init__(self, starter: Starter, relay: Relay) -> None:
         super().__init__()
         self.failure: Exit | None = None
         """Why the process cannot be used, if it cannot."""
         self._line = self.enter_context(relay.line())
-        self._pool, self._log = pool, self.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        self._log = self.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
         ours, theirs = socket.socketpair()
         self._channel = self.enter_context(Connection(ours.detach()))
         with theirs:
-            self._id: int | None = pool.ask(b"start", theirs.fileno(), self._log.fileno())
+            self._kill: Stop | None = starter.start(theirs, self._log)
         self.callback(self._stop)
         if (loaded := self._exchange(self._line.environment, LOAD_SECONDS)).error:
             self.failure = replace(loaded, blameless=True)
@@ -123,6 +105,7 @@ class Process(ExitStack):
 
     def _exchange(self, message: Any, seconds: float) -> Exit:
         self._log.truncate(0)
+        self._log.seek(0)  # On Windows the agent writes at this position, and not at the end.
         try:
             self._channel.send_bytes(json.dumps(message).encode())
             if self._channel.poll(seconds):
@@ -131,33 +114,32 @@ class Process(ExitStack):
             ended = Exit(error=f"the agent did not end within {seconds:g} s", timed_out=True)
         except (EOFError, OSError):
             code = self._stop()
-            ended = Exit(error=f"the agent's process ended with code {code}", blameless=code == -signal.SIGKILL)
+            ended = Exit(error=f"the agent's process ended with code {code}", blameless=code == KILLED)
         self.failure = replace(ended, log=self._logged())
         return self.failure
 
     def _logged(self) -> str:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - LOG_BYTES, 0))
-        return self._log.read(LOG_BYTES).decode(errors="replace").strip()
+        return self._log.read(LOG_BYTES).decode(errors="replace").replace("\r\n", "\n").strip()
 
     def _stop(self) -> int | None:
-        """Kills the process and its group, and returns its exit code."""
-        running, self._id = self._id, None
-        with suppress(TinsmithError):  # The host kills its children as it ends.
-            return self._pool.ask(b"stop %d" % running) if running else None
-        return None
+        kill, self._kill = self._kill, None
+        return kill() if kill else None
 
 
-def _parsed(agent: str) -> str | list[str]:
-    """A function's name, or a command's words."""
+def _parsed(agent: str) -> Agent:
     if (named := _FUNCTION.fullmatch(agent)) and (" " not in agent or Path(named[1]).is_file()):
         return agent
+    splitter = shlex.shlex(agent, posix=True)
+    splitter.whitespace_split, splitter.commenters = True, ""
+    splitter.escape = "" if sys.platform == "win32" else "\\"  # There a backslash is part of a path.
     try:
-        words = shlex.split(agent)
+        words = list(splitter)
     except ValueError as error:
         raise BadRequestError(f"agent is {show(agent)}: {error}") from None
-    if not words or not shutil.which(words[0]):
+    if not words or not (program := shutil.which(words[0])):
         raise BadRequestError(f"agent is {show(agent)}, which is neither FILE.py:FUNCTION nor a command that can run")
-    return words
+    return [program, *words[1:]]  # Windows itself would not find npx.cmd as npx.
 
 
 def _inherited() -> dict[str, str]:
@@ -165,4 +147,5 @@ def _inherited() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
     direct = ",".join(filter(None, [kept.get("no_proxy") or kept.get("NO_PROXY"), "127.0.0.1"]))
     proxies = {} if direct.startswith("*,") else {"no_proxy": direct, "NO_PROXY": direct}
-    return kept | proxies | {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # Its traces go to OpenAI, whatever the base URL.
+    tracing = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # Its traces go to OpenAI, whatever the base URL.
+    return {"PYTHONIOENCODING": "utf-8"} | kept | proxies | tracing  # What it prints is read as UTF-8.

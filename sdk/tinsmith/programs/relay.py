@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from typing import Any, NamedTuple
 
 from .upstreams import Upstream
@@ -109,7 +110,13 @@ class Relay(ExitStack):
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
+    allow_reuse_address = False  # On Windows it would let another program take the port.
     lines: dict[str, Line]
+
+    def server_bind(self) -> None:
+        """Without `HTTPServer`'s look-up of the host's name, which can take half a minute on macOS."""
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -22,6 +22,7 @@ from tinsmith import EpisodeLostError
 from tinsmith.chat import Renderer
 from tinsmith.clients.episodes import Episode
 from tinsmith.envs import read_trajectories
+from tinsmith.programs import starters
 from tinsmith.recipes.parts import Loop
 
 pytestmark = pytest.mark.slow
@@ -149,7 +150,9 @@ def test_an_answer_is_scored(evaluate, tmp_path):
     assert last.scores == {"answer": 0, "echoed": 0, "judge": 0, "right": 0, "asked": 1}
 
 
-def test_how_an_episode_goes_wrong(evaluate, tmp_path):
+@pytest.mark.parametrize("forks", [True, False], ids=["linux", "macos"])
+def test_how_an_episode_goes_wrong(evaluate, tmp_path, monkeypatch, forks):
+    monkeypatch.setattr(starters, "FORKS", forks)
     expected = {
         "-3": ("done", -3, ""),
         "{": ("failed", -6, "JSONDecodeError"),
