@@ -1,5 +1,6 @@
 """The `answer` reward: what a person accepts, what a policy might try, and the processes that run math-verify."""
 
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -195,8 +196,8 @@ def test_a_reply_that_repeats_itself_scores_nothing(piece):
 
 
 def test_threads_get_their_own_verdicts_beside_replies_that_exhaust_time_or_memory():
-    cases = [(TOWER, "2"), (r"\boxed{\operatorname{ones}(99999,99999)}", "x^2")]
-    cases += [(rf"\boxed{{\sqrt{{{n * n + n % 2}}}}}", str(n)) for n in range(2, 22)]
+    cases = [(TOWER, "x^2"), (r"\boxed{\operatorname{ones}(99999,99999)}", "x^2")]
+    cases += [(rf"\boxed{{\sqrt{{{n * n + n % 2}}}x}}", f"{n}x") for n in range(2, 22)]
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda case: grade(*case), cases)) == [0, 0] + [1, 0] * 10
 
@@ -221,7 +222,7 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_no_process_when_kill
         "import sys\n"
         "from tinsmith.recipes.rl.answers import grade\n"
         "print(grade('x + x', '2x'), 'sympy' in sys.modules, flush=True)\n"
-        f"grade({TOWER!r}, '2')\n"
+        f"grade({TOWER!r}, 'x^2')\n"
     )
     with subprocess.Popen(
         [sys.executable, script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
@@ -233,3 +234,14 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_no_process_when_kill
         process.kill()
         # The checker has the script's stderr, which therefore closes only when both are gone.
         assert "Traceback" not in process.communicate(timeout=60)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "value"), [("SECONDS", 0.1), ("BYTES", 2**20)])
+def test_on_other_systems_a_thread_enforces_the_limits(monkeypatch, limit, value):
+    monkeypatch.setattr(algebra, "IS_LINUX", False)
+    checker = algebra._Checker()
+    assert checker.compare("x + x", "2x")
+    monkeypatch.setattr(algebra.algebra_script, limit, value)
+    assert not checker.compare("9^{9^{9^9}}", "x^2")
+    assert checker.process.returncode == -signal.SIGKILL  # The process's own timer would have sent SIGPROF.

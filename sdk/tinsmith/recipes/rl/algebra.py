@@ -1,42 +1,59 @@
-"""Whether two pieces of LaTeX are equal, by math-verify, in processes that run this file.
+"""Whether two pieces of LaTeX are equal, by math-verify, in processes of its own.
 
-math-verify's own timeouts are signal handlers, which need the main thread and do not limit memory. So the kernel limits
-each process instead. The processes start as scripts, since fork is unsafe with gRPC and spawn would run the user's
-script again.
+math-verify's own timeouts are signal handlers, which need the main thread and do not limit memory. So each process is
+limited instead: by the kernel on Linux, and elsewhere by a thread that watches it. The processes start as scripts,
+since fork is unsafe with gRPC and spawn would run the user's script again.
 """
 
 import json
-import logging
 import queue
-import re
-import resource
-import signal
 import subprocess
 import sys
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 
-# The limit is on processor time, so that a busy machine gives the same rewards as an idle one.
-_SECONDS = 3
-_BYTES = 512 * 2**20
+from ...extras import require_extra
+from ...systems import IS_LINUX
+from ...systems.children import APART, job_object
+from . import algebra_script
+
+_POLL_SECONDS = 0.02
+_MODULES = ["math_verify"] if IS_LINUX else ["math_verify", "psutil"]
+
+
+def has_algebra() -> bool:
+    return all(map(find_spec, _MODULES))
+
+
+def require_algebra(purpose: str = "comparing formulas") -> None:
+    require_extra("math", purpose, _MODULES)
 
 
 class _Checker:
     """One math-verify process. It exits when stdin closes, so it outlives a killed parent by one comparison at most."""
 
     def __init__(self) -> None:
-        # A new session keeps the terminal's Ctrl-C from reaching the process.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
-        self.stop = weakref.finalize(self, _stop, self.process)
-        if not self._read():
+        require_algebra()
+        command, pipe, held = [sys.executable, "-P", algebra_script.__file__], subprocess.PIPE, ExitStack()
+        self.stop = weakref.finalize(self, held.close)
+        self.process = held.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, **APART))
+        held.callback(self.process.kill)
+        if not (pid := self._read()):
             raise RuntimeError("math-verify did not start; its error is printed above")
+        self._pid = int(pid)
+        if sys.platform == "win32":
+            held.enter_context(job_object(self._pid))
 
     def compare(self, said: str, expected: str) -> bool:
         assert self.process.stdin
-        self.process.stdin.write(json.dumps([said, expected]).encode() + b"\n")
-        self.process.stdin.flush()
-        if not (verdict := self._read()):
+        with nullcontext() if IS_LINUX else _watched(self._pid):
+            self.process.stdin.write(json.dumps([said, expected]).encode() + b"\n")
+            self.process.stdin.flush()
+            verdict = self._read()
+        if not verdict:
             self.stop()
         return verdict == b"True"
 
@@ -65,35 +82,23 @@ def equivalent(said: str, expected: str) -> bool:
         _idle.put(kept)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with process:
-        process.kill()
+@contextmanager
+def _watched(pid: int) -> Iterator[None]:
+    """Kills the process if it passes a limit. macOS has no working RLIMIT_AS, and Windows has no ITIMER_PROF either."""
+    import psutil
 
+    process, done = psutil.Process(pid), threading.Event()
+    deadline = sum(process.cpu_times()[:2]) + algebra_script.SECONDS
 
-def _serve() -> None:
-    from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
+    def watch() -> None:
+        with suppress(psutil.Error):
+            while not done.wait(_POLL_SECONDS):
+                if sum(process.cpu_times()[:2]) > deadline or process.memory_info().rss > algebra_script.BYTES:
+                    process.kill()
 
-    logging.disable()
-    resource.setrlimit(resource.RLIMIT_AS, (_BYTES, _BYTES))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    # math-verify's unit removal would read 2t and 2ab as 2, so it is off. So is its plain-expression parser, which
-    # calls eval.
-    latex = [LatexExtractionConfig(normalization_config=LatexNormalizationConfig(malformed_operators=True, nits=True))]
-    # sympy imports much of itself on first use, which should not count against a reply.
-    verify(parse("$x^2$", latex, parsing_timeout=0), parse("$2x$", latex, parsing_timeout=0), timeout_seconds=0)
-    print("ready", flush=True)
-    for line in sys.stdin:
-        # The signal has no handler, so it ends the process even inside one long multiplication.
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS)
-        said, expected = (
-            parse(f"$${text}$$", latex, extraction_mode="first_match", parsing_timeout=0) for text in json.loads(line)
-        )
-        # With math-verify's default six places 0.0000001 would equal 0, and with its default precision 2^{-99} would
-        # equal 2^{-98}.
-        places = max([6, *map(len, re.findall(r"(?<=\.)\d{1,12}", line))])
-        verdict = verify(expected, said, places, numeric_precision=100, allow_set_relation_comp=True, timeout_seconds=0)
-        print(verdict, flush=True)
-
-
-if __name__ == "__main__":
-    _serve()
+    (watcher := threading.Thread(target=watch, name="algebra", daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()

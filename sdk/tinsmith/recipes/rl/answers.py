@@ -8,14 +8,20 @@ r"""The `answer` reward: 1 if a reply's final answer is the expected one, and ot
 - Numbers are compared by value, with signs, separators and fractions. 50% answers 50 or 0.5, and "4 million" answers 4
   or 4000000. A unit may be left out, but not changed. A rounded decimal needs six places and six significant digits.
 - Words and choice letters are compared as text, without case, emphasis, quotes or a leading article.
-- Formulas, intervals, tuples, sets and matrices go to math-verify. What takes it over 3 s or 512 MiB scores 0.
+- A number may be answered with powers, roots, fractions, factorials and binomials, but with no other function.
+- If a formula, interval, tuple, set or matrix is expected, math-verify compares. What takes it over 3 s or 512 MiB
+  scores 0.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from .algebra import equivalent
+from ...data import Example
+from ...protocol.wire import show
+from . import constants
+from .algebra import equivalent, has_algebra, require_algebra
 
 # At most this many characters of an answer or of a reply's end are read, which bounds the time spent on regexes.
 _LONGEST = 1000
@@ -31,7 +37,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"<<[^<>\n]*>>|\\(?:left|right|displaystyle|boxed|fbox|[Bb]igg?[lr]?)(?![a-z])|\\!\s*|`", ""),
-        (r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r" \1"),
+        (r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mathit|mbox)\s*\{([^{}]*)\}", r" \1"),
         (r"\{,\}", ","),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~|[^\S\n]", " "),
         (r"\\([$%])", r"\1"),
@@ -66,6 +72,7 @@ _MATHS = re.compile(r"(?s)\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|\$([^$\n]+)\
 _BOLD = re.compile(r"\*\*([^*\n]+)(?<!:)\*\*(?!:)")
 _FUNCTION = r"(?:sqrt|pi|sin|cos|tan|cot|csc|log|ln|exp|inf|infinity)\b"
 _PROSE = re.compile(rf"(?<![\\{{\w])(?!{_FUNCTION}|and\b)(?:[A-Za-z']{{3,}}|[Ii][sfnt]|[Ss]o|be|to|of|at|we)\b")
+_LETTER = re.compile(r"\(?([A-Ja-j])\)?")
 # A and I are also words, so before another word they are not choices.
 _CHOICE = re.compile(r"(?<![\w'°])(?:[B-HJ]|[AI](?! (?!(?:or|and|is)\b)[a-z])|(?<=\()[a-j](?=\)))(?![\w'])")
 
@@ -131,8 +138,8 @@ def grade(reply: str, expected: str) -> float:
         return 0.0
     if reply.rstrip(".").casefold() == expected.rstrip(".").casefold():
         return 1.0
-    key = _bare(_marked(expected, numeric=False) or _tidy(expected))
-    if letter := re.fullmatch(r"\(?([A-Ja-j])\)?", key):
+    key = _key(expected)
+    if letter := _LETTER.fullmatch(key):
         return float(set(map(str.upper, _choice(reply))) == {letter[1].upper()})
     if _is_words(key):
         return float(_says(reply, key))
@@ -143,6 +150,28 @@ def grade(reply: str, expected: str) -> float:
     elif numeric and _is_words(_bare(said)):
         said = _first_number(said) or _last_number(said)
     return float(_equal(_bare(said), key))
+
+
+def require_gradable(examples: Iterable[Example]) -> None:
+    """Without the math extra, refuse data that expects a formula now, and not at the first reply that needs it."""
+    for example in () if has_algebra() else examples:
+        for expected in filter(is_formula, example.answers):
+            require_algebra(f"{example.record.where}: the answer {show(expected)} is a formula, and grading it")
+
+
+def is_formula(expected: str) -> bool:
+    """Whether grading a reply against this answer can need math-verify."""
+    key = _key(_after_thinking(expected))
+    return not (_LETTER.fullmatch(key) or _is_words(key) or _wanted_number(key))
+
+
+def _key(expected: str) -> str:
+    return _bare(_marked(expected, numeric=False) or _tidy(expected))
+
+
+def _wanted_number(key: str) -> _Quantity | None:
+    """In the key, a letter that touches a number is a variable and not a unit."""
+    return None if re.fullmatch(r".*[\d}][a-z]", key) else _quantity(key)
 
 
 def _after_thinking(text: str) -> str:
@@ -272,7 +301,7 @@ def _choice(reply: str) -> set[str]:
     """The letters that the reply picks."""
     marked = _marked(reply, numeric=False)
     text = _ending(reply) if marked is None else marked
-    if letter := re.fullmatch(r"\(?([A-Ja-j])\)?", _bare(text)):
+    if letter := _LETTER.fullmatch(_bare(text)):
         return {letter[1]}
     sentences = [_REASON.split(_bare(sentence))[0] for sentence in _SENTENCE_END.split(text)]
     labels = [label for each in sentences if (label := re.match(r"\(?([A-J]|[a-j](?=\)))(?:[.):]|$| -)", each))]
@@ -368,8 +397,7 @@ def _without_unit(text: str) -> str:
 def _equal(said: str, key: str) -> bool:
     if said.replace(" ", "") == key.replace(" ", "") and not re.search(r"\d \d", said + key):
         return True
-    # In the key, a letter that touches a number is a variable and not a unit.
-    wanted = None if re.fullmatch(r".*[\d}][a-z]", key) else _quantity(key)
+    wanted = _wanted_number(key)
     if wanted and not re.search(r"[<>!]=|(?:[,;]|\bor\b|\band\b).*=", said):
         said = _bare(re.split(r"=|\\approx", said)[-1])
     given = _quantity(said)
@@ -377,9 +405,8 @@ def _equal(said: str, key: str) -> bool:
         return _same_number(given, wanted)
     if not said or (_is_words(said) and not re.fullmatch(r"[a-z]{1,2}", said)):
         return False
-    # A policy could otherwise score by copying the question into a box.
-    if wanted and re.search(rf"[\w)}}!] ?(?![/^:]){_OPERATOR}|\\(?:sum|prod|int|lim|gcd|lcm)", said):
-        return False
+    if wanted:
+        return _same_constant(said, wanted)
     # math-verify ignores the base in 52_8.
     bases = [re.findall(r"\d_\{?(\d+)", text) for text in (said, key)]
     if all(bases) and bases[0] != bases[1]:
@@ -401,6 +428,14 @@ def _same_number(given: _Quantity, wanted: _Quantity) -> bool:
     return any(
         round(value, places) == round(wanted.value, places) if places else value == wanted.value for value in values
     )
+
+
+def _same_constant(said: str, wanted: _Quantity) -> bool:
+    """A sum or a product has no value here, or a policy could score by copying the question into a box."""
+    if (value := constants.value_of(_latex(said))) is None:
+        return False
+    is_exact = abs(value - wanted.value) <= abs(wanted.value) / 10**constants.DIGITS
+    return is_exact or _same_number(_Quantity(value, Fraction(1), None, None), wanted)
 
 
 def _latex(text: str) -> str:
