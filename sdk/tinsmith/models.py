@@ -5,19 +5,22 @@ import logging
 import math
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 
-from .chat import Message, Renderer, Tool, read_messages
+from .chat import Message, Renderer, Tool, as_text, read_messages
 from .chat.template import in_openai_form
 from .clients.sampling import SamplingClient
 from .clients.service import ServiceClient
 from .errors import BadRequestError, RequestFailedError
 from .extras import require_extra
 from .protocol.wire import is_checkpoint, show
-from .types import SamplingParams
+from .types import SampledSequence, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -25,20 +28,49 @@ RendererOf = Callable[[Any], Renderer]
 """Makes a renderer from a tokenizer. Commands use it to pass their template and options to a model."""
 
 
-class ChatModel(Protocol):
+MODEL_NAMES = "a base model, a checkpoint, or https://HOST/v1#MODEL"
+
+
+class Written(NamedTuple):
+    message: Message
+    text: str
+    """With its reasoning and calls, as a reward reads it."""
+    sample: SampledSequence
+    """An endpoint's has only its `stop_reason`."""
+
+
+class ChatModel(ABC):
     """A model that writes replies and picks between answers. Calls block, and may come from several threads."""
 
     def write(
         self, messages: Sequence[Message], max_tokens: int, temperature: float, seed: int, tools: Sequence[Tool] = ()
     ) -> tuple[Message, bool]:
         """A reply, and whether the model ended it before `max_tokens`."""
+        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+        [written] = self.write_several(messages, 1, params, tools)
+        return written.message, written.sample.stop_reason == "stop"
 
+    @abstractmethod
+    def write_several(
+        self, messages: Sequence[Message], count: int, params: SamplingParams, tools: Sequence[Tool] = ()
+    ) -> list[Written]:
+        """An endpoint is given only `max_tokens`, `temperature` and `seed`."""
+
+    @abstractmethod
     def choose(self, question: str, first: str, second: str) -> float | None:
         """The probability of the first answer, given that it is one of the two. None if the reply was neither."""
 
 
 def is_endpoint(name: str) -> bool:
     return name.startswith(("http://", "https://"))
+
+
+def without_secrets(name: str) -> str:
+    """A model's name for a file that others may read. An endpoint loses its user, password and query."""
+    if not is_endpoint(name):
+        return name
+    url = urlsplit(name)
+    return url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
 
 
 def open_model(service: ServiceClient | None, name: str, renderer_of: RendererOf = Renderer) -> ChatModel:
@@ -58,18 +90,22 @@ def context_length(service: ServiceClient, base_model: str) -> int:
     return next(model.max_context_length or 0 for model in models if model.model_name == base_model)
 
 
-class Served:
+class Served(ChatModel):
     def __init__(self, sampler: SamplingClient, renderer_of: RendererOf = Renderer) -> None:
         self._sampler, self._renderer = sampler, renderer_of(sampler.get_tokenizer())
 
-    def write(
-        self, messages: Sequence[Message], max_tokens: int, temperature: float, seed: int, tools: Sequence[Tool] = ()
-    ) -> tuple[Message, bool]:
-        ends = self._renderer.end_tokens or None
-        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed, stop=ends, skip_draws=True)
-        [sample] = self._sampler.sample(self._renderer.prompt(messages, tools), 1, params).result().sequences
-        reply = self._renderer.read(sample.tokens, messages, tools)
-        return reply | {"content": reply["content"].strip()}, sample.stop_reason == "stop"
+    def write_several(
+        self, messages: Sequence[Message], count: int, params: SamplingParams, tools: Sequence[Tool] = ()
+    ) -> list[Written]:
+        renderer, reader = self._renderer, self._renderer.reader(messages, tools)
+        params = replace(params, stop=renderer.end_tokens or None, skip_draws=True)
+        written = []
+        for sample in self._sampler.sample(renderer.prompt(messages, tools), count, params).result().sequences:
+            reply = reader.read(sample.tokens)
+            # The rest of a prefilled reply needs its leading space.
+            content = reply["content"].rstrip() if reader.continues else reply["content"].strip()
+            written.append(Written(reply | {"content": content}, renderer.text(sample.tokens, reader), sample))
+        return written
 
     def choose(self, question: str, first: str, second: str) -> float | None:
         """Compares the answers' logprobs, so that even a model too small to follow the format gives an answer."""
@@ -92,7 +128,7 @@ def read_endpoint(name: str) -> tuple[str, str, str]:
     return url, model, os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
 
 
-class Endpoint:
+class Endpoint(ChatModel):
     def __init__(self, name: str) -> None:
         self._url, self._model, key = read_endpoint(name)
         require_extra("recipes", "an OpenAI-style endpoint", ["openai"])
@@ -103,12 +139,18 @@ class Endpoint:
         self._takes_tools = True
         self._unsupported: set[str] = set()
 
-    def write(
-        self, messages: Sequence[Message], max_tokens: int, temperature: float, seed: int, tools: Sequence[Tool] = ()
-    ) -> tuple[Message, bool]:
-        options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed % 2**31}
-        choice, _ = self._complete(in_openai_form(messages), **options, **{"tools": tools} if tools else {})
-        return _message(choice), choice.finish_reason in ("stop", "tool_calls")
+    def write_several(
+        self, messages: Sequence[Message], count: int, params: SamplingParams, tools: Sequence[Tool] = ()
+    ) -> list[Written]:
+        """One request for each, since many endpoints ignore or refuse `n`."""
+        written = []
+        for place in range(count):
+            options = _options(params if params.seed is None else replace(params, seed=params.seed + place))
+            choice, _ = self._complete(in_openai_form(messages), **options, **{"tools": tools} if tools else {})
+            ended = choice.finish_reason in ("stop", "tool_calls")
+            sample = SampledSequence([], [], "stop" if ended else "length", "")
+            written.append(Written(message := _message(choice), as_text(message), sample))
+        return written
 
     def chat(self, messages: Sequence[Message], params: SamplingParams, tools: Sequence[Tool]) -> tuple[Message, int]:
         """The reply, and the total of prompt and completion tokens, or 0 if the endpoint reports no usage."""
@@ -178,4 +220,7 @@ def _options(params: SamplingParams) -> dict[str, Any]:
 
 def _message(choice: Any) -> Message:
     said = {"role": "assistant", "content": (choice.message.content or "").strip()}
+    # Servers use either name.
+    if reasoning := getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None):
+        said["reasoning_content"] = reasoning
     return read_messages([said | {"tool_calls": choice.message.tool_calls}], "the endpoint's reply")[0]

@@ -19,7 +19,8 @@ from ..data.rows import Row, render_row
 from ..data.unshown import unshown_columns, unshown_keys
 from ..models import open_sampler
 from ..protocol.wire import printable
-from ..recipes import rlaif
+from ..recipes import generate, rlaif
+from ..recipes.agents import prompts
 from ..recipes.parts.chat import ChatSettings
 from ..recipes.parts.config import FileSettings
 from ..recipes.parts.settings import option
@@ -117,10 +118,8 @@ def _prefs(settings: PrefsSettings, file: Path, as_json: bool) -> None:
     print_table(list(raters[0]), (map(_words, rater.values()) for rater in raters))
 
 
-def _feedback(
-    work: Callable[[Any, ServiceClient | None], dict[str, int]], config: rlaif.FeedbackConfig, as_json: bool
-) -> None:
-    with _clients.service_for(config.judge, config.model) as service:
+def _asking(work: Callable[[Any, ServiceClient | None], Mapping[str, float]], config: Any, as_json: bool) -> None:
+    with _clients.service_for(*config.models) as service:
         print_fields(work(config, service), as_json)
 
 
@@ -138,15 +137,27 @@ data = click.Group(
         ),
         command_for(PrefsSettings, "prefs", "Turn raters' votes or rankings into pairs.", _prefs, FILE, JSON),
         command_for(
-            rlaif.JudgeConfig, "judge", "Have a judge model label pairs.", partial(_feedback, rlaif.judge), JSON
+            generate.GenerateConfig,
+            "generate",
+            "Write a model's replies to a file's prompts.",
+            partial(_asking, generate.generate),
+            JSON,
         ),
+        command_for(
+            prompts.PromptsConfig,
+            "prompts",
+            "Write the prompts that a model meets in an environment.",
+            partial(_asking, prompts.collect),
+            JSON,
+        ),
+        command_for(rlaif.JudgeConfig, "judge", "Have a judge model label pairs.", partial(_asking, rlaif.judge), JSON),
         command_for(
             rlaif.ReviseConfig,
             "revise",
             "Critique and revise replies against principles.",
-            partial(_feedback, rlaif.revise),
+            partial(_asking, rlaif.revise),
             JSON,
         ),
     ],
-    help="Check training files, and make pairs from raters' or a model's feedback.",
+    help="Check training files, and make new ones from raters' votes or a model's replies.",
 )

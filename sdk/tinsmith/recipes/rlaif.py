@@ -1,11 +1,9 @@
 """Feedback from a model: replies revised against principles, and pairs labelled by a judge."""
 
+import hashlib
 import logging
 import random
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -14,32 +12,25 @@ from typing import Any
 import tinsmith
 from tinsmith.chat import Message, as_text
 from tinsmith.data import Data, DataError, Example, read_examples
-from tinsmith.data.files import read_text, writing_rows
+from tinsmith.data.files import read_text
 from tinsmith.data.preparing import require_fit
-from tinsmith.data.progress import watched
 from tinsmith.data.unshown import unshown_columns
-from tinsmith.models import ChatModel, open_model
-from tinsmith.recipes.parts.chat import ChatSettings
-from tinsmith.recipes.parts.config import FileSettings
+from tinsmith.models import MODEL_NAMES, ChatModel, open_model, without_secrets
 from tinsmith.recipes.parts.judges import prefers, transcript
+from tinsmith.recipes.parts.row_by_row import RowByRowConfig, Verdict, asked, write_each
 from tinsmith.recipes.parts.settings import option
-
-Verdict = dict[str, Any] | str
-"""A row to write, or why there is none."""
-_MODELS = "a base model, a checkpoint, or https://HOST/v1#MODEL"
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeedbackConfig(FileSettings, ChatSettings):
-    data: Data = option(about="Prompts. Replies that the rows have are used in place of new ones.")
-    out: Path = option(about="A new JSONL file of pairs.")
-    principles: Path = option(about="A text file with one on each line. Each row draws one.")
-    judge: str = option(about=f"Who gives the feedback: {_MODELS}.")
+class FeedbackConfig(RowByRowConfig):
+    data: Data = option(about="Prompts. Replies that the rows have are used in place of new ones.", free=True)
+    principles: Path = option(about="A text file with one on each line. Each row draws one.", free=True)
+    judge: str = option(about=f"Who gives the feedback: {MODEL_NAMES}.")
     model: str | None = option(None, "Who writes the replies. Default: the judge.")
-    max_tokens: int = option(256, "Of a reply, a critique or a revision.", low=1)
-    temperature: float = option(0.7, "Of all three.")
-    seed: int = option(0, "Fixes the principles and the samples.")
-    concurrency: int = option(16, "Rows in work at a time.", low=1, high=1024)
+
+    @property
+    def models(self) -> list[str | None]:
+        return [self.judge, self.model]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,10 +71,8 @@ class _Case:
         replies = [*example.replies, *self._written]
         given = {as_text(reply): [reply] for reply in replies if as_text(reply) != reply["content"]}
         pair = {side: given.get(verdict[side], verdict[side]) for side in ("chosen", "rejected")}
-        tools = {"tools": example.tools} if example.tools else {}
-        split = {} if example.held_out is None else {"split": "test" if example.held_out else "train"}
-        origin = {"source": "model-labelled", "judge": self._config.judge}
-        return {"prompt": example.prompt} | tools | verdict | pair | split | origin
+        origin = {"source": "model-labelled", "judge": without_secrets(self._config.judge)}
+        return asked(example) | verdict | pair | origin
 
     def flaw(self, first: str, second: str) -> str | None:
         """Why the two replies cannot form a pair, or None if they can."""
@@ -108,7 +97,7 @@ def judge(config: JudgeConfig, service: tinsmith.ServiceClient | None) -> dict[s
         about = {"confidence": round(confidence, 4), "orders_agree": (orders[0] > 0.5) == (orders[1] > 0.5)}
         return {"chosen": chosen, "rejected": rejected, "principles": [principle], **about}
 
-    return _work(config, service, label)
+    return _work(config, service, "judge", label)
 
 
 def revise(config: ReviseConfig, service: tinsmith.ServiceClient | None) -> dict[str, int]:
@@ -119,10 +108,10 @@ def revise(config: ReviseConfig, service: tinsmith.ServiceClient | None) -> dict
 
     def improve(case: _Case, writer: ChatModel, critic: ChatModel) -> Verdict:
         first = reply = case.example.reply or case.write(writer)
-        asked, principles, critiques = transcript(case.example.prompt, case.example.tools), [], []
+        said, principles, critiques = transcript(case.example.prompt, case.example.tools), [], []
         for _ in range(config.rounds):
             principles.append(principle := case.principle())
-            shown = f"{asked}\n\nReply: {reply}\n\nPrinciple: {principle}\n\n"
+            shown = f"{said}\n\nReply: {reply}\n\nPrinciple: {principle}\n\n"
             critiques.append(
                 case.write(critic, shown + "Say briefly where the reply falls short of the principle.", False)
             )
@@ -134,12 +123,13 @@ def revise(config: ReviseConfig, service: tinsmith.ServiceClient | None) -> dict
             return flaw
         return {"chosen": reply, "rejected": first, "principles": principles, "critiques": critiques}
 
-    return _work(config, service, improve)
+    return _work(config, service, "revise", improve)
 
 
 def _work(
     config: FeedbackConfig,
     service: tinsmith.ServiceClient | None,
+    command: str,
     handle: Callable[[_Case, ChatModel, ChatModel], Verdict],
 ) -> dict[str, int]:
     """Gives the number of rows written, and of those left out for each reason."""
@@ -148,41 +138,16 @@ def _work(
     require_fit(examples, "prompts")
     if unused := unshown_columns(examples):
         logging.getLogger("tinsmith").warning("no model is shown these columns: %s", ", ".join(unused))
-    critic, counts = open_model(service, config.judge), Counter({"written": 0})
+    critic = open_model(service, config.judge)
     # The template and its options are those of the model that writes the replies.
     writer = open_model(service, config.model or config.judge, config.renderer)
-    rows = watched(examples, f"asking about {examples.name}")
-    cases = (_Case(config, example, index, principles) for index, example in enumerate(rows))
 
-    def attempt(case: _Case) -> Verdict:
-        try:
-            return handle(case, writer, critic)
-        except tinsmith.BadRequestError as error:  # A bad row, such as one that is too long, must not stop the others.
-            logging.getLogger("tinsmith").warning("%s: %s", case.example.record.where, error)
-            return "a model refused the row"
+    def work(index: int, example: Example) -> Verdict:
+        verdict = handle(case := _Case(config, example, index, principles), writer, critic)
+        return verdict if isinstance(verdict, str) else case.row(verdict)
 
-    with writing_rows(config.out) as write, closing(_in_order(attempt, cases, config.concurrency)) as verdicts:
-        for case, verdict in verdicts:
-            counts[f"left out, since {verdict}" if isinstance(verdict, str) else "written"] += 1
-            if not isinstance(verdict, str):
-                write(case.row(verdict))
-    return dict(counts)
-
-
-def _in_order(
-    work: Callable[[_Case], Verdict], cases: Iterable[_Case], concurrency: int
-) -> Generator[tuple[_Case, Verdict], None, None]:
-    """Unlike `Executor.map`, it does not first take all of a large file's rows into memory."""
-    threads, begun = ThreadPoolExecutor(concurrency), deque[tuple[_Case, Future[Verdict]]]()
-    try:
-        for case in cases:
-            begun.append((case, threads.submit(work, case)))
-            if len(begun) > 8 * concurrency:
-                oldest, future = begun.popleft()
-                yield oldest, future.result()
-        yield from ((case, future.result()) for case, future in begun)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    digest = hashlib.sha256(ascii(principles).encode()).hexdigest()
+    return write_each(config, command, examples, {"principles": digest}, work)
 
 
 def _principles(path: Path) -> list[str]:

@@ -1,12 +1,15 @@
 """What a teacher is told and its student is not: a hint, documents, or a skill."""
 
 import hashlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...chat import Message, Tool
 from ...data import Example
 from ...data.files import read_text
+from ...data.index import require_of_each
 from ...data.tables import normalise
 from ...envs import Briefing
 from .settings import Settings, option
@@ -36,6 +39,10 @@ class Hints:
             "document": hashlib.sha256(ascii(self._documents).encode()).hexdigest(),
         }
 
+    def require_column(self, examples: Sequence[Example]) -> None:
+        if name := self._settings.hint_column:
+            require_of_each(examples, lambda example: _lacks(example, name))
+
     def told(self, example: Example) -> Example:
         """The example with the hints in its system prompt, in the order in which `optimize` measured a briefing."""
         if not self:
@@ -43,7 +50,7 @@ class Hints:
         if not example.prompt:
             raise example.record.error("prompt", "is missing, so there is no place for a hint")
         briefing, (first, *rest) = self._briefing, example.prompt
-        system: Message = first if first["role"] in ("system", "developer") else {"role": "system", "content": ""}
+        system: Message = first if first["role"] == "system" else {"role": "system", "content": ""}
         opening = next((message["content"] for message in example.prompt if message["role"] == "user"), "")
         parts = [
             briefing.system_prompt,
@@ -62,11 +69,8 @@ class Hints:
         return replace(example, prompt=prompt, tools=list(map(self._described, example.tools)), trains_from=start)
 
     def _cell(self, example: Example) -> str:
-        if not (name := self._settings.hint_column):
-            return ""
-        if (value := example.columns.get(normalise(name))) is None:
-            raise example.record.error(name, f"is missing or empty; the row has {', '.join(example.record.fields)}")
-        return example.record.as_text(value, name)
+        value = example.columns[normalise(name)] if (name := self._settings.hint_column) else ""
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
     def _described(self, tool: Tool) -> Tool:
         function = tool["function"]
@@ -77,3 +81,9 @@ class Hints:
         """Those of tools that the row does not list, as when its system prompt describes them."""
         listed = {tool["function"]["name"] for tool in example.tools}
         return [f"{name}: {text}" for name, text in self._briefing.tool_descriptions.items() if name not in listed]
+
+
+def _lacks(example: Example, name: str) -> str | None:
+    if normalise(name) in example.columns:
+        return None
+    return f"{example.record.where}: the hint {name} is missing or empty; the row has {', '.join(example.columns)}"

@@ -29,6 +29,7 @@ class Likeliest(NamedTuple):
 class Teacher:
     def __init__(self, run: Run, name: str, hints: Hints, room: int) -> None:
         """It keeps its own chat template, with which it was trained. `room` tokens must fit after each row."""
+        hints.require_column(run.files.examples)
         self.sampler, self._hints = open_sampler(run.service, name), hints
         if (tokenizer := self.sampler.get_tokenizer()).get_vocab() != run.renderer.tokenizer.get_vocab():
             raise tinsmith.BadRequestError(

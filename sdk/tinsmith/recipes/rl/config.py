@@ -6,13 +6,24 @@ from pathlib import Path
 from typing import Literal
 
 from ..parts import Config, option
+from ..parts.chat import ChatSettings
 
 Source = str | Callable[..., float]
-_SOURCES = "FILE.py:FUNCTION, MODULE:FUNCTION, reward checkpoints joined by commas, judge:MODEL, answer or length"
+SOURCES = "FILE.py:FUNCTION, MODULE:FUNCTION, reward checkpoints joined by commas, judge:MODEL, answer or length"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RlConfig(Config):
+class RewardSettings(ChatSettings):
+    reward: tuple[Source, ...] = option(
+        (), f"[WEIGHT:]SOURCE, where SOURCE is {SOURCES}. Default: answer. Functions run in threads."
+    )
+    ensemble: Literal["mean", "min", "disagreement"] = option("mean", "How reward checkpoints are combined.")
+    disagreement_coeff: float = option(1.0, "With --ensemble disagreement, deviations to subtract from the mean.")
+    judge_question: str = option("Is the reply helpful, correct and to the point?", "A judge's yes is the score.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlConfig(RewardSettings, Config):
     batch_size: int = option(8, "Prompts in a step.", low=1)
     group_size: int = option(1, "Samples of each prompt.", low=1)
     max_tokens: int = option(128, "Of a sample.", low=1)
@@ -23,12 +34,6 @@ class RlConfig(Config):
     entropy_coeff: float = option(0.0, "A bonus for each nat of entropy.")
     eval_every: int = option(10, "Steps. The start and the end are always evaluated.", low=1)
 
-    reward: tuple[Source, ...] = option(
-        (), f"[WEIGHT:]SOURCE, where SOURCE is {_SOURCES}. Default: answer. Functions run in threads."
-    )
-    ensemble: Literal["mean", "min", "disagreement"] = option("mean", "How reward checkpoints are combined.")
-    disagreement_coeff: float = option(1.0, "With --ensemble disagreement, deviations to subtract from the mean.")
-    judge_question: str = option("Is the reply helpful, correct and to the point?", "A judge's yes is the score.")
     length_penalty: float = option(0.0, "Subtracted for each token.")
     length_normalization: Literal["none", "divide", "residual"] = option(
         "none", "Divide rewards by length, or remove their linear trend with length in each step."

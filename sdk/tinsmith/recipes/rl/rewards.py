@@ -10,31 +10,51 @@ import numpy as np
 import tinsmith
 
 from ...data import Example
-from .config import RlConfig
+from .config import RewardSettings, RlConfig, Source
 from .replies import Group, Reply
 from .sources import Scorer, open_source
 
 _WEIGHTED = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?):(.+)", re.I)
 
 
-class Rewards:
-    def __init__(self, config: RlConfig, service: tinsmith.ServiceClient, examples: Sequence[Example]) -> None:
-        self._config = config
+class Scores:
+    def __init__(
+        self, config: RewardSettings, service: tinsmith.ServiceClient | None, examples: Sequence[Example]
+    ) -> None:
+        """Functions and endpoints need no service."""
         self._sources: dict[str, tuple[float, Scorer]] = {}
         for given in config.reward or ("answer",):
-            weighted = _WEIGHTED.fullmatch(given) if isinstance(given, str) else None
-            name, scorer = open_source(weighted[2] if weighted else given, config, service, examples)
+            weight, source = weighted(given)
+            name, scorer = open_source(source, config, service, examples)
             name = f"{name}_{len(self._sources) + 1}" if name in self._sources else name
-            self._sources[name] = float(weighted[1]) if weighted else 1.0, scorer
+            self._sources[name] = weight, scorer
 
     def score(self, replies: Sequence[Reply]) -> None:
         """Sets each reply's `scores` and `reward`."""
-        config = self._config
         for name, (_, scorer) in self._sources.items():
             for reply, score in zip(replies, scorer(replies), strict=True):
                 reply.scores[name] = score
         for reply in replies:
-            total = sum(weight * reply.scores[name] for name, (weight, _) in self._sources.items())
+            reply.reward = sum(weight * reply.scores[name] for name, (weight, _) in self._sources.items())
+
+
+def weighted(given: Source) -> tuple[float, Source]:
+    found = _WEIGHTED.fullmatch(given) if isinstance(given, str) else None
+    return (float(found[1]), found[2]) if found else (1.0, given)
+
+
+class Rewards(Scores):
+    """The scores, less the penalties of RL."""
+
+    def __init__(self, config: RlConfig, service: tinsmith.ServiceClient | None, examples: Sequence[Example]) -> None:
+        super().__init__(config, service, examples)
+        self._config = config
+
+    def score(self, replies: Sequence[Reply]) -> None:
+        super().score(replies)
+        config = self._config
+        for reply in replies:
+            total = reply.reward
             if config.length_normalization == "divide":
                 total /= reply.length
                 if total < 0:

@@ -6,7 +6,7 @@ import logging
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from ...chat import Message, Renderer
 from ...data import Example
 from ...data.index import require_of_each
 from ...data.tables import normalise
-from ...models import open_model
+from ...models import open_model, open_sampler
 from ...protocol.wire import show
 from ..parts.judges import agrees
 from .answers import grade
-from .config import RlConfig, Source
+from .config import RewardSettings, Source
 from .replies import Reply
 
 Scorer = Callable[[Sequence[Reply]], list[float]]
@@ -30,7 +30,7 @@ _GIVEN: dict[str, Callable[[Reply], object]] = {
     "completion": lambda reply: reply.text,
     "prompt": lambda reply: _request(reply.row.example),
     "messages": lambda reply: reply.row.example.prompt,
-    "tokens": lambda reply: reply.sample.tokens,
+    "tokens": lambda reply: reply.sample.tokens or _no_tokens(),
     "finished": lambda reply: reply.finished,
     "expected": lambda reply: reply.row.example.expected,
 }
@@ -57,7 +57,7 @@ def length(tokens: Sequence[int]) -> float:
 
 
 def open_source(
-    source: Source, config: RlConfig, service: tinsmith.ServiceClient, examples: Sequence[Example]
+    source: Source, config: RewardSettings, service: tinsmith.ServiceClient | None, examples: Sequence[Example]
 ) -> tuple[str, Scorer]:
     """Returns the source's name in the metrics, and its scorer. A bad source raises here, before training."""
     if isinstance(source, str) and source.startswith("judge:"):
@@ -72,7 +72,13 @@ def open_source(
     return name, _calling(function, name, examples)
 
 
-def judged(service: tinsmith.ServiceClient, model: str, question: str) -> Scorer:
+def model_of(source: Source) -> str | None:
+    """The judge or the reward checkpoints that a source asks, if it does."""
+    asks = isinstance(source, str) and source.startswith(("judge:", "tinsmith://", "tinker://"))
+    return str(source).removeprefix("judge:") if asks else None
+
+
+def judged(service: tinsmith.ServiceClient | None, model: str, question: str) -> Scorer:
     judge = open_model(service, model)
 
     def score(reply: Reply) -> float:
@@ -90,11 +96,12 @@ def combine(scores_MR: np.ndarray, how: str, disagreement_coeff: float) -> np.nd
     return np.asarray(mean - doubt)
 
 
-def _reward_models(service: tinsmith.ServiceClient, paths: Sequence[str], config: RlConfig) -> Scorer:
+def _reward_models(service: tinsmith.ServiceClient | None, paths: Sequence[str], config: RewardSettings) -> Scorer:
+    samplers = [open_sampler(service, path) for path in paths]
+    assert service
     for path in paths:
         if not service.create_rest_client().get_weights_info_by_tinker_path(path).result().scalar_head:
             raise tinsmith.BadRequestError(f"{path} has no scalar head; tinsmith train reward makes one that has")
-    samplers = [service.create_sampling_client(path) for path in paths]
     models = [(sampler, Renderer(sampler.get_tokenizer(), config.chat_template)) for sampler in samplers]
 
     def score(replies: Sequence[Reply]) -> list[float]:
@@ -163,6 +170,10 @@ def _request(example: Example) -> str:
 
 def _calls(message: Message) -> list[str]:
     return sorted(json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", ()))
+
+
+def _no_tokens() -> NoReturn:
+    raise tinsmith.RequestFailedError("an endpoint gives no tokens for a reward to read; use the reply's completion")
 
 
 def _no_answer(example: Example, function: str) -> str:
