@@ -10,10 +10,11 @@ from tests.support.commands import tinsmith_command, write_rows
 from tests.support.endpoints import scripted_endpoint
 from tests.support.templates import tokenizer_for
 from tinsmith import SampledSequence, SampleResponse
-from tinsmith.chat import Renderer, read_messages, read_tools
-from tinsmith.data import DataError, read_records
+from tinsmith.chat import Renderer, as_text, read_messages, read_tools
+from tinsmith.data import DataError, read_examples, read_records
 from tinsmith.envs import Served, logs, traces
 from tinsmith.recipes.agents.gym import Gym, GymConfig
+from tinsmith.recipes.parts.hints import Hints, HintSettings
 from tinsmith_service.api.anthropic.body import CountBody
 from tinsmith_service.api.openai.responses.body import ResponseBody
 
@@ -162,3 +163,31 @@ def test_format_1_is_still_played_in_text(serve, evaluate):
     old = Path(__file__).parents[2] / "releases/aa0f021/files/replay.json"
     with scripted_endpoint(lambda body: "track(2)" * ("track(order" in body["messages"][0]["content"])) as endpoint:
         assert evaluate(serve(str(old)), endpoint.name)["result"]["scores"]["pass@1"]["mean"] == 1
+
+
+@pytest.mark.slow
+def test_the_prompts_of_a_replay_keep_its_tools_and_lose_the_skill(replay, tmp_path):
+    def answer(body):
+        asked.append(body["messages"])
+        return chat(int(body["messages"][1]["content"][9]))[len(body["messages"])]
+
+    asked, skill, out = [], tmp_path / "skill.md", tmp_path / "prompts.jsonl"
+    skill.write_text("Be quick.")
+    with scripted_endpoint(answer) as endpoint:
+        flags = ["--env", replay, "--model", endpoint.name, "--skill", skill, "--tasks=1", "--out", out, "--json"]
+        assert tinsmith_command(None, "data", "prompts", *flags) == {"episodes": 1, "written": 2}
+    rows = read_examples(out)
+    assert [(row.prompt[0]["content"], row.tools) for row in rows] == [("Be kind.", TOOLS)] * 2
+    told = [Hints(HintSettings(skill=skill)).told(row).prompt for row in rows]
+    assert [list(map(as_text, each)) for each in told] == [list(map(as_text, read_messages(each))) for each in asked]
+
+
+@pytest.mark.slow
+def test_the_prompts_of_an_environment_are_those_that_the_model_met(serve, tmp_path):
+    asked, skill, out = [], tmp_path / "skill.md", tmp_path / "prompts.jsonl"
+    skill.write_text("Be quick.")
+    with scripted_endpoint(lambda body: asked.append(body["messages"]) or "Hm.") as endpoint:
+        flags = ["--model", endpoint.name, "--skill", skill, "--system-prompt=Be kind.", "--tasks=1", "--max-turns=3"]
+        tinsmith_command(None, "data", "prompts", "--env", serve("invoice"), *flags, "--out", out)
+    assert "Be quick." not in out.read_text() and len(asked) == 3
+    assert [Hints(HintSettings(skill=skill)).told(row).prompt for row in read_examples(out)] == asked
