@@ -14,6 +14,7 @@ from ._keys import keys
 from ._reports import audit, usage
 from ._runs import runs
 from ._sample import sample
+from ._systems import Portable, load
 from ._tenants import tenants
 from ._train import train
 from ._workers import workers
@@ -21,14 +22,13 @@ from ._workers import workers
 _ALIASES = {"checkpoints": "checkpoint"}
 
 
-class _Commands(click.Group):
+class _Commands(Portable):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*self.commands, *entry_points(group="tinsmith.commands").names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for entry in entry_points(group="tinsmith.commands", name=cmd_name):
-            command: click.Command = entry.load()
-            return command
+            return load(entry)
         return super().get_command(ctx, _ALIASES.get(cmd_name, cmd_name))
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from ..errors import BadRequestError
 from ..protocol.wire import show
+from ..systems.files import put_in_place
 
 
 class DataError(BadRequestError):
@@ -61,9 +62,9 @@ def writing_rows(path: Path) -> Iterator[Callable[[Mapping[str, Any]], object]]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A lone surrogate is then written as JSON escapes it.
-        file = draft.open("w", encoding="utf-8", errors="backslashreplace", buffering=1)
+        file = draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n", buffering=1)
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror}") from None
     with file:
         yield lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
-    draft.replace(path)
+    put_in_place(draft, path)

@@ -13,6 +13,7 @@ from typing import Any
 from ...data import Data, DataError, Example, Examples
 from ...data.progress import Progress
 from ...errors import BadRequestError
+from ...systems.files import put_in_place
 from .chat import ChatSettings
 from .config import FileSettings
 from .folder import Folder, saved_in
@@ -56,7 +57,7 @@ def write_each(
     digests = {"data": b"".join(part.digest for part in examples.records.parts).hex(), **digests}
     with closing(Folder(replace(config, out=progress), command, config.template_digests() | digests, draft)) as folder:
         counts = _continue(folder, examples, work, config.concurrency)
-    draft.replace(out)
+    put_in_place(draft, out)
     shutil.rmtree(progress)
     return counts
 
