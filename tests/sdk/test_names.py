@@ -12,6 +12,8 @@ from tinsmith.cli import main
 from tinsmith.cli._completion import run_ids, runs_and_sweeps
 from tinsmith.runs import compare, find_run, resolve_path
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def command(tenant):

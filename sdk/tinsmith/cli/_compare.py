@@ -6,10 +6,10 @@ from operator import attrgetter
 
 import click
 
+from ..protocol.metrics import higher_is_better
 from ..protocol.wire import printable
 from ..runs import Comparison, compare
 from ..runs.comparison import Entry, title
-from ..runs.metrics import higher_is_better
 from ..runs.names import label
 from ._clients import rest
 from ._completion import runs_and_sweeps

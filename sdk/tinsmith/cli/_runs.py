@@ -10,8 +10,8 @@ import click
 from .._transport.paging import read_all
 from ..clients.rest import RestClient
 from ..errors import BadRequestError, NotFoundError
+from ..protocol.metrics import fitting
 from ..protocol.wire import HELD_OUT, printable, show
-from ..runs.metrics import fitting
 from ..runs.names import find_run, is_id, label, lead_of, listing, runs_named
 from ..types import OperationRecord, RunState, TrainingRun
 from ._clients import rest
@@ -198,7 +198,8 @@ def _fields(run: TrainingRun) -> dict[str, object]:
 
 
 def _headline(run: TrainingRun) -> str | None:
-    return next((f"{name.removeprefix(HELD_OUT)} {run.held_out[name]:.4g}" for name in fitting([run])), None)
+    names = fitting([run.held_out])
+    return f"{names[0].removeprefix(HELD_OUT)} {run.held_out[names[0]]:.4g}" if names else None
 
 
 def _rate(seconds_per_step: float | None) -> str | None:

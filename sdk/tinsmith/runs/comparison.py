@@ -7,9 +7,21 @@ from typing import Any, NamedTuple
 
 from ..clients.rest import RestClient
 from ..errors import BadRequestError, NotFoundError
+from ..protocol import metrics
 from ..protocol.wire import HELD_OUT, show
 from ..types import TrainingRun
-from . import metrics, names
+from . import names
+
+_DEFINED_BY = {
+    f"{HELD_OUT}loss": (
+        *("recipe", "base_model", "beta", "reference"),
+        *("margin", "center_coeff", "desirable_weight", "undesirable_weight"),
+    ),
+    f"{HELD_OUT}reward": ("reward", "rubric", "judge_question"),
+    f"{HELD_OUT}evaluator": ("evaluator",),
+    f"{HELD_OUT}teacher_kl": ("teacher", "hint", "hint_column", "document", "skill", "temperature"),
+}
+"""The settings that change what a metric measures, and not only how well a run does on it."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +111,11 @@ def _measure(rest: RestClient, runs: Sequence[TrainingRun], by: str | None) -> t
         return [_Point(run.held_out_steps[name], run.held_out[name]) if name in run.held_out else None for run in runs]
 
     if by is None:
-        if not (fitting := metrics.fitting([run for run in runs if _has_finished(run)]) or metrics.fitting(runs)):
+        finished = [run.held_out for run in runs if _has_finished(run)]
+        if not (fitting := metrics.fitting(finished) or metrics.fitting([run.held_out for run in runs])):
             return None, [None] * len(runs)
         # If every run has the same success rate, for example, their rewards may still tell them apart.
-        telling = (name for name in fitting if len({point.value for point in held_out(name) if point}) > 1)
+        telling = (name for name in fitting if len({own.get(name) for own in finished}) > 1)
         metric = next(telling, fitting[0])
         return metric, held_out(metric)
     for name in HELD_OUT + by, by:
@@ -152,7 +165,7 @@ def _warnings(entries: Sequence[Entry], metric: str | None) -> Iterator[str]:
         yield f"the runs' data differ: {groups}"
     if groups := _groups(runs, "held_out_fingerprint"):
         yield f"the runs' held-out sets differ, so their metrics do not measure the same: {groups}"
-    if defining := [name for name in metrics.DEFINED_BY.get(metric or "", ()) if name in entries[0].settings]:
+    if defining := [name for name in _DEFINED_BY.get(metric or "", ()) if name in entries[0].settings]:
         yield f"the runs differ in {' and '.join(defining)}, which changes what {metric} measures"
     for name in dict.fromkeys(titles := [title(run) for run in runs]):
         if titles.count(name) > 1:

@@ -1,23 +1,28 @@
 """Numbers, times and names as people read them. These are the templates' filters."""
 
+import json
 import time
 from datetime import UTC, datetime
 from urllib.parse import quote
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from tinsmith.protocol.wire import RUN_STATES
-from tinsmith.v1 import admin_pb2, runs_pb2
+from tinsmith.protocol.metrics import fitting
+from tinsmith.protocol.wire import RUN_ENDINGS, RUN_STATES, unpack_json
+from tinsmith.v1 import admin_pb2, logs_pb2, runs_pb2
 
 __all__ = [
     "age",
     "compact",
     "count",
     "duration",
+    "ending_name",
+    "headline",
     "number",
     "role_name",
     "run_name",
     "run_url",
+    "settings",
     "short_model",
     "size",
     "state_name",
@@ -64,8 +69,19 @@ def utc(moment: Timestamp | float) -> str:
 
 def run_name(run: runs_pb2.Run) -> str:
     """A recipe's other runs, such as its critic, share the policy's name."""
-    name, role = run.user_metadata.get("name", "").strip(), run.user_metadata.get("role", "policy")
+    name, role = (run.record.name or run.user_metadata.get("name", "")).strip(), run.record.role or "policy"
     return (name if role == "policy" else f"{name} ({role})") if name else run.id
+
+
+def headline(run: runs_pb2.Run) -> logs_pb2.Metric | None:
+    """The held-out metric that best says how good the run is."""
+    points = {point.name: point for point in run.held_out}
+    return next((points[name] for name in fitting([points])), None)
+
+
+def settings(record: runs_pb2.RunRecord) -> list[tuple[str, str]]:
+    given = (unpack_json(record.settings) or {}).items()
+    return [(name, each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)) for name, each in given]
 
 
 def run_url(run_id: str) -> str:
@@ -78,6 +94,10 @@ def short_model(name: str) -> str:
 
 def state_name(state: int) -> str:
     return RUN_STATES[state]
+
+
+def ending_name(ending: runs_pb2.RunEnding.ValueType) -> str:
+    return RUN_ENDINGS.get(ending, "")
 
 
 def role_name(role: int) -> str:

@@ -177,3 +177,21 @@ def test_usage_as_csv_has_no_formula(service, visitor, team):
     earlier = csv.DictReader(io.StringIO(browser.get("/admin/usage.csv?to=2020-01-01").text))
     assert not sum(int(row["trained_tokens"]) for row in earlier)
     assert re.search(r"Tokens per second</span><strong>2\.25<", browser.get("/").text)
+
+
+def test_pages_show_a_runs_record_as_text_and_an_operator_no_settings_or_error(service, visitor, team):
+    failed, going = team.new_run("old-name"), team.new_run("going")
+    with pytest.raises(OSError), failed.record("<b>name", settings={"<b>rate": "<b>hidden"}, planned_steps=9):
+        failed.log_metrics(4, {"loss": 1, "eval/loss": 1.25, "eval/<b>other": 7})
+        raise OSError("<b>hidden")
+    going.record(planned_steps=9)
+    going.log_metrics(1, {"loss": 1}).result()
+    browser = visitor(team.key)
+    listed, page = browser.get("/runs").text, browser.get(f"/runs/{failed.model_id}").text
+    for text in listed, page:
+        assert "<b>" not in text
+        assert all(each in text for each in ("&lt;b&gt;name", "4 of 9", ">failed<", "OSError: &lt;b&gt;hidden", "1.25"))
+    assert "&lt;b&gt;rate" in page and "eval/&lt;b&gt;other" in page
+    assert listed.count(" left<") == 1 and " left<" in browser.get(f"/runs/{going.model_id}").text
+    watched = visitor(service.key).get(f"/runs/{failed.model_id}").text
+    assert ">failed<" in watched and "&lt;b&gt;hidden" not in watched

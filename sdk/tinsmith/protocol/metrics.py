@@ -1,16 +1,23 @@
 """Which metric says how good a run is, and which way is better."""
 
 import re
+<<<<<<< Updated upstream
 from collections.abc import Sequence
 
 from ..protocol.wire import HELD_OUT
 from ..types import TrainingRun
+=======
+from collections.abc import Collection, Sequence
+
+from .wire import HELD_OUT
+>>>>>>> Stashed changes
 
 _FITTING = "teacher_kl", "evaluator", "success", "reward", "loss"
 """In order of preference. An evaluator goes before the reward, which training can have exploited."""
 _LOWER = "loss", "kl", "nll", "perplexity", "ppl", "error"
 _HIGHER = "reward", "success", "evaluator", "accuracy", "acc", "score", "margin"
 
+<<<<<<< Updated upstream
 DEFINED_BY = {
     f"{HELD_OUT}loss": (
         *("recipe", "base_model", "beta", "reference"),
@@ -29,6 +36,15 @@ def fitting(runs: Sequence[TrainingRun]) -> list[str]:
     if not any(counts.values()):
         others = {name for run in runs for name in run.held_out if higher_is_better(name) is not None}
         counts = {name: sum(name in run.held_out for run in runs) for name in sorted(others)}
+=======
+
+def fitting(runs: Sequence[Collection[str]]) -> list[str]:
+    """The metrics to judge runs by, given the names of each run's. Those that more of the runs have go first."""
+    counts = {name: sum(name in run for run in runs) for name in (HELD_OUT + each for each in _FITTING)}
+    if not any(counts.values()):
+        others = {name for run in runs for name in run if higher_is_better(name) is not None}
+        counts = {name: sum(name in run for run in runs) for name in sorted(others)}
+>>>>>>> Stashed changes
     return sorted((name for name in counts if counts[name]), key=lambda name: -counts[name])
 
 
