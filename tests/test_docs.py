@@ -29,6 +29,7 @@ PRINTS = {
         NUMBER,
     ],
     ("docs/recipes.md",): [rf"tinsmith://\S+ {NUMBER}"],
+    ("docs/runs.md",): [r"tin-0\.001"],
     ("docs/architecture.md",): [r"""\[['"].*['"], ['"].*['"]]"""],
 }
 """The pages that are run together here, and a pattern for each line that they print."""
