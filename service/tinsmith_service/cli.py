@@ -34,9 +34,13 @@ def serve(
 ) -> None:
     """Run the service and its workers on this machine."""
     require_extra("server")
+    from tinsmith_store.store import DATABASE_FILE
+
     from .embedded.service import run
 
-    run(models.require_some(), home.home, listen, retention, worker, engine)
+    # A home that has been served before may have added models, or be given one next.
+    names = models.names if (home.home / DATABASE_FILE).exists() else models.require_some()
+    run(names, home.home, listen, retention, worker, engine)
 
 
 @server_command

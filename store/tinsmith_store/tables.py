@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0013"
+REVISION = "0014"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -190,6 +190,17 @@ class Model(Base):
     """The tokens that end a reply in the model's chat template, as a JSON list."""
     identity: Mapped[dict[str, Any] | None]
     """Identifies the weights and the tokenizer that the model's runs were trained on."""
+
+
+class AddedModel(Base):
+    """A model that an operator added to an embedded service, which serves it at every start until it is removed."""
+
+    __tablename__ = "added_models"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    options: Mapped[dict[str, Any]]
+    """The settings in which its worker differs from the service's, as in `tinsmith.v1.ModelOptions`."""
+    added_at: Mapped[float] = mapped_column(default=time.time)
 
 
 class WorkerState(enum.StrEnum):

@@ -15,7 +15,7 @@ from tests.support.engines import random_run
 from tests.support.families import FAMILIES
 from tests.support.models import CONTEXT, save_tiny_model
 from tinsmith_store.process.settings import EngineSettings
-from tinsmith_worker.capacity import refusal
+from tinsmith_worker.capacity import neighbours, refusal
 from tinsmith_worker.capacity.estimate import Hardware, Work, estimate
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
@@ -216,6 +216,22 @@ def test_a_refusal_counts_and_suggests_quantizing(large, monkeypatch):
     with pytest.raises(EngineError, match="it would load here with --quantize int4"):
         refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int8"), 1)
     refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int4"), 1)
+
+
+def test_a_gpu_that_looks_free_keeps_the_memory_that_its_idle_workers_need(large, model, monkeypatch):
+    def add(device, **theirs):
+        beside = [neighbours.Neighbour(model, EngineSettings(device="cuda", dtype="bfloat16", **theirs))]
+        refusal.require_fit(large, EngineConfig(device, "bfloat16", quantize="int4"), 1, beside)
+
+    monkeypatch.setattr(refusal, "free_device_memory", lambda _: 75 * GIB)
+    for module in (refusal, neighbours):
+        monkeypatch.setattr(module, "total_memory", lambda _: 80 * GIB)
+    add("cuda")
+    add("cuda:1", activation_mib=40 << 10)
+    add("cuda:2", ranks=2, activation_mib=40 << 10)
+    for device, ranks in (("cuda:0", 1), ("cuda:1", 2)):
+        with pytest.raises(EngineError, match=r"beside the 42\.\d GiB that its other models need"):
+            add(device, ranks=ranks, activation_mib=40 << 10)
 
 
 def test_only_the_weights_have_to_fit_beside_a_gpus_context(model, monkeypatch):

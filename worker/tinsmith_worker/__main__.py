@@ -41,7 +41,9 @@ class PipeLink:
         self.closed.set()
 
 
-def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any]) -> None:
+def main(
+    pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[str, Any], neighbours: dict[str, Any]
+) -> None:
     place = take_place(model, settings := EngineSettings(**engine), samples=True, under_torchrun=False)
     with importing_torch(settings.device):
         from tinsmith_store.store import Store
@@ -55,9 +57,10 @@ def main(pipe: int, home: str, model: str, worker: dict[str, Any], engine: dict[
     async def serve() -> int:
         link, store = PipeLink(await Pipe.over(socket.socket(fileno=pipe))), Store.in_folder(Path(home))
         membership, team = Membership(store.db, Offer(model, ranks=place.ranks), None), Team(place, settings)
+        beside = {name: EngineSettings(**given) for name, given in neighbours.items()}
         try:
             await Worker(store, link, membership, WorkerSettings(**worker)).run(
-                partial(load_and_publish, team), link.closed, DRAIN_SECONDS
+                partial(load_and_publish, team, beside=beside), link.closed, DRAIN_SECONDS
             )
         except LoadError as error:
             link.send(messages.LoadFailed(error.message))

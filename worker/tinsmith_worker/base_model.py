@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,10 +22,12 @@ from tinsmith.v1.service_pb2 import GetTokenizerResponse
 from tinsmith_store.blobs import DamagedBlobError
 from tinsmith_store.database import Database
 from tinsmith_store.database.outage import retry_on_outage
+from tinsmith_store.process.settings import EngineSettings
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Model
 from tinsmith_store.workers import identities
 
+from .capacity.neighbours import Neighbour
 from .engine import Engine, EngineConfig, EngineError
 from .engine.lora.stacks import is_expert_stack, stack_layout
 from .engine_thread import EngineThread
@@ -46,13 +49,16 @@ class LoadError(TinsmithError):
     pass
 
 
-async def load_and_publish(team: Team, thread: EngineThread, store: Store, name: str) -> str:
-    """Returns the id of the model's identity."""
+async def load_and_publish(
+    team: Team, thread: EngineThread, store: Store, name: str, beside: Mapping[str, EngineSettings] | None = None
+) -> str:
+    """Returns the id of the model's identity. The workers `beside` it keep the memory that they need."""
     db, read_row = store.db, partial(store.db.call, identities.read_model, store.db, name)
     before = await retry_on_outage(read_row)
     choices = (before.anatomy or {}).get("kernel_choices", {}) if before else {}
+    neighbours = [await _neighbour(db, *each) for each in (beside or {}).items()]
     try:
-        found = await _load(team, thread, name, before.identity if before else None, choices)
+        found = await _load(team, thread, name, before.identity if before else None, choices, neighbours)
         facts = await thread.call(_facts, thread.engine, found["config"], choices)
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from None
@@ -74,12 +80,27 @@ async def load_and_publish(team: Team, thread: EngineThread, store: Store, name:
     return str(identity["id"])
 
 
+async def _neighbour(db: Database, name: str, settings: EngineSettings) -> Neighbour:
+    model = await retry_on_outage(lambda: db.call(identities.read_model, db, name))
+    return Neighbour(name, settings, _pinned(model.identity if model else None))
+
+
+def _pinned(identity: dict[str, Any] | None) -> str | None:
+    return identity["revisions"][-1] if identity and identity["revisions"] else None
+
+
 async def _load(
-    team: Team, thread: EngineThread, name: str, recorded: dict[str, Any] | None, choices: Choices
+    team: Team,
+    thread: EngineThread,
+    name: str,
+    recorded: dict[str, Any] | None,
+    choices: Choices,
+    neighbours: Sequence[Neighbour],
 ) -> dict[str, Any]:
     """Load the model into the engine thread, and return its identity."""
-    pinned = recorded["revisions"][-1] if recorded and recorded["revisions"] else None
-    config, group = await thread.call(team.prepare, name, team.settings.revision_of(name) or pinned)
+    config, group = await thread.call(
+        team.prepare, name, team.settings.revision_of(name) or _pinned(recorded), neighbours
+    )
     files, weights = await thread.call(team.survey, name, config.revision, recorded)
     await thread.load(lambda: Engine.load(name, replace(config, kernel_choices=choices), group))
     if await thread.call(Files.read, name, config.revision) != files:

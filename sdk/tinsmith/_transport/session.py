@@ -4,8 +4,9 @@ import copy
 import json
 import tempfile
 import threading
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..chat.template import remembered_template
 from ..errors import InternalServerError
@@ -21,13 +22,19 @@ _LOADING = threading.Lock()
 """Without this lock, one thread could see transformers half imported by another."""
 
 
+class _Tokenizers(NamedTuple):
+    version: str
+    by_template: dict[str, Any]
+    """The model's own template has the empty key."""
+
+
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.samples = SampleStream(connection)
         self.holds = SamplerHolds(connection)
         self.runs = WrittenRuns(connection.endpoint)
-        self._tokenizers: dict[tuple[str, str], Any] = {}
+        self._tokenizers: dict[str, _Tokenizers] = {}
 
     def close(self) -> None:
         self.runs.flush()
@@ -40,17 +47,26 @@ class Session:
 
         That also works for a model in a folder on the service's machine. With a run's `chat_format`, the result is a
         copy that shares the vocabulary and has the run's template.
-        """
-        key = base_model, remembered_template(chat_format) if chat_format else ""
-        if key not in self._tokenizers:
-            tokenizer = copy.copy(self.tokenizer(base_model)) if key[1] else self._fetch_tokenizer(base_model)
-            tokenizer.chat_template = key[1] or tokenizer.chat_template
-            self._tokenizers.setdefault(key, tokenizer)
-        return self._tokenizers[key]
 
-    def _fetch_tokenizer(self, base_model: str) -> Any:
-        request = pb.GetTokenizerRequest(base_model=base_model)
-        files = self.connection.call(self.connection.stub.GetTokenizer, request).files
+        Each call asks the service whether the tokenizer has changed, since a name can pass to another model.
+        """
+        held, template = self._current(base_model).by_template, remembered_template(chat_format) if chat_format else ""
+        if template not in held:
+            tokenizer = copy.copy(held[""])
+            tokenizer.chat_template = template
+            held.setdefault(template, tokenizer)
+        return held[template]
+
+    def _current(self, base_model: str) -> _Tokenizers:
+        held = self._tokenizers.get(base_model)
+        request = pb.GetTokenizerRequest(base_model=base_model, known_version=held.version if held else "")
+        response = self.connection.call(self.connection.stub.GetTokenizer, request)
+        if held is None or held.version != response.version:
+            held = _Tokenizers(response.version, {"": self._unpack(base_model, response.files)})
+            self._tokenizers[base_model] = held
+        return held
+
+    def _unpack(self, base_model: str, files: Mapping[str, bytes]) -> Any:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name).resolve()
             for relative, content in files.items():

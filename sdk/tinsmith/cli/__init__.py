@@ -11,6 +11,7 @@ from ._completion import completion
 from ._data import data
 from ._exits import without_traceback
 from ._keys import keys
+from ._models import models
 from ._reports import audit, usage
 from ._runs import runs
 from ._sample import sample
@@ -49,6 +50,7 @@ _OWN = [
     checkpoint,
     usage,
     audit,
+    models,
     workers,
     sample,
     completion,

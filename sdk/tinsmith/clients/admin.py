@@ -1,22 +1,26 @@
-"""Looking after tenants, keys and workers."""
+"""Looking after tenants, keys, models and workers."""
 
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from .._transport import decode
 from .._transport.connection import Connection
 from .._transport.encode import build
 from .._transport.paging import read_all
-from ..errors import BadRequestError
+from .._transport.retry import Retry
+from ..errors import BadRequestError, NotFoundError
 from ..futures import APIFuture
 from ..protocol.wire import show
-from ..types import ApiKey, AuditEvent, KeyUsage, NewApiKey, Role, Tenant, Worker
+from ..types import ApiKey, AuditEvent, KeyUsage, ModelState, NewApiKey, Role, Tenant, Worker
 from ..v1 import admin_pb2 as pb
 from ..v1.common_pb2 import Page
 
 T = TypeVar("T")
+
+LOAD_SECONDS = 24 * 3600
+"""The deadline of a call that waits for a model to be downloaded and loaded."""
 
 _ROLES = {name: code for code, name in decode.ROLES.items()}
 
@@ -143,6 +147,79 @@ class AdminClient:
 
         return self._start(read)
 
+    def list_models(self) -> APIFuture[list[ModelState]]:
+        """The base models and how they stand. Only operators see those that are not on offer."""
+        request = pb.ListModelStatesRequest()
+        return self._start(lambda: [*map(_model_state, self._call(self._stub.ListModelStates, request).models)])
+
+    def add_model(
+        self,
+        name: str,
+        *,
+        device: str | None = None,
+        dtype: Literal["float32", "bfloat16"] | None = None,
+        quantize: Literal["int8", "int4", "none"] | None = None,
+        ranks: int | None = None,
+        pass_tokens: int | None = None,
+        kv_cache_tokens: int | None = None,
+        activation_mib: int | None = None,
+        resident_runs: int | None = None,
+        offload_mib: float | None = None,
+        snapshot_seconds: float | None = None,
+        revision: str | None = None,
+        accept_base: str | None = None,
+    ) -> APIFuture[ModelState]:
+        """Have an embedded service serve another model, also after a restart. For operators.
+
+        The future is done when the model is ready, or fails with the reason why it cannot be loaded. Each option is a
+        flag of `tinsmith serve`, and one that is None takes the service's value.
+
+        Args:
+            name: A hub id, or the absolute path of a folder on the service's machine.
+        """
+
+        def add() -> ModelState:
+            options = build(
+                pb.ModelOptions,
+                device=device,
+                dtype=dtype,
+                quantize=quantize,
+                ranks=ranks,
+                pass_tokens=pass_tokens,
+                kv_cache_tokens=kv_cache_tokens,
+                activation_mib=activation_mib,
+                resident_runs=resident_runs,
+                offload_mib=offload_mib,
+                snapshot_seconds=snapshot_seconds,
+                revision=revision,
+                accept_base=accept_base,
+            )
+            request, connection = build(pb.AddModelRequest, name=name, options=options), self._connection
+            added = connection.retrying(lambda: connection.call_once(self._stub.AddModel, request, LOAD_SECONDS))
+            return _model_state(added.model)
+
+        return self._start(add)
+
+    def remove_model(self, name: str, *, force: bool = False) -> APIFuture[bool]:
+        """Have an embedded service stop serving a model. Its runs and checkpoints are kept. For operators.
+
+        The result says whether the service's `--model` names it, so that the next start would serve it again.
+
+        Args:
+            force: Remove it although it has open runs or samples. Calls that have not ended fail, and have no effect.
+        """
+
+        def remove() -> bool:
+            request, retry = build(pb.RemoveModelRequest, name=name, force=force), Retry(self._connection)
+            try:
+                return self._call(self._stub.RemoveModel, request, retry).named_at_start
+            except NotFoundError:
+                if not retry.in_doubt:  # Otherwise an earlier attempt, whose reply was lost, removed it.
+                    raise
+                return False
+
+        return self._start(remove)
+
     def list_workers(self) -> APIFuture[list[Worker]]:
         """For operators."""
         return self._start(
@@ -170,6 +247,18 @@ def create_key(
     request = build(pb.CreateApiKeyRequest, request_id=uuid.uuid4().hex, **fields)
     response = connection.call(connection.stub.CreateApiKey, request)
     return NewApiKey(**vars(decode.api_key(response.api_key)), key=response.key)
+
+
+def _model_state(model: pb.ModelState) -> ModelState:
+    return ModelState(
+        name=model.name,
+        state=model.state,
+        reason=model.reason or None,
+        context_length=model.context_length or None,
+        added=model.added,
+        named_at_start=model.named_at_start,
+        options={field.name: value for field, value in model.options.ListFields()},
+    )
 
 
 def _named(tenant: str | None) -> str | None:

@@ -3,6 +3,7 @@
 import uuid
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from .._transport import decode, encode
@@ -26,7 +27,7 @@ class SamplingClient(ClientFuture):
     def __init__(
         self, session: Session, base_model: str, sampler_id: Promise[str], chat_format: ChatFormat, sole: bool = False
     ) -> None:
-        self._chat_format = chat_format
+        self._chat_format, self._tokenizer = chat_format, cache(partial(session.tokenizer, base_model, chat_format))
         self._session, self._base_model, self._sampler_id = session, base_model, sampler_id
         self._future, self._hold = APIFuture(sampler_id), session.holds.keep(sampler_id, self, frozen_here=sole)
 
@@ -114,7 +115,7 @@ class SamplingClient(ClientFuture):
 
     def get_tokenizer(self) -> Any:
         """The base model's transformers tokenizer, with the chat template that these weights were trained with."""
-        return self._session.tokenizer(self._base_model, self._chat_format)
+        return self._tokenizer()
 
     def get_base_model(self) -> str:
         return self._base_model

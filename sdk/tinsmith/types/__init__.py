@@ -1,7 +1,19 @@
 """The values that calls take and return. Their names are Tinker's wherever Tinker has the concept."""
 
 from ..protocol.losses import LossFnType
-from .admin import ApiKey, AuditEvent, KeyUsage, NewApiKey, Quotas, Role, Tenant, Worker, WorkerEngine, WorkerLoad
+from .admin import (
+    ApiKey,
+    AuditEvent,
+    KeyUsage,
+    ModelState,
+    NewApiKey,
+    Quotas,
+    Role,
+    Tenant,
+    Worker,
+    WorkerEngine,
+    WorkerLoad,
+)
 from .catalog import (
     ChatFormat,
     Checkpoint,
@@ -53,6 +65,7 @@ __all__ = [
     "LossFnType",
     "ModelData",
     "ModelInput",
+    "ModelState",
     "NewApiKey",
     "OperationRecord",
     "OperationsListResponse",

@@ -1,4 +1,4 @@
-"""Descriptions of tenants, keys, usage and workers. Times are in UTC."""
+"""Descriptions of tenants, keys, usage, models and workers. Times are in UTC."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -72,6 +72,25 @@ class AuditEvent:
     """OBJECT.VERB, such as `key.revoke`."""
     target: str
     details: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """A base model, and how it stands."""
+
+    name: str
+    state: str
+    """`ready`, `waiting`, `adding`, `removing`, or `failed` if it was added earlier and did not load at this start."""
+    reason: str | None
+    """What it waits for, or why it failed."""
+    context_length: int | None
+    """None until it has been loaded once."""
+    added: bool
+    """Whether `add_model` brought it, so that it is served at every start until it is removed."""
+    named_at_start: bool
+    """Whether the service was started with `--model` for it."""
+    options: dict[str, str | int | float]
+    """Those that it was added with. Only operators see them."""
 
 
 @dataclass(frozen=True)

@@ -1067,3 +1067,305 @@ class DrainWorkerResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainWorkerResponse: _TypeAlias = DrainWorkerResponse  # noqa: Y015
+
+@_typing.final
+class ModelOptions(_message.Message):
+    """How a base model's worker runs. Each field is a flag of `tinsmith serve`, and one that is absent takes the service's value."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    PASS_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    ACTIVATION_MIB_FIELD_NUMBER: _builtins.int
+    RESIDENT_RUNS_FIELD_NUMBER: _builtins.int
+    OFFLOAD_MIB_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_SECONDS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    ACCEPT_BASE_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    """A torch device, such as cuda:1."""
+    dtype: _builtins.str
+    """Of the base model: float32 or bfloat16."""
+    quantize: _builtins.str
+    """int8, int4 or none."""
+    ranks: _builtins.int
+    """Processes that share the model, each with a device of its own."""
+    pass_tokens: _builtins.int
+    """New tokens in one pass."""
+    kv_cache_tokens: _builtins.int
+    """A fixed size for the KV cache."""
+    activation_mib: _builtins.int
+    """What a training pass may keep."""
+    resident_runs: _builtins.int
+    """Runs whose state is on the device."""
+    offload_mib: _builtins.float
+    """Host memory for the state of further runs."""
+    snapshot_seconds: _builtins.float
+    """A run's compute time between snapshots."""
+    revision: _builtins.str
+    """A branch, tag or commit of a model from the hub. Default: the commit that was last loaded."""
+    accept_base: _builtins.str
+    """OLD:NEW, as the refusal of a changed model gives it. The model's runs then go on with the new one."""
+    def __init__(
+        self,
+        *,
+        device: _builtins.str | None = ...,
+        dtype: _builtins.str | None = ...,
+        quantize: _builtins.str | None = ...,
+        ranks: _builtins.int | None = ...,
+        pass_tokens: _builtins.int | None = ...,
+        kv_cache_tokens: _builtins.int | None = ...,
+        activation_mib: _builtins.int | None = ...,
+        resident_runs: _builtins.int | None = ...,
+        offload_mib: _builtins.float | None = ...,
+        snapshot_seconds: _builtins.float | None = ...,
+        revision: _builtins.str | None = ...,
+        accept_base: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base", "_activation_mib", b"_activation_mib", "_device", b"_device", "_dtype", b"_dtype", "_kv_cache_tokens", b"_kv_cache_tokens", "_offload_mib", b"_offload_mib", "_pass_tokens", b"_pass_tokens", "_quantize", b"_quantize", "_ranks", b"_ranks", "_resident_runs", b"_resident_runs", "_revision", b"_revision", "_snapshot_seconds", b"_snapshot_seconds", "accept_base", b"accept_base", "activation_mib", b"activation_mib", "device", b"device", "dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "offload_mib", b"offload_mib", "pass_tokens", b"pass_tokens", "quantize", b"quantize", "ranks", b"ranks", "resident_runs", b"resident_runs", "revision", b"revision", "snapshot_seconds", b"snapshot_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base", "_activation_mib", b"_activation_mib", "_device", b"_device", "_dtype", b"_dtype", "_kv_cache_tokens", b"_kv_cache_tokens", "_offload_mib", b"_offload_mib", "_pass_tokens", b"_pass_tokens", "_quantize", b"_quantize", "_ranks", b"_ranks", "_resident_runs", b"_resident_runs", "_revision", b"_revision", "_snapshot_seconds", b"_snapshot_seconds", "accept_base", b"accept_base", "activation_mib", b"activation_mib", "device", b"device", "dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "offload_mib", b"offload_mib", "pass_tokens", b"pass_tokens", "quantize", b"quantize", "ranks", b"ranks", "resident_runs", b"resident_runs", "revision", b"revision", "snapshot_seconds", b"snapshot_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__accept_base: _TypeAlias = _typing.Literal["accept_base"]  # noqa: Y015
+    _WhichOneofArgType__accept_base: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base"]  # noqa: Y015
+    _WhichOneofReturnType__activation_mib: _TypeAlias = _typing.Literal["activation_mib"]  # noqa: Y015
+    _WhichOneofArgType__activation_mib: _TypeAlias = _typing.Literal["_activation_mib", b"_activation_mib"]  # noqa: Y015
+    _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
+    _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
+    _WhichOneofReturnType__dtype: _TypeAlias = _typing.Literal["dtype"]  # noqa: Y015
+    _WhichOneofArgType__dtype: _TypeAlias = _typing.Literal["_dtype", b"_dtype"]  # noqa: Y015
+    _WhichOneofReturnType__kv_cache_tokens: _TypeAlias = _typing.Literal["kv_cache_tokens"]  # noqa: Y015
+    _WhichOneofArgType__kv_cache_tokens: _TypeAlias = _typing.Literal["_kv_cache_tokens", b"_kv_cache_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__offload_mib: _TypeAlias = _typing.Literal["offload_mib"]  # noqa: Y015
+    _WhichOneofArgType__offload_mib: _TypeAlias = _typing.Literal["_offload_mib", b"_offload_mib"]  # noqa: Y015
+    _WhichOneofReturnType__pass_tokens: _TypeAlias = _typing.Literal["pass_tokens"]  # noqa: Y015
+    _WhichOneofArgType__pass_tokens: _TypeAlias = _typing.Literal["_pass_tokens", b"_pass_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__quantize: _TypeAlias = _typing.Literal["quantize"]  # noqa: Y015
+    _WhichOneofArgType__quantize: _TypeAlias = _typing.Literal["_quantize", b"_quantize"]  # noqa: Y015
+    _WhichOneofReturnType__ranks: _TypeAlias = _typing.Literal["ranks"]  # noqa: Y015
+    _WhichOneofArgType__ranks: _TypeAlias = _typing.Literal["_ranks", b"_ranks"]  # noqa: Y015
+    _WhichOneofReturnType__resident_runs: _TypeAlias = _typing.Literal["resident_runs"]  # noqa: Y015
+    _WhichOneofArgType__resident_runs: _TypeAlias = _typing.Literal["_resident_runs", b"_resident_runs"]  # noqa: Y015
+    _WhichOneofReturnType__revision: _TypeAlias = _typing.Literal["revision"]  # noqa: Y015
+    _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
+    _WhichOneofReturnType__snapshot_seconds: _TypeAlias = _typing.Literal["snapshot_seconds"]  # noqa: Y015
+    _WhichOneofArgType__snapshot_seconds: _TypeAlias = _typing.Literal["_snapshot_seconds", b"_snapshot_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__accept_base) -> _WhichOneofReturnType__accept_base | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__activation_mib) -> _WhichOneofReturnType__activation_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dtype) -> _WhichOneofReturnType__dtype | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_cache_tokens) -> _WhichOneofReturnType__kv_cache_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offload_mib) -> _WhichOneofReturnType__offload_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pass_tokens) -> _WhichOneofReturnType__pass_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantize) -> _WhichOneofReturnType__quantize | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ranks) -> _WhichOneofReturnType__ranks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resident_runs) -> _WhichOneofReturnType__resident_runs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__revision) -> _WhichOneofReturnType__revision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot_seconds) -> _WhichOneofReturnType__snapshot_seconds | None: ...
+
+Global___ModelOptions: _TypeAlias = ModelOptions  # noqa: Y015
+
+@_typing.final
+class ModelState(_message.Message):
+    """A base model, and how it stands."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    NAMED_AT_START_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A hub id, or a folder on the service's machine."""
+    state: _builtins.str
+    """ready, waiting, adding, removing, or failed if it was added earlier and did not load at this start."""
+    reason: _builtins.str
+    """What it waits for, or why it failed."""
+    context_length: _builtins.int
+    """0 until the model has been loaded once."""
+    added: _builtins.bool
+    """Whether AddModel brought it, so that it is served at every start until it is removed."""
+    named_at_start: _builtins.bool
+    """Whether the service was started with --model for it."""
+    @_builtins.property
+    def options(self) -> Global___ModelOptions:
+        """Those that it was added with. Only operators see them."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        state: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        context_length: _builtins.int = ...,
+        added: _builtins.bool = ...,
+        named_at_start: _builtins.bool = ...,
+        options: Global___ModelOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "context_length", b"context_length", "name", b"name", "named_at_start", b"named_at_start", "options", b"options", "reason", b"reason", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelState: _TypeAlias = ModelState  # noqa: Y015
+
+@_typing.final
+class ListModelStatesRequest(_message.Message):
+    """The arguments of ListModelStates."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelStatesRequest: _TypeAlias = ListModelStatesRequest  # noqa: Y015
+
+@_typing.final
+class ListModelStatesResponse(_message.Message):
+    """The result of ListModelStates."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelState]:
+        """Only operators see those that are not on offer."""
+
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___ModelState] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelStatesResponse: _TypeAlias = ListModelStatesResponse  # noqa: Y015
+
+@_typing.final
+class AddModelRequest(_message.Message):
+    """The arguments of AddModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A hub id, or the absolute path of a folder on the service's machine."""
+    @_builtins.property
+    def options(self) -> Global___ModelOptions:
+        """Default: the service's own."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        options: Global___ModelOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddModelRequest: _TypeAlias = AddModelRequest  # noqa: Y015
+
+@_typing.final
+class AddModelResponse(_message.Message):
+    """The result of AddModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> Global___ModelState:
+        """The new one, or the one that had the name and these options."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___ModelState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddModelResponse: _TypeAlias = AddModelResponse  # noqa: Y015
+
+@_typing.final
+class RemoveModelRequest(_message.Message):
+    """The arguments of RemoveModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """From ListModelStates."""
+    force: _builtins.bool
+    """Remove it although it has open runs or samples. Calls that have not ended fail, and have no effect."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        force: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveModelRequest: _TypeAlias = RemoveModelRequest  # noqa: Y015
+
+@_typing.final
+class RemoveModelResponse(_message.Message):
+    """The result of RemoveModel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMED_AT_START_FIELD_NUMBER: _builtins.int
+    named_at_start: _builtins.bool
+    """Whether the service was started with --model for it, so that the same command line would serve it again."""
+    def __init__(
+        self,
+        *,
+        named_at_start: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["named_at_start", b"named_at_start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveModelResponse: _TypeAlias = RemoveModelResponse  # noqa: Y015

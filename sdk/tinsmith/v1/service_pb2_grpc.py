@@ -260,6 +260,21 @@ class TinsmithServiceStub:
                 request_serializer=tinsmith_dot_v1_dot_admin__pb2.DrainWorkerRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_admin__pb2.DrainWorkerResponse.FromString,
                 _registered_method=True)
+        self.ListModelStates = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ListModelStates',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.ListModelStatesRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListModelStatesResponse.FromString,
+                _registered_method=True)
+        self.AddModel = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/AddModel',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.AddModelRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.AddModelResponse.FromString,
+                _registered_method=True)
+        self.RemoveModel = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/RemoveModel',
+                request_serializer=tinsmith_dot_v1_dot_admin__pb2.RemoveModelRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_admin__pb2.RemoveModelResponse.FromString,
+                _registered_method=True)
         self.CreateApiKey = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/CreateApiKey',
                 request_serializer=tinsmith_dot_v1_dot_admin__pb2.CreateApiKeyRequest.SerializeToString,
@@ -593,6 +608,28 @@ class TinsmithServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModelStates(self, request, context):
+        """The base models and how they stand. An operator also sees those that are not on offer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddModel(self, request, context):
+        """Have an embedded service serve another model, also after a restart. It returns when the model is ready. Hanging up
+        does not stop the load, and a repeat waits for the same one. For operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """Have an embedded service stop serving a model. Its runs and checkpoints are kept. For operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateApiKey(self, request, context):
         """For admins. An operator's call also makes the tenant if that is new.
         """
@@ -838,6 +875,21 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     servicer.DrainWorker,
                     request_deserializer=tinsmith_dot_v1_dot_admin__pb2.DrainWorkerRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_admin__pb2.DrainWorkerResponse.SerializeToString,
+            ),
+            'ListModelStates': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModelStates,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.ListModelStatesRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.ListModelStatesResponse.SerializeToString,
+            ),
+            'AddModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddModel,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.AddModelRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.AddModelResponse.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=tinsmith_dot_v1_dot_admin__pb2.RemoveModelRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_admin__pb2.RemoveModelResponse.SerializeToString,
             ),
             'CreateApiKey': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateApiKey,
@@ -2024,6 +2076,87 @@ class TinsmithService:
             '/tinsmith.v1.TinsmithService/DrainWorker',
             tinsmith_dot_v1_dot_admin__pb2.DrainWorkerRequest.SerializeToString,
             tinsmith_dot_v1_dot_admin__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModelStates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ListModelStates',
+            tinsmith_dot_v1_dot_admin__pb2.ListModelStatesRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.ListModelStatesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/AddModel',
+            tinsmith_dot_v1_dot_admin__pb2.AddModelRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.AddModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/RemoveModel',
+            tinsmith_dot_v1_dot_admin__pb2.RemoveModelRequest.SerializeToString,
+            tinsmith_dot_v1_dot_admin__pb2.RemoveModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -137,6 +137,14 @@ class TinsmithServiceStub:
     """For operators."""
     DrainWorker: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainWorkerRequest, _admin_pb2.DrainWorkerResponse]
     """Have a worker hand its runs over, end its samples and exit. For operators."""
+    ListModelStates: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListModelStatesRequest, _admin_pb2.ListModelStatesResponse]
+    """The base models and how they stand. An operator also sees those that are not on offer."""
+    AddModel: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AddModelRequest, _admin_pb2.AddModelResponse]
+    """Have an embedded service serve another model, also after a restart. It returns when the model is ready. Hanging up
+    does not stop the load, and a repeat waits for the same one. For operators.
+    """
+    RemoveModel: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RemoveModelRequest, _admin_pb2.RemoveModelResponse]
+    """Have an embedded service stop serving a model. Its runs and checkpoints are kept. For operators."""
     CreateApiKey: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateApiKeyRequest, _admin_pb2.CreateApiKeyResponse]
     """For admins. An operator's call also makes the tenant if that is new."""
     ListApiKeys: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListApiKeysRequest, _admin_pb2.ListApiKeysResponse]
@@ -247,6 +255,14 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """For operators."""
     DrainWorker: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainWorkerRequest, _admin_pb2.DrainWorkerResponse]  # type: ignore[assignment]
     """Have a worker hand its runs over, end its samples and exit. For operators."""
+    ListModelStates: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListModelStatesRequest, _admin_pb2.ListModelStatesResponse]  # type: ignore[assignment]
+    """The base models and how they stand. An operator also sees those that are not on offer."""
+    AddModel: _aio.UnaryUnaryMultiCallable[_admin_pb2.AddModelRequest, _admin_pb2.AddModelResponse]  # type: ignore[assignment]
+    """Have an embedded service serve another model, also after a restart. It returns when the model is ready. Hanging up
+    does not stop the load, and a repeat waits for the same one. For operators.
+    """
+    RemoveModel: _aio.UnaryUnaryMultiCallable[_admin_pb2.RemoveModelRequest, _admin_pb2.RemoveModelResponse]  # type: ignore[assignment]
+    """Have an embedded service stop serving a model. Its runs and checkpoints are kept. For operators."""
     CreateApiKey: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateApiKeyRequest, _admin_pb2.CreateApiKeyResponse]  # type: ignore[assignment]
     """For admins. An operator's call also makes the tenant if that is new."""
     ListApiKeys: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListApiKeysRequest, _admin_pb2.ListApiKeysResponse]  # type: ignore[assignment]
@@ -612,6 +628,32 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DrainWorkerResponse, _abc.Awaitable[_admin_pb2.DrainWorkerResponse]]:
         """Have a worker hand its runs over, end its samples and exit. For operators."""
+
+    @_abc_1.abstractmethod
+    def ListModelStates(
+        self,
+        request: _admin_pb2.ListModelStatesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListModelStatesResponse, _abc.Awaitable[_admin_pb2.ListModelStatesResponse]]:
+        """The base models and how they stand. An operator also sees those that are not on offer."""
+
+    @_abc_1.abstractmethod
+    def AddModel(
+        self,
+        request: _admin_pb2.AddModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.AddModelResponse, _abc.Awaitable[_admin_pb2.AddModelResponse]]:
+        """Have an embedded service serve another model, also after a restart. It returns when the model is ready. Hanging up
+        does not stop the load, and a repeat waits for the same one. For operators.
+        """
+
+    @_abc_1.abstractmethod
+    def RemoveModel(
+        self,
+        request: _admin_pb2.RemoveModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RemoveModelResponse, _abc.Awaitable[_admin_pb2.RemoveModelResponse]]:
+        """Have an embedded service stop serving a model. Its runs and checkpoints are kept. For operators."""
 
     @_abc_1.abstractmethod
     def CreateApiKey(

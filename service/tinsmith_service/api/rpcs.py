@@ -50,6 +50,9 @@ CHECKPOINT = "/checkpoints/{run_id}/{kind}/{name}"
 SECTIONS: dict[str, dict[str, Rpc]] = {
     "Models": {
         "ListModels": Rpc(lambda core: core.models.list, "GET /base-models"),
+        "ListModelStates": Rpc(lambda core: core.hosting.list, "GET /base-models/states"),
+        "AddModel": Rpc(lambda core: core.hosting.add, "POST /base-models"),
+        "RemoveModel": Rpc(lambda core: core.hosting.remove, "DELETE /base-models"),
         "GetTokenizer": Rpc(lambda core: core.models.tokenizer, "GET /tokenizer"),
         "Tokenize": Rpc(lambda core: core.texts.tokenize, "POST /tokenize", BULKY_JSON),
         "Detokenize": Rpc(lambda core: core.texts.detokenize, "POST /detokenize", BULKY_JSON),

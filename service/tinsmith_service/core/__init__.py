@@ -8,10 +8,11 @@ from tinsmith_store.store import Store
 
 from .catalog.checkpoints import Checkpoints
 from .catalog.models import Models
-from .deployment import CallCounter, Peers, Workers
+from .deployment import CallCounter, ModelHost, Peers, Workers
 from .episodes import Episodes
 from .exchange import Exchange
 from .fleet import Fleet
+from .hosting import Hosting
 from .sampling.held_samples import HeldSamples
 from .sampling.playground import Playground
 from .sampling.requests import Sampling
@@ -46,6 +47,7 @@ class Core:
         idle: IdleSettings,
         peers: Peers | None = None,
         sample_mib: int = ListenSettings.sample_mib,
+        host: ModelHost | None = None,
     ) -> None:
         db = store.db
         self.access = Access(db, calls)
@@ -69,6 +71,7 @@ class Core:
         self.held_samples = HeldSamples(self.sampling, peers)
         self.playground = Playground(db, self.access, self.models, self.texts, self.samplers, self.sampling)
         self.fleet = Fleet(db)
+        self.hosting = Hosting(db, workers, self.sampling, host)
         self.timelines = Timelines(db)
         self.curves = Curves(db)
         self.overview = Overview(db, self.models, workers, self.sampling)

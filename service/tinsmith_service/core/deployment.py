@@ -2,10 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from sqlalchemy.orm import Session
 
+from tinsmith.v1.admin_pb2 import ModelState
 from tinsmith.v1.sampling_pb2 import SampleOutcome
 from tinsmith_store.messaging import messages
 from tinsmith_store.tables import WorkerRole
@@ -56,6 +58,28 @@ class Workers(Protocol):
 
     async def sample(self, order: SampleOrder) -> SampleOutcome:
         """Wait for a worker and return the sample's outcome, or raise `WorkerLostError`. Cancelling stops the work."""
+
+
+Options = dict[str, Any]
+"""The fields that are set in a `ModelOptions`."""
+Record = Callable[[Session], None]
+"""Adds to the transaction that stores a change."""
+
+
+class ModelHost(Protocol):
+    """Starts and stops the workers of an embedded service."""
+
+    def has(self, name: str) -> bool:
+        """Whether the model is on offer, or would be had it not failed at the start."""
+
+    def states(self) -> list[ModelState]:
+        """Every model that it knows. Those on offer have no `state`."""
+
+    async def add(self, name: str, options: Options, record: Record) -> None:
+        """Return once the model is on offer, or raise why it is not."""
+
+    async def remove(self, name: str, record: Record) -> bool:
+        """Return once its worker has ended. True if --model names it."""
 
 
 class Polled(NamedTuple):

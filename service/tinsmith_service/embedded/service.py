@@ -14,6 +14,7 @@ from ..core import Core, Wakeups
 from ..home import ensure_admin_key, locked
 from ..serving import Job, serve
 from .keeper import HomeKeeper
+from .model_host import ModelHost
 from .store import opened_store
 from .supervisor import EmbeddedWorkers
 
@@ -51,9 +52,12 @@ def run(
 ) -> None:
     with locked(home), opened_store(home) as (db, blobs):
         wakeups, keeper = Wakeups(), HomeKeeper(db, blobs, retention)
-        workers = Workers(models, {"home": str(home), "worker": vars(worker), "engine": vars(engine)}, wakeups)
+        workers = Workers(wakeups)
         workers.keeper = keeper
-        core = Core(Store(db, blobs), workers, wakeups, LocalCalls(), retention, sample_mib=listen.sample_mib)
+        host = ModelHost(db, workers, models, home, worker, engine)
+        core = Core(
+            Store(db, blobs), workers, wakeups, LocalCalls(), retention, sample_mib=listen.sample_mib, host=host
+        )
         ensure_admin_key(home, core.keys)
-        jobs: list[Job] = [process.supervise for process in workers.processes.values()]
+        jobs: list[Job] = [host.run]
         asyncio.run(serve(core, listen, [*jobs, keeper.run], home))

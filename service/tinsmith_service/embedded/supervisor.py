@@ -9,9 +9,10 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from tinsmith.errors import TinsmithError
+from tinsmith.errors import NotFoundError, RequestFailedError
 from tinsmith.v1.sampling_pb2 import SampleOutcome
 from tinsmith_store.messaging import messages
 from tinsmith_store.messaging.frames import Pipe
@@ -26,11 +27,14 @@ logger = logging.getLogger(__name__)
 MAX_FIRST_LOADS = 3
 STOP_SECONDS = 20
 MAX_RESTART_DELAY = 30
+KILL_FIRST = "1000"
 
 
 class WorkerProcess:
     def __init__(self, model: str, arguments: Mapping[str, Any], wakeups: Wakeups) -> None:
-        self._model, self._arguments, self._wakeups = model, arguments, wakeups
+        self.model, self._arguments, self._wakeups = model, arguments, wakeups
+        self._loaded, self._withdrawn = asyncio.Event(), False
+        self._supervising: asyncio.Task[None] | None = None
         self.obstacle: str | None = f"the worker for {model} to load it"
         self._ready, self._worker_id = asyncio.Event(), ""
         self._pipe: Pipe | None = None
@@ -39,13 +43,59 @@ class WorkerProcess:
         self._streamed: dict[str, OnProgress] = {}
         self._tickets = itertools.count()
 
+    @property
+    def has_loaded(self) -> bool:
+        return self._loaded.is_set()
+
+    async def start(
+        self,
+        on_change: Callable[[], Awaitable[None]],
+        on_fault: Callable[[BaseException], None],
+        beside: Sequence["WorkerProcess"] = (),
+    ) -> None:
+        """Return once the model has loaded, or raise why it cannot. From then on, restart the worker until `stop`.
+
+        The first load leaves the workers `beside` it the memory that they need.
+        """
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()) and self.has_loaded:
+                on_fault(error)
+
+        neighbours = {each.model: each._arguments["engine"] for each in beside}
+        self._supervising = asyncio.create_task(self._supervise(on_change, neighbours))
+        self._supervising.add_done_callback(ended)
+        loading = asyncio.create_task(self._loaded.wait())
+        try:
+            await asyncio.wait([self._supervising, loading], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            loading.cancel()
+        if not self.has_loaded:
+            self._supervising.result()
+
+    async def stop(self) -> None:
+        """Return once the worker has snapshot its runs and exited."""
+        if task := self._supervising:
+            if not task.cancelling():  # A second cancellation would end the wait for the process.
+                task.cancel()
+            await asyncio.wait([task])
+
+    def withdraw(self) -> None:
+        """End the open samples, and those that wait for the worker."""
+        self._withdrawn = True
+        self._ready.set()
+        for ticket in self._samples:
+            self._end_sample(ticket, _gone(self.model))
+
     def send(self, message: messages.ToWorker) -> None:
         if self._pipe is not None:
             self._pipe.send(message)
 
     async def sample(self, order: SampleOrder) -> SampleOutcome:
-        while not self._ready.is_set():
+        while not (self._ready.is_set() or self._withdrawn):
             await self._ready.wait()
+        if self._withdrawn:
+            return _gone(self.model)
         worker_id, ticket = self._worker_id, f"service/{next(self._tickets)}"
         self._samples[ticket] = asyncio.get_running_loop().create_future()
         self._arriving[ticket] = Assembly()
@@ -63,28 +113,32 @@ class WorkerProcess:
             del self._samples[ticket], self._arriving[ticket]
             self._streamed.pop(ticket, None)
 
-    async def supervise(self, on_change: Callable[[], Awaitable[None]]) -> None:
+    async def _supervise(self, on_change: Callable[[], Awaitable[None]], neighbours: Mapping[str, Any]) -> None:
         """Runs until cancelled. Raises if the model has never loaded and more restarts would not mend that."""
-        has_loaded, failures = False, 0
+        failures, most_loads = 0, 1 if neighbours else MAX_FIRST_LOADS
         while True:
-            loaded, load_error, code = await self._run_once(on_change)
-            has_loaded |= loaded
+            loaded, load_error, code = await self._run_once(on_change, {} if self.has_loaded else neighbours)
             failures = 0 if loaded else failures + 1
             cause = load_error or (f"signal {-code}" if code < 0 else f"exit code {code}")
-            if not has_loaded and (load_error or code > 0):
-                raise TinsmithError(f"cannot load {self._model}: {cause}")
-            if not has_loaded and failures == MAX_FIRST_LOADS:
-                raise TinsmithError(
-                    f"cannot load {self._model}: its worker ended {failures} times with {cause}; memory may be short"
+            if not self.has_loaded and (load_error or code > 0):
+                raise RequestFailedError(f"cannot load {self.model}: {cause}")
+            if not self.has_loaded and failures == most_loads:
+                ended = f"ended {failures} times" if failures > 1 else "ended"
+                raise RequestFailedError(
+                    f"cannot load {self.model}: its worker {ended} with {cause}; memory may be short"
                 )
-            logger.warning("the worker for %s ended (%s); starting another", self._model, cause)
-            self.obstacle = f"the worker for {self._model} to restart (the last one ended with {cause})"
+            logger.warning("the worker for %s ended (%s); starting another", self.model, cause)
+            self.obstacle = f"the worker for {self.model} to restart (the last one ended with {cause})"
             await asyncio.sleep(min(0.25 * (2 ** min(failures, 10) - 1), MAX_RESTART_DELAY))
 
-    async def _run_once(self, on_change: Callable[[], Awaitable[None]]) -> tuple[bool, str | None, int]:
+    async def _run_once(
+        self, on_change: Callable[[], Awaitable[None]], neighbours: Mapping[str, Any]
+    ) -> tuple[bool, str | None, int]:
         ours, theirs = socket.socketpair()
         with theirs:
-            process = await self._spawn(theirs.fileno())
+            process = await self._spawn(theirs.fileno(), neighbours)
+        if neighbours:
+            _set_oom_score(process.pid, KILL_FIRST)
         self._pipe = pipe = await Pipe.over(ours)
         loaded, load_error = False, None
         try:
@@ -93,11 +147,15 @@ class WorkerProcess:
                     case messages.Ready(worker_id):
                         loaded, self._worker_id, self.obstacle = True, worker_id, None
                         self._ready.set()
-                        logger.info("%s is ready (worker process %d)", self._model, process.pid)
+                        self._loaded.set()
+                        if neighbours:
+                            _set_oom_score(process.pid)
+                        logger.info("%s is ready (worker process %d)", self.model, process.pid)
                         await on_change()
                     case messages.Draining():
-                        loaded, self.obstacle = True, f"the worker for {self._model} to drain and restart"
+                        loaded, self.obstacle = True, f"the worker for {self.model} to drain and restart"
                         self._ready.clear()
+                        self._loaded.set()
                         await on_change()
                     case messages.LoadFailed(reason):
                         load_error = reason
@@ -109,7 +167,7 @@ class WorkerProcess:
                         self._add_piece(message)
         finally:
             self._ready.clear()
-            self.obstacle = f"the worker for {self._model} to restart"
+            self.obstacle = f"the worker for {self.model} to restart"
             for ticket in self._samples:
                 self._end_sample(ticket, None)
             pipe.close()  # A worker takes this as its cue to snapshot and exit.
@@ -118,6 +176,7 @@ class WorkerProcess:
                 await asyncio.wait_for(process.wait(), STOP_SECONDS)
             if process.returncode is None:
                 process.kill()
+                await process.wait()
         return loaded, load_error, await process.wait()
 
     def _add_piece(self, message: messages.SampleEnded) -> None:
@@ -128,8 +187,8 @@ class WorkerProcess:
         if ticket in self._samples and not self._samples[ticket].done():
             self._samples[ticket].set_result(outcome)
 
-    async def _spawn(self, pipe: int) -> asyncio.subprocess.Process:
-        settings = {"pipe": pipe, "model": self._model, **self._arguments}
+    async def _spawn(self, pipe: int, neighbours: Mapping[str, Any]) -> asyncio.subprocess.Process:
+        settings = {"pipe": pipe, "model": self.model, "neighbours": neighbours, **self._arguments}
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "tinsmith_worker", json.dumps(settings)),
             stdin=asyncio.subprocess.DEVNULL,
@@ -139,22 +198,49 @@ class WorkerProcess:
         )
 
 
+def _set_oom_score(pid: int, score: str | None = None) -> None:
+    """Tell Linux which process to kill if memory runs out. Without a `score`, the process gets the service's own."""
+    with suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text(score or Path("/proc/self/oom_score_adj").read_text())
+
+
+def _gone(model: str) -> SampleOutcome:
+    error = NotFoundError(f"the base model {model} is no longer served; an operator can add it again")
+    return SampleOutcome(error=error.to_proto())
+
+
 class EmbeddedWorkers:
-    def __init__(self, models: Sequence[str], arguments: Mapping[str, Any], wakeups: Wakeups) -> None:
-        self.models, self._wakeups = models, wakeups
-        self.processes = {model: WorkerProcess(model, arguments, wakeups) for model in models}
+    """The workers of the models on offer."""
+
+    def __init__(self, wakeups: Wakeups) -> None:
+        self.wakeups = wakeups
+        self._processes: dict[str, WorkerProcess] = {}
+        """Replaced and never changed, since threads read it."""
+
+    @property
+    def models(self) -> Sequence[str]:
+        return tuple(self._processes)
+
+    def offer(self, process: WorkerProcess) -> None:
+        self._processes = self._processes | {process.model: process}
+
+    def withdraw(self, model: str) -> None:
+        if process := self._processes.get(model):
+            self._processes = {name: each for name, each in self._processes.items() if name != model}
+            process.withdraw()
 
     def obstacle(self, model: str, worker_id: str | None = None, role: WorkerRole | None = None) -> str | None:
-        if model not in self.processes:
-            return f"the service to be started with --model {model}"
-        return self.processes[model].obstacle
+        if (process := self._processes.get(model)) is None:
+            return f"an operator to add the model {model}"
+        return process.obstacle
 
     def tell(self, model: str, worker_id: str | None, message: messages.ToWorker) -> None:
-        if model in self.processes:
-            self.processes[model].send(message)
+        if process := self._processes.get(model):
+            process.send(message)
 
     def announce(self, run_id: str) -> None:
-        self._wakeups.notify(run_id)
+        self.wakeups.notify(run_id)
 
     async def sample(self, order: SampleOrder) -> SampleOutcome:
-        return await self.processes[order.model].sample(order)
+        process = self._processes.get(order.model)
+        return await process.sample(order) if process else _gone(order.model)

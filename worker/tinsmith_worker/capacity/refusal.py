@@ -1,19 +1,24 @@
 """A worker's check, before it loads anything, that the model can fit."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from ..engine.config import EngineConfig, free_device_memory, total_memory
+from ..engine.device_memory import GPU_RUNTIME
 from ..engine.errors import EngineError
 from ..engine.model.loading import outline_model
 from .devices import GIB
 from .estimate import RANKS, Hardware, Work, estimate, until_it_fits
 from .footprint import Footprint
+from .neighbours import Neighbour, reserved_bytes
 
 logger = logging.getLogger(__name__)
 
 
-def require_fit(name: str, config: EngineConfig, ranks: int) -> None:
+def require_fit(name: str, config: EngineConfig, ranks: int, neighbours: Sequence[Neighbour] = ()) -> None:
     """Raise only if the model cannot run at all, since passes and adapters adjust to the memory that is left."""
     try:
         model = Footprint.of(outline := outline_model(name, config.revision), ranks)
@@ -25,6 +30,13 @@ def require_fit(name: str, config: EngineConfig, ranks: int) -> None:
         return
     gpu = (device := config.pick_device()).type == "cuda"
     room = free_device_memory(device) if gpu else total_memory(device) // config.local_ranks
+    # Only rank 0 is told of the neighbours, so it answers for the GPUs of all ranks.
+    devices = (
+        [torch.device("cuda", (device.index or 0) + rank) for rank in range(config.local_ranks)] if gpu else [device]
+    )
+    if reserved := max(reserved_bytes(each, neighbours) for each in devices):
+        left = max(0, total_memory(device) - reserved - GPU_RUNTIME * gpu)
+        room = min(room, left if gpu else left // config.local_ranks)
     hardware = Hardware(gpu, config.pick_dtype().itemsize, room, started=True)
     # On a CPU the KV cache takes memory only as it fills, so it is not counted.
     work = Work(kv_cache_tokens=(config.kv_cache_tokens or 0) * (gpu and config.samples), quantize=config.quantize)
@@ -34,7 +46,8 @@ def require_fit(name: str, config: EngineConfig, ranks: int) -> None:
     advice = f"it would load on {fewest} ranks with that much each" if fewest else f"{RANKS[-1]} would not do"
     if config.quantize != "int4" and estimate(model, hardware, replace(work, quantize="int4")).least <= room:
         advice += ", and it would load here with --quantize int4"
+    beside = f" beside the {reserved / GIB:.1f} GiB that its other models need" if reserved else ""
     raise EngineError(
         f"it needs {needed / GIB:.1f} GiB on each of {ranks} rank{'s' * (ranks > 1)}, and {device} has "
-        f"{room / GIB:.1f} GiB for one; {advice}. `tinsmith plan` also counts your runs"
+        f"{room / GIB:.1f} GiB for one{beside}; {advice}. `tinsmith plan` also counts your runs"
     )

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, cast
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from tinsmith_store.process.settings import EngineSettings
 
+from ..capacity.neighbours import Neighbour
 from ..capacity.refusal import require_fit
 from ..engine import EngineConfig, EngineError, Group
 from ..engine.model.loading import find_commit, require_quantizer
@@ -40,7 +42,9 @@ class Team:
         self._group: Group | None = None
         self._parted: threading.Event | None = None
 
-    def prepare(self, model: str, revision: str | None = None) -> tuple[EngineConfig, Group | None]:
+    def prepare(
+        self, model: str, revision: str | None = None, neighbours: Sequence[Neighbour] = ()
+    ) -> tuple[EngineConfig, Group | None]:
         """Wait for the other ranks, and raise if the model cannot fit.
 
         Rank 0 resolves `revision` to a commit, which all ranks then load.
@@ -55,7 +59,7 @@ class Team:
             )
         config = replace(config, revision=commits[0])
         require_quantizer(config.quantize)
-        require_fit(model, config, self.place.ranks)
+        require_fit(model, config, self.place.ranks, neighbours)
         return config, self._group
 
     def survey(self, model: str, commit: str | None, recorded: dict[str, Any] | None = None) -> tuple[Files, str]:

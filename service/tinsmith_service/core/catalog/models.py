@@ -1,6 +1,7 @@
 """The base models on offer."""
 
 import asyncio
+import hashlib
 
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
@@ -35,7 +36,7 @@ class Models:
     def obstacles(self, role: WorkerRole | None = None) -> dict[str, str]:
         """The models that cannot take work now (for `role`, if given), each with what it waits for."""
         if not self._workers.models:
-            return {"": "a worker to join"}
+            return {"": "a model to be added, or in a cluster a worker to join"}
         return {name: reason for name in self._workers.models if (reason := self._workers.obstacle(name, role=role))}
 
     def lack_workers(self, waiting_for: str) -> bool:
@@ -45,14 +46,22 @@ class Models:
     def offers(self, name: str) -> bool:
         return name in self._workers.models
 
-    def require(self, via: Direct | Session, name: str) -> Model:
+    def require_offered(self, name: str) -> None:
         if not self.offers(name):
-            offered = ", ".join(self._workers.models) or "none until a worker joins"
-            raise NotFoundError(f"unknown base model {show(name)}; this service has {offered}")
+            raise NotFoundError(self._unknown(name))
+
+    def require(self, via: Direct | Session, name: str) -> Model:
+        if not self.offers(name) and _MODEL.first(via, model=name):
+            past = "It was served before, and its runs and checkpoints work again once an operator adds it"
+            raise NotFoundError(f"{self._unknown(name)}. {past}")
+        self.require_offered(name)
         if (row := _MODEL.first(via, model=name)) is None:
             # The model's limits are unknown until a worker first loads it. Clients retry this error.
             raise APIConnectionError(f"waiting for {self._workers.obstacle(name) or 'its worker to load it'}")
         return Model(**row._asdict())
+
+    def _unknown(self, name: str) -> str:
+        return f"unknown base model {show(name)}; this service has {', '.join(self._workers.models) or 'none now'}"
 
     @threaded
     def list(self, caller: Caller, request: pb.ListModelsRequest) -> pb.ListModelsResponse:
@@ -67,7 +76,11 @@ class Models:
     async def tokenizer(self, caller: Caller, request: pb.GetTokenizerRequest) -> pb.GetTokenizerResponse:
         if (model := await self.find(request.base_model)).tokenizer_blob is None:
             raise NotFoundError(f"{model.name} has no tokenizer")
-        return pb.GetTokenizerResponse.FromString(await asyncio.to_thread(self._blobs.get, model.tokenizer_blob))
+        version = hashlib.sha256(model.tokenizer_blob.encode()).hexdigest()[:16]
+        response = pb.GetTokenizerResponse(version=version)
+        if request.known_version != version:
+            response.MergeFromString(await asyncio.to_thread(self._blobs.get, model.tokenizer_blob))
+        return response
 
     @threaded
     def find(self, name: str) -> Model:

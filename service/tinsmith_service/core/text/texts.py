@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import attrgetter
 from typing import TypeVar
 
 from tinsmith.errors import BadRequestError
@@ -25,6 +26,7 @@ from .tokenizer import Tokenizer
 T = TypeVar("T")
 
 _RENDERERS = ThreadPoolExecutor(4, "rendering")
+_FACTS = attrgetter("tokenizer_blob", "vocab_size", "context_length", "training_length", "end_tokens")
 
 
 class Texts:
@@ -106,12 +108,13 @@ class Texts:
         if not self._is_current(model):
             async with self._loading:
                 if not self._is_current(model):
+                    self._loaded = {name: each for name, each in self._loaded.items() if self._models.offers(name)}
                     self._loaded[model.name] = await asyncio.to_thread(self._load, model, model.tokenizer_blob)
         return self._loaded[model.name]
 
     def _is_current(self, model: Model) -> bool:
-        """Whether the cached tokenizer is up to date. A worker that loads the model stores its tokenizer again."""
-        return model.name in self._loaded and self._loaded[model.name].model.tokenizer_blob == model.tokenizer_blob
+        """Whether the cached tokenizer is up to date. A model can come back with other files, or other limits."""
+        return model.name in self._loaded and _FACTS(self._loaded[model.name].model) == _FACTS(model)
 
     def _load(self, model: Model, blob: str) -> Tokenizer:
         return Tokenizer(model, GetTokenizerResponse.FromString(self._blobs.get(blob)).files)

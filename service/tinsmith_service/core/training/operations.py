@@ -107,6 +107,7 @@ class Operations:
             entries, held_back = await asyncio.to_thread(self._stow, caller, request, entries)
 
         def append(direct: Direct) -> Appended | None:
+            self._models.require_offered(model.name)  # Its removal may have cancelled the run's work since the lookup.
             quota_check = QuotaCheck(direct, caller, self._idle)
             skipped = _skipped(direct, request, entries[0]) if gapless else []
             return journal.append(
