@@ -40,6 +40,7 @@ RUN_ELSEWHERE = {
     "optimize.md": "sdk/agents/test_retrieval.py",
     "rl.md": "sdk/recipes/test_examples.py",
     "serving.md": "service/openai/test_completions.py",
+    "ship.md": "service/exchange/test_gguf_export.py",
     "tinker.md": "service/tinker/test_tinker_training.py",
 }
 

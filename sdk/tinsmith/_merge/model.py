@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,37 +28,35 @@ def merge_adapter(
 
     A non-empty `template` replaces the base model's chat template, and `end_tokens` are added to its EOS tokens.
     """
-    name, revision = config["base_model_name_or_path"], config.get("revision")
-    with ExitStack() as stack:
-        try:
-            base = files.BaseFiles(name, revision)
-            shards = {file: stack.enter_context(safe_open(base.folder / file, "pt")) for file in base.weights}
-            settings = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
-        except (OSError, ValueError, SafetensorError) as error:
-            at = f" at revision {revision}" if revision else ""
-            raise BadRequestError(
-                f"cannot load the base model {name}{at}; give its folder or hub name on this machine as base_model "
-                f"(--base-model): {error}"
-            ) from None
+    base = files.BaseFiles(config["base_model_name_or_path"], config.get("revision"))
+    with merging(base, config, weights, getattr(torch, dtype)) as merge:
         folder.mkdir(exist_ok=True)
         base.copy_to(folder)
-        outline, adapter = _outline(config, settings), stack.enter_context(safe_open(weights, "pt"))
-        try:
-            merge = _Merge(config, adapter, outline, shards, Packing.of(base.config), getattr(torch, dtype))
-            _write(merge, base, folder)
-        except BadRequestError:
-            raise
-        except ValueError as error:
-            raise BadRequestError(f"cannot merge into {name}: {error}") from None
+        _write(merge, base, folder)
     changes: dict[str, Any] = {}
     if merge.scores:
-        changes = {"architectures": [type(outline).__name__], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        name = type(merge.outline).__name__
+        changes = {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         (folder / GENERATION_CONFIG_NAME).unlink(missing_ok=True)
     else:
         files.add_end_tokens(folder, end_tokens)
     files.set_config(folder, dtype, merge.unties, changes)
     if template:
         files.set_template(folder, template)
+
+
+@contextmanager
+def merging(base: files.BaseFiles, config: dict[str, Any], weights: Path, dtype: torch.dtype) -> Iterator["Merge"]:
+    """Open the base model's weights, and those of the adapter that `config` describes."""
+    with ExitStack() as stack:
+        try:
+            outline, packing = _outline(config, base.settings()), Packing.of(base.config)
+            shards, adapter = base.open_weights(stack), stack.enter_context(safe_open(weights, "pt"))
+            yield Merge(config, adapter, outline, shards, packing, dtype)
+        except BadRequestError:
+            raise
+        except ValueError as error:
+            raise BadRequestError(f"cannot merge into {base.name}: {error}") from None
 
 
 def _outline(config: dict[str, Any], settings: Any) -> Any:
@@ -84,7 +82,7 @@ def _outline(config: dict[str, Any], settings: Any) -> Any:
     raise BadRequestError(f"{name} is not the adapter's base model: it is a {settings.model_type}, and no {wanted}")
 
 
-def _write(merge: "_Merge", base: files.BaseFiles, folder: Path) -> None:
+def _write(merge: "Merge", base: files.BaseFiles, folder: Path) -> None:
     weight_map: dict[str, str] = {}
     size = 0
     for file in base.weights:
@@ -101,7 +99,7 @@ def _write(merge: "_Merge", base: files.BaseFiles, folder: Path) -> None:
         files.write_json(folder / base.index, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-class _Merge:
+class Merge:
     """Keys are the names of a checkpoint's tensors, and parameters those of the model that transformers makes of it."""
 
     def __init__(
@@ -113,7 +111,7 @@ class _Merge:
         packing: Packing,
         dtype: torch.dtype,
     ) -> None:
-        self._adapter, self._outline, self._dtype = adapter, outline, dtype
+        self._adapter, self.outline, self._dtype = adapter, outline, dtype
         self._scale = config["lora_alpha"] / config["r"]  # An export's patterns give every layer this scale.
         self._wrong = f"{config['base_model_name_or_path']} is not the adapter's base model"
         self.scores, self.unties = config["task_type"] == "SEQ_CLS", False
@@ -146,6 +144,21 @@ class _Merge:
                 tensor = tensor.to(self._dtype_of(key), copy=True)
             yield key if key in self._added else self._key_prefix + key, tensor
 
+    def parameters(self, names: Sequence[str]) -> Iterator[Tensor]:
+        """The merged values of these parameters, in float32 and in the layout that transformers gives them."""
+        group_of, shapes = self._groups(), {name: each.shape for name, each in self.outline.state_dict().items()}
+        embedding = self._sources.parameter_of(self._embedding)
+        group_of.setdefault(self._weight_name(self.outline.get_input_embeddings()), embedding)
+        if lacking := [name for name in names if name not in group_of]:
+            raise BadRequestError(f"{self._wrong}: it lacks {lacking[0]}")
+        for name in names:
+            keys = self._sources.groups[group := group_of[name]]
+            adapted = keys[0] in self._group_of
+            tensors = self._merge_group(group) if adapted else {key: self._unread[key][...] for key in keys}
+            if (value := self._sources.loaded(group, tensors, name)).shape != shapes[name]:
+                raise ValueError(f"its {name} has the shape {[*value.shape]}, and its config says {[*shapes[name]]}")
+            yield value.float()
+
     def _dtype_of(self, key: str) -> torch.dtype:
         """What a 16-bit checkpoint keeps in float32, such as a router's bias, needs the precision."""
         kept = (
@@ -154,19 +167,19 @@ class _Merge:
         return torch.float32 if kept else self._dtype
 
     def _weight_name(self, module: Any) -> str:
-        return next(f"{name}.weight" for name, each in self._outline.named_modules() if each is module)
+        return next(f"{name}.weight" for name, each in self.outline.named_modules() if each is module)
 
     def _embedding_key(self) -> str:
         """A tied checkpoint may hold the matrix under either of its names."""
-        weight = self._outline.get_input_embeddings().weight
-        names = [name for name, each in self._outline.named_parameters(remove_duplicate=False) if each is weight]
+        weight = self.outline.get_input_embeddings().weight
+        names = [name for name, each in self.outline.named_parameters(remove_duplicate=False) if each is weight]
         if (found := next((name for name in names if name in self._sources.groups), None)) is None:
             raise BadRequestError(f"{self._wrong}: it lacks {names[0]}")
         return self._sources.groups[found][0]
 
     def _untie(self) -> None:
         """Give an adapted unembedding its own matrix, so that the input embedding stays as it is."""
-        head, embedding = self._outline.get_output_embeddings(), self._outline.get_input_embeddings()
+        head, embedding = self.outline.get_output_embeddings(), self.outline.get_input_embeddings()
         self.unties = head.weight is embedding.weight and self._weight_name(head) in self._modules
         for name in map(self._weight_name, (head, embedding) if self.unties else ()):
             if name not in self._sources.groups:
@@ -185,14 +198,17 @@ class _Merge:
         self._unread[key], self._file_of[key] = unread, self._file_of[self._embedding]
         self._added.add(key)
         # GPT-2's checkpoint is that of the model without a head. With one, transformers 4 needs the others' prefix.
-        prefix = f"{self._outline.base_model_prefix}."
+        prefix = f"{self.outline.base_model_prefix}."
         if self._sources.parameter_of(self._embedding) == prefix + self._embedding:
             self._key_prefix = prefix
 
+    def _groups(self) -> dict[str, str]:
+        """The group of each parameter."""
+        return {name: group for group in self._sources.groups for name in self._sources.parameters_of(group)}
+
     def _find_adapted(self) -> dict[str, str]:
         """The group of each key that the adapter changes."""
-        group_of = {name: group for group in self._sources.groups for name in self._sources.parameters_of(group)}
-        parameters = self._outline.state_dict()
+        group_of, parameters = self._groups(), self.outline.state_dict()
         for name, site in self._modules.items():
             if name not in group_of or name not in parameters:
                 raise BadRequestError(f"{self._wrong}: it has no layer {site}")
@@ -210,7 +226,7 @@ class _Merge:
 
     def _add_update(self, flat: Tensor, name: str, positions: Tensor) -> None:
         a, b = (self._adapter.get_tensor(f"{PREFIX}{self._modules[name]}.lora_{letter}.weight") for letter in "AB")
-        module = self._outline.get_submodule(name.rpartition(".")[0])
+        module = self.outline.get_submodule(name.rpartition(".")[0])
         # One matrix for each expert, and a plain layer as a single expert.
         stack = positions if positions.dim() == 3 else positions[None]
         transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)

@@ -42,15 +42,23 @@ class Sources:
         sizes = [tensor.numel() for tensor in tensors.values()]
         places = torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64).split(sizes)
         numbered = {key: own.view(tensors[key].shape) for key, own in zip(tensors, places, strict=True)}
-        if (converter := copy.deepcopy(self._converter(group))) is None:
-            return {group: numbered[self.groups[group][0]]}
-        for key, own in numbered.items():
-            converter.add_tensor(group, key, self._patterns[key], own)
-        converted = converter.convert(group, model=self._outline, config=self._outline.config)
-        found = {name: own[0] if isinstance(own, list) else own for name, own in converted.items()}
+        found = self._converted(group, numbered)
         if any(own.is_floating_point() for own in found.values()):
             raise ValueError(f"transformers computes {group} from the checkpoint, and does not just rearrange it")
         return found
+
+    def loaded(self, group: str, tensors: Mapping[str, Tensor], parameter: str) -> Tensor:
+        """What transformers makes of the group's tensors for one of its parameters."""
+        found = self._converted(group, tensors)
+        return found[parameter if len(found) > 1 else group]
+
+    def _converted(self, group: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if (converter := copy.deepcopy(self._converter(group))) is None:
+            return {group: tensors[self.groups[group][0]]}
+        for key, own in tensors.items():
+            converter.add_tensor(group, key, self._patterns[key], own)
+        converted = converter.convert(group, model=self._outline, config=self._outline.config)
+        return {name: own[0] if isinstance(own, list) else own for name, own in converted.items()}
 
     def _converter(self, group: str) -> Any:
         pattern = self._patterns[self.groups[group][0]]

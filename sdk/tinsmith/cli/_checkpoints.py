@@ -8,7 +8,7 @@ import click
 
 from .._transport import decode
 from .._transport.paging import read_all
-from ..clients import _adapter_files
+from ..clients import _adapter_files, _export
 from ..clients.rest import RestClient
 from ..types import Checkpoint
 from ._clients import connection, rest
@@ -59,15 +59,18 @@ def info(path: str, as_json: bool) -> None:
 
 @checkpoint.command()
 @click.argument("path", shell_complete=checkpoint_paths)
-@click.argument("out_dir", type=click.Path(path_type=Path))
+@click.argument("out", type=click.Path(path_type=Path))
 @click.option("--merge", is_flag=True, help="Write a whole transformers model with its tokenizer. Needs torch.")
+@click.option("--gguf", is_flag=True, help="Write a whole model for llama.cpp and Ollama. OUT may be NAME.gguf.")
 @click.option("--base-model", help="Its name or folder on this machine. Default: the service's name for it.")
-@click.option("--dtype", type=click.Choice(_adapter_files.MERGE_DTYPES), help="Of a merged model. Default: float32.")
+@click.option("--dtype", type=click.Choice(_export.GGUF_DTYPES), help="Of a whole model. Default: float32.")
 @json_option
-def export(path: str, out_dir: Path, merge: bool, base_model: str | None, dtype: str | None, as_json: bool) -> None:
-    """Write a PEFT adapter into a new or empty folder."""
-    folder = _adapter_files.export(connection(), path, out_dir, merge, base_model, dtype)
-    files = sorted(file.name for file in folder.iterdir())
+def export(
+    path: str, out: Path, merge: bool, gguf: bool, base_model: str | None, dtype: str | None, as_json: bool
+) -> None:
+    """Write a PEFT adapter or a whole model, with a model card, into a new or empty folder."""
+    written = _export.export(connection(), path, out, merge, gguf, base_model, dtype)
+    folder, files = written.folder, written.files
     print_result({"folder": str(folder), "files": files}, f"Wrote {', '.join(files)} to {folder}.", as_json)
 
 

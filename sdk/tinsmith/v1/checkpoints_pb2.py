@@ -27,7 +27,7 @@ from tinsmith.v1 import runs_pb2 as tinsmith_dot_v1_dot_runs__pb2
 from tinsmith.v1 import text_pb2 as tinsmith_dot_v1_dot_text__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtinsmith/v1/checkpoints.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16tinsmith/v1/runs.proto\x1a\x16tinsmith/v1/text.proto\"$\n\x14GetCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"r\n\x15GetCheckpointResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\x12,\n\x0b\x63hat_format\x18\x02 \x01(\x0b\x32\x17.tinsmith.v1.ChatFormat\"x\n\x17UpdateCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x15\n\x0bttl_seconds\x18\x02 \x01(\x03H\x00\x12\x0e\n\x04keep\x18\x03 \x01(\x08H\x00\x12\x13\n\x06public\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06\x65xpiryB\t\n\x07_public\"G\n\x18UpdateCheckpointResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\"c\n\x15\x43opyCheckpointRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"E\n\x16\x43opyCheckpointResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\"\'\n\x17\x45xportCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\";\n\x18\x45xportCheckpointResponse\x12\x11\n\tfile_name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"T\n\x1a\x43reateDownloadLinksRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"\xc0\x01\n\x1b\x43reateDownloadLinksResponse\x12\x42\n\x05links\x18\x01 \x03(\x0b\x32\x33.tinsmith.v1.CreateDownloadLinksResponse.LinksEntry\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x83\x02\n\x0cImportHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nbase_model\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61\x64\x61pter_config\x18\x04 \x01(\t\x12\x42\n\ruser_metadata\x18\x05 \x03(\x0b\x32+.tinsmith.v1.ImportHeader.UserMetadataEntry\x12,\n\x0b\x63hat_format\x18\x06 \x01(\x0b\x32\x17.tinsmith.v1.ChatFormat\x1a\x33\n\x11UserMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x14ImportAdapterRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.tinsmith.v1.ImportHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"D\n\x15ImportAdapterResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpointb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtinsmith/v1/checkpoints.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16tinsmith/v1/runs.proto\x1a\x16tinsmith/v1/text.proto\"$\n\x14GetCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"\x89\x01\n\x15GetCheckpointResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\x12,\n\x0b\x63hat_format\x18\x02 \x01(\x0b\x32\x17.tinsmith.v1.ChatFormat\x12\x15\n\rbase_revision\x18\x03 \x01(\t\"x\n\x17UpdateCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x15\n\x0bttl_seconds\x18\x02 \x01(\x03H\x00\x12\x0e\n\x04keep\x18\x03 \x01(\x08H\x00\x12\x13\n\x06public\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06\x65xpiryB\t\n\x07_public\"G\n\x18UpdateCheckpointResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\"c\n\x15\x43opyCheckpointRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"E\n\x16\x43opyCheckpointResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpoint\"\'\n\x17\x45xportCheckpointRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\";\n\x18\x45xportCheckpointResponse\x12\x11\n\tfile_name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"T\n\x1a\x43reateDownloadLinksRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_ttl_seconds\"\xc0\x01\n\x1b\x43reateDownloadLinksResponse\x12\x42\n\x05links\x18\x01 \x03(\x0b\x32\x33.tinsmith.v1.CreateDownloadLinksResponse.LinksEntry\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x83\x02\n\x0cImportHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nbase_model\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61\x64\x61pter_config\x18\x04 \x01(\t\x12\x42\n\ruser_metadata\x18\x05 \x03(\x0b\x32+.tinsmith.v1.ImportHeader.UserMetadataEntry\x12,\n\x0b\x63hat_format\x18\x06 \x01(\x0b\x32\x17.tinsmith.v1.ChatFormat\x1a\x33\n\x11UserMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x14ImportAdapterRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.tinsmith.v1.ImportHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"D\n\x15ImportAdapterResponse\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.tinsmith.v1.Checkpointb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,32 +40,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMPORTHEADER_USERMETADATAENTRY']._serialized_options = b'8\001'
   _globals['_GETCHECKPOINTREQUEST']._serialized_start=127
   _globals['_GETCHECKPOINTREQUEST']._serialized_end=163
-  _globals['_GETCHECKPOINTRESPONSE']._serialized_start=165
-  _globals['_GETCHECKPOINTRESPONSE']._serialized_end=279
-  _globals['_UPDATECHECKPOINTREQUEST']._serialized_start=281
-  _globals['_UPDATECHECKPOINTREQUEST']._serialized_end=401
-  _globals['_UPDATECHECKPOINTRESPONSE']._serialized_start=403
-  _globals['_UPDATECHECKPOINTRESPONSE']._serialized_end=474
-  _globals['_COPYCHECKPOINTREQUEST']._serialized_start=476
-  _globals['_COPYCHECKPOINTREQUEST']._serialized_end=575
-  _globals['_COPYCHECKPOINTRESPONSE']._serialized_start=577
-  _globals['_COPYCHECKPOINTRESPONSE']._serialized_end=646
-  _globals['_EXPORTCHECKPOINTREQUEST']._serialized_start=648
-  _globals['_EXPORTCHECKPOINTREQUEST']._serialized_end=687
-  _globals['_EXPORTCHECKPOINTRESPONSE']._serialized_start=689
-  _globals['_EXPORTCHECKPOINTRESPONSE']._serialized_end=748
-  _globals['_CREATEDOWNLOADLINKSREQUEST']._serialized_start=750
-  _globals['_CREATEDOWNLOADLINKSREQUEST']._serialized_end=834
-  _globals['_CREATEDOWNLOADLINKSRESPONSE']._serialized_start=837
-  _globals['_CREATEDOWNLOADLINKSRESPONSE']._serialized_end=1029
-  _globals['_CREATEDOWNLOADLINKSRESPONSE_LINKSENTRY']._serialized_start=985
-  _globals['_CREATEDOWNLOADLINKSRESPONSE_LINKSENTRY']._serialized_end=1029
-  _globals['_IMPORTHEADER']._serialized_start=1032
-  _globals['_IMPORTHEADER']._serialized_end=1291
-  _globals['_IMPORTHEADER_USERMETADATAENTRY']._serialized_start=1240
-  _globals['_IMPORTHEADER_USERMETADATAENTRY']._serialized_end=1291
-  _globals['_IMPORTADAPTERREQUEST']._serialized_start=1293
-  _globals['_IMPORTADAPTERREQUEST']._serialized_end=1384
-  _globals['_IMPORTADAPTERRESPONSE']._serialized_start=1386
-  _globals['_IMPORTADAPTERRESPONSE']._serialized_end=1454
+  _globals['_GETCHECKPOINTRESPONSE']._serialized_start=166
+  _globals['_GETCHECKPOINTRESPONSE']._serialized_end=303
+  _globals['_UPDATECHECKPOINTREQUEST']._serialized_start=305
+  _globals['_UPDATECHECKPOINTREQUEST']._serialized_end=425
+  _globals['_UPDATECHECKPOINTRESPONSE']._serialized_start=427
+  _globals['_UPDATECHECKPOINTRESPONSE']._serialized_end=498
+  _globals['_COPYCHECKPOINTREQUEST']._serialized_start=500
+  _globals['_COPYCHECKPOINTREQUEST']._serialized_end=599
+  _globals['_COPYCHECKPOINTRESPONSE']._serialized_start=601
+  _globals['_COPYCHECKPOINTRESPONSE']._serialized_end=670
+  _globals['_EXPORTCHECKPOINTREQUEST']._serialized_start=672
+  _globals['_EXPORTCHECKPOINTREQUEST']._serialized_end=711
+  _globals['_EXPORTCHECKPOINTRESPONSE']._serialized_start=713
+  _globals['_EXPORTCHECKPOINTRESPONSE']._serialized_end=772
+  _globals['_CREATEDOWNLOADLINKSREQUEST']._serialized_start=774
+  _globals['_CREATEDOWNLOADLINKSREQUEST']._serialized_end=858
+  _globals['_CREATEDOWNLOADLINKSRESPONSE']._serialized_start=861
+  _globals['_CREATEDOWNLOADLINKSRESPONSE']._serialized_end=1053
+  _globals['_CREATEDOWNLOADLINKSRESPONSE_LINKSENTRY']._serialized_start=1009
+  _globals['_CREATEDOWNLOADLINKSRESPONSE_LINKSENTRY']._serialized_end=1053
+  _globals['_IMPORTHEADER']._serialized_start=1056
+  _globals['_IMPORTHEADER']._serialized_end=1315
+  _globals['_IMPORTHEADER_USERMETADATAENTRY']._serialized_start=1264
+  _globals['_IMPORTHEADER_USERMETADATAENTRY']._serialized_end=1315
+  _globals['_IMPORTADAPTERREQUEST']._serialized_start=1317
+  _globals['_IMPORTADAPTERREQUEST']._serialized_end=1408
+  _globals['_IMPORTADAPTERRESPONSE']._serialized_start=1410
+  _globals['_IMPORTADAPTERRESPONSE']._serialized_end=1478
 # @@protoc_insertion_point(module_scope)

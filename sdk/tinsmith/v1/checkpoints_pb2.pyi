@@ -51,6 +51,9 @@ class GetCheckpointResponse(_message.Message):
 
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
+    BASE_REVISION_FIELD_NUMBER: _builtins.int
+    base_revision: _builtins.str
+    """The commit of its base model, if that is from the hub."""
     @_builtins.property
     def checkpoint(self) -> _runs_pb2.Checkpoint:
         """As it is now."""
@@ -64,10 +67,11 @@ class GetCheckpointResponse(_message.Message):
         *,
         checkpoint: _runs_pb2.Checkpoint | None = ...,
         chat_format: _text_pb2.ChatFormat | None = ...,
+        base_revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_format", b"chat_format", "checkpoint", b"checkpoint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_revision", b"base_revision", "chat_format", b"chat_format", "checkpoint", b"checkpoint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,7 +32,7 @@ def test_peft_and_a_merged_model_give_our_logprobs(new_run, command, model, tmp_
     assert base.lm_head.weight is base.get_input_embeddings().weight
     assert gap(stock_logprobs(base), ours) > 0.1
 
-    assert command("export", path, tmp_path / "adapter", "--json")["files"] == FILES
+    assert command("export", path, tmp_path / "adapter", "--json")["files"] == ["README.md", *FILES]
     assert gap(stock_logprobs(with_adapter(load(model), tmp_path / "adapter")), ours) < 1e-4
     names = load_file(tmp_path / "adapter" / FILES[1]).keys()
     assert len(names) == 2 * (14 + unembed), "the optimizer and the gradient stay behind"
@@ -85,7 +85,7 @@ def test_an_export_overwrites_nothing(command, saved, tmp_path):
 
 
 def test_merging_names_the_extra_it_needs(command, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("tinsmith.clients._adapter_files.find_spec", lambda name: None)
+    monkeypatch.setattr("tinsmith.extras.find_spec", lambda name: None)
     assert "'.[recipes]'" in command("export", saved, tmp_path, "--merge", fail=True)
 
 

@@ -37,7 +37,7 @@ def test_another_tenant_may_use_a_public_checkpoint_but_not_change_it(each_servi
         assert (listed.path, listed.public, listed.user_metadata) == (copy, False, {})
         sampler, follower = guest.create_sampling_client(path), guest.create_training_client_from_state(path)
         assert gap(probe_sampler(sampler), expected) < 1e-4
-        assert len(list(guests.export_checkpoint(path, tmp_path / "out").result().iterdir())) == 2
+        assert len(list(guests.export_checkpoint(path, tmp_path / "out").result().iterdir())) == 3
         for change in (
             lambda: guests.unpublish_checkpoint_from_tinker_path(path),
             lambda: guests.set_checkpoint_ttl_from_tinker_path(path, 1),

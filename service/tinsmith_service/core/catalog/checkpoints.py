@@ -23,6 +23,7 @@ from ..tenancy.access import Caller
 from ..tenancy.ownership import find_run
 from ..validation.checks import MAX_TTL_SECONDS, check_text, in_range
 from .chat_formats import format_of
+from .records import record_of
 
 _KINDS = {name: kind for kind, name in CHECKPOINT_KINDS.items()}
 
@@ -53,12 +54,18 @@ class Checkpoints:
     ) -> checkpoints_pb2.GetCheckpointResponse:
         with self._db.read() as session:
             checkpoint, run = find_usable(session, caller, request.path)
-            base_ends = session.scalar(select(Model.end_tokens).where(Model.name == run.base_model))
+            base = select(Model.end_tokens, Model.identity).where(Model.name == run.base_model)
+            base_ends, identity = session.execute(base).first() or (None, None)
             chat_format = format_of(run) or ChatFormat(end_tokens=json.loads(base_ends or "[]"))
         described = describe_checkpoint(checkpoint, run)
         if run.tenant_id != caller.tenant_id:  # Publishing a checkpoint shares its weights, not its metadata.
             described.ClearField("user_metadata")
-        return checkpoints_pb2.GetCheckpointResponse(checkpoint=described, chat_format=chat_format)
+        elif record := record_of(run):
+            described.record.CopyFrom(record)
+        *_, revision = "", *(identity or {}).get("revisions", ())
+        return checkpoints_pb2.GetCheckpointResponse(
+            checkpoint=described, chat_format=chat_format, base_revision=revision
+        )
 
     @threaded
     def update(
