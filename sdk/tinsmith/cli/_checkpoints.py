@@ -10,9 +10,11 @@ from .._transport import decode
 from .._transport.paging import read_all
 from ..clients import _adapter_files, _export
 from ..clients.rest import RestClient
+from ..runs.names import checkpoints_of
 from ..types import Checkpoint
 from ._clients import connection, rest
 from ._completion import checkpoint_paths, run_ids
+from ._names import CHECKPOINT, ONLY_CHECKPOINT
 from ._values import NO_LIMIT, duration
 from .output import Columns, json_option, print_all, print_fields, print_one, print_result
 
@@ -32,23 +34,23 @@ def checkpoint() -> None:
 
 
 @checkpoint.command("list")
-@click.option("--run", "run_id", help="Only this run's.", shell_complete=run_ids)
+@click.option("--run", help="Only those of the run with this name or id.", shell_complete=run_ids)
 @json_option
-def list_checkpoints(run_id: str | None, as_json: bool) -> None:
+def list_checkpoints(run: str | None, as_json: bool) -> None:
     """Show your tenant's checkpoints, newest first."""
     client = rest()
-    if run_id is None:
+    if run is None:
         found = read_all(
             lambda page: client.list_user_checkpoints(page.limit, page.offset).result().checkpoints,
             lambda each: each.path,
         )
     else:
-        found = client.list_checkpoints(run_id).result().checkpoints
+        found = checkpoints_of(client, run)
     print_all(found, COLUMNS, as_json)
 
 
 @checkpoint.command()
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=CHECKPOINT, shell_complete=checkpoint_paths)
 @json_option
 def info(path: str, as_json: bool) -> None:
     """Show a checkpoint and the shape of its adapter."""
@@ -58,7 +60,7 @@ def info(path: str, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=CHECKPOINT, shell_complete=checkpoint_paths)
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--merge", is_flag=True, help="Write a whole transformers model with its tokenizer. Needs torch.")
 @click.option("--gguf", is_flag=True, help="Write a whole model for llama.cpp and Ollama. OUT may be NAME.gguf.")
@@ -86,7 +88,7 @@ def import_adapter(folder: Path, base_model: str | None, name: str | None, as_js
 
 
 @checkpoint.command()
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=CHECKPOINT, shell_complete=checkpoint_paths)
 @click.option("--expires-in", type=duration, metavar="DURATION", help="Such as 12h or 30d. Default: never.")
 @json_option
 def copy(path: str, expires_in: int | None, as_json: bool) -> None:
@@ -97,7 +99,7 @@ def copy(path: str, expires_in: int | None, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=ONLY_CHECKPOINT, shell_complete=checkpoint_paths)
 @json_option
 def publish(path: str, as_json: bool) -> None:
     """Let every tenant that knows the path use it."""
@@ -106,7 +108,7 @@ def publish(path: str, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=ONLY_CHECKPOINT, shell_complete=checkpoint_paths)
 @json_option
 def unpublish(path: str, as_json: bool) -> None:
     """Make it your tenant's alone again."""
@@ -115,7 +117,7 @@ def unpublish(path: str, as_json: bool) -> None:
 
 
 @checkpoint.command("set-ttl")
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=ONLY_CHECKPOINT, shell_complete=checkpoint_paths)
 @click.argument("ttl")
 @json_option
 def set_ttl(path: str, ttl: str, as_json: bool) -> None:
@@ -126,7 +128,7 @@ def set_ttl(path: str, ttl: str, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("path", shell_complete=checkpoint_paths)
+@click.argument("path", type=ONLY_CHECKPOINT, shell_complete=checkpoint_paths)
 @json_option
 def delete(path: str, as_json: bool) -> None:
     """Delete it. Runs that were started from it keep working, and so do its owner's samplers."""

@@ -15,6 +15,7 @@ from ..chat.template import remembered_template
 from ..errors import BadRequestError, TinsmithError
 from ..extras import require_extra
 from ..protocol.wire import show
+from ..systems.files import put_in_place
 from ..v1 import checkpoints_pb2 as pb
 from ._adapter_files import CONFIG, TEMPLATE, WEIGHTS, download
 from ._model_card import ModelCard, read_held_out
@@ -135,7 +136,7 @@ def _require_precision(dtype: str | None, offered: Sequence[str]) -> None:
 
 def _write(file: Path, text: str | None) -> None:
     if text:
-        file.write_text(text, encoding="utf-8", newline="")
+        file.write_text(text, encoding="utf-8", newline="\n")
 
 
 @contextmanager
@@ -154,7 +155,7 @@ def _staged(folder: Path, names: Sequence[str] | None) -> Iterator[Path]:
             yield (staging := Path(name))
             _require_room(folder, names, but=staging.name)
             for file in list(staging.iterdir()):
-                file.rename(folder / file.name)
+                put_in_place(file, folder / file.name)
         made = []
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from .._transport.connection import Connection
 from ..errors import NotFoundError
-from ..protocol.wire import CheckpointPath, is_checkpoint, unpack_json
+from ..protocol.wire import CheckpointPath, unpack_json
 from ..v1 import runs_pb2, service_pb2
 from ._logs import read_metrics
 
@@ -147,7 +147,7 @@ def _shown(value: object) -> str:
 
 def _public(text: str) -> str:
     """A path keeps only its last part. A long text, or one that may hold a path, an address or a key, is left out."""
-    if is_checkpoint(text):
+    if text.startswith(("tinsmith://", "tinker://")):
         return "(a checkpoint)"
     if "://" in text or len(text) > MAX_CHARACTERS:
         return LEFT_OUT

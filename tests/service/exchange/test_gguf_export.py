@@ -11,8 +11,8 @@ import pytest
 import tinsmith
 from tests.support.commands import tinsmith_command
 from tests.support.gguf_runners import llama_server, ollama_server, program
-from tests.support.manual import commands, samples
 from tests.support.hub import NAME, Hub
+from tests.support.manual import commands, samples
 from tests.support.models import EOS, SMOL, VOCAB, save_tiny_model
 from tests.support.services import PROBE, Service, probe, train
 
@@ -107,9 +107,7 @@ def test_another_family_is_refused_before_its_weights_are_fetched(new_run, servi
         environment = hub.environment(tmp_path / "hf") | {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": service.key}
         command = [sys.executable, "-m", "tinsmith", "checkpoint", "export", path, tmp_path / "out", "--gguf"]
         environment = os.environ | environment | {"HF_HUB_OFFLINE": "0"}
-        ran = subprocess.run(
-            [*command, "--base-model", NAME], env=environment, capture_output=True, text=True
-        )
+        ran = subprocess.run([*command, "--base-model", NAME], env=environment, capture_output=True, text=True)
     assert ran.returncode and "its family is gpt2" in ran.stderr
     fetched = {file.name for file in (tmp_path / "hf").glob("**/snapshots/*/*")}
     assert "config.json" in fetched and "model.safetensors" not in fetched

@@ -39,9 +39,9 @@ def test_the_hub_reads_the_front_matter():
     about = card(name="orders").gguf_metadata("q8_0")
     assert about["general.base_model.0.repo_url"] == f"https://huggingface.co/{BASE}"
     assert (about["general.finetune"], shown(about["general.description"])["Precision"]) == ("orders", "q8_0")
-    local = card(["/home/ada/models/tiny"])
+    local = card(["/home/grace/models/tiny"])
     assert HubCard(local.markdown("gguf", "float32")).data.base_model is None
-    assert "ada" not in str(local.gguf_metadata("float32"))
+    assert "grace" not in str(local.gguf_metadata("float32"))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,9 @@ def test_settings_lose_what_is_private(name, value, public):
     assert shown(card(settings={name: value}).markdown("peft", "float32"))[name] == public
 
 
-@pytest.mark.parametrize("text", ["a | b", "`a` ``b``", "<img src=x> *a* [b](c) &amp;", "a\n\n---\nlicense: mit\n# b", '"é'])
+@pytest.mark.parametrize(
+    "text", ["a | b", "`a` ``b``", "<img src=x> *a* [b](c) &amp;", "a\n\n---\nlicense: mit\n# b", '"é']
+)
 def test_a_users_text_stays_text(text):
     written = card(name=text, recipe=text, settings={text: text}).markdown("peft", "float32")
     flat = text.replace("\n", " ")
@@ -83,7 +85,8 @@ def test_a_users_text_stays_text(text):
 def test_a_card_has_what_may_be_known(new_run, client, service, tenant, command, model, tmp_path):
     def facts(path, *flags, key=service.key):
         command("export", path, folder := tmp_path / str(len(list(tmp_path.iterdir()))), *flags, key=key)
-        assert model not in (text := (folder / "README.md").read_text())
+        text = (folder / "README.md").read_text()
+        assert model not in text
         return shown(text)
 
     trainer, rest = new_run(), client.create_rest_client()
