@@ -199,9 +199,12 @@ class WorkerProcess:
 
 
 def _set_oom_score(pid: int, score: str | None = None) -> None:
-    """Tell Linux which process to kill if memory runs out. Without a `score`, the process gets the service's own."""
+    """Tell Linux whom to kill if memory runs out. Without a `score`, the worker and its ranks get the service's own."""
     with suppress(OSError):
-        Path(f"/proc/{pid}/oom_score_adj").write_text(score or Path("/proc/self/oom_score_adj").read_text())
+        score = score or Path("/proc/self/oom_score_adj").read_text()
+        Path(f"/proc/{pid}/oom_score_adj").write_text(score)
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            _set_oom_score(int(child), score)
 
 
 def _gone(model: str) -> SampleOutcome:
