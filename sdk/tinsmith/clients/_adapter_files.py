@@ -71,11 +71,3 @@ def _download(connection: Connection, request: pb.ExportCheckpointRequest, folde
                     raise InternalServerError(f"the service sent a file named {show(name)}")
                 files[name] = stack.enter_context((folder / name).open("wb"))
             files[name].write(piece.data)
-
-
-def export(
-    connection: Connection, path: str, output_dir: FilePath, merge: bool, base_model: FilePath | None, dtype: str | None
-) -> Path:
-    from . import _export
-
-    return _export.export(connection, path, output_dir, merge, False, base_model, dtype).path

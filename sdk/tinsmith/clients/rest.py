@@ -28,7 +28,7 @@ from ..types import (
 )
 from ..v1 import activity_pb2, checkpoints_pb2, common_pb2, runs_pb2
 from ..v1 import service_pb2 as pb
-from . import _adapter_files, _logs
+from . import _adapter_files, _export, _logs
 from ._twins import awaited_twin
 from .admin import create_key
 
@@ -209,17 +209,23 @@ class RestClient:
         output_dir: FilePath,
         *,
         merge: bool = False,
+        gguf: bool = False,
         base_model: FilePath | None = None,
         dtype: str | None = None,
     ) -> APIFuture[Path]:
-        """Write a checkpoint of any kind into a new or empty folder, as a PEFT adapter. Gives the folder.
+        """Write a checkpoint of any kind into a new or empty folder, as a PEFT adapter with a model card.
+
+        Gives the folder, or with `gguf` the GGUF file.
 
         Args:
             merge: Write a whole transformers model with its tokenizer instead. This loads torch and the base model.
+            gguf: Write a whole model for llama.cpp and Ollama instead. `output_dir` may then be a new `NAME.gguf`.
             base_model: The base model's name or folder on this machine, if the service knows it by another.
-            dtype: Of a merged model. Default: float32, since bfloat16 and float16 round small updates away.
+            dtype: Of a whole model. Default: float32, since bfloat16, float16 and GGUF's q8_0 round small updates away.
         """
-        return self._start(lambda: _adapter_files.export(self._connection, path, output_dir, merge, base_model, dtype))
+        return self._start(
+            lambda: _export.export(self._connection, path, output_dir, merge, gguf, base_model, dtype).path
+        )
 
     def import_adapter(
         self,

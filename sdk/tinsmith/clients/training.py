@@ -1,7 +1,7 @@
 """Training one run."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 from .._transport import decode, encode
@@ -40,6 +40,7 @@ class TrainingClient(ClientFuture):
 
     def __init__(self, session: Session, run: runs_pb2.Run, epoch: int, chat_format: ChatFormat) -> None:
         self._session, self._run, self._chat_format = session, run, chat_format
+        self._tokenizer = cache(partial(session.tokenizer, run.base_model, chat_format))
         self._writer = session.runs.writer(session.connection, run.id, epoch)
         self._epoch = epoch
         self._unsent_logs: set[Promise[None]] = set()
@@ -240,7 +241,7 @@ class TrainingClient(ClientFuture):
 
     def get_tokenizer(self) -> Any:
         """The base model's transformers tokenizer, with the run's chat template."""
-        return self._session.tokenizer(self._run.base_model, self._chat_format)
+        return self._tokenizer()
 
     def __repr__(self) -> str:
         return f"<TrainingClient {self.model_id} on {self._run.base_model}>"
