@@ -200,3 +200,17 @@ def test_a_comparison_warns_of_what_makes_it_doubtful(tenant, made, model):
         "c did not record how it ended",
         "a ties with b",
     ]
+
+
+def test_other_commands_take_names_too(tenant, command, made):
+    path = (trainer := made("first")).save_state("a").result().path
+    named = "tinsmith://first/weights/a"
+    assert [row["PATH"] for row in table(command("checkpoint", "list", "--run=first"))] == [path]
+    assert command("checkpoint", "info", named, "--json")["record"]["name"] == "first"
+    [drawn] = command("sample", "Tin", "--plain", "--max-tokens=1", f"--model={named}", "--json")
+    assert drawn["weight_version"].startswith(trainer.model_id)
+    resumed = tenant.client.create_training_client_from_state_with_optimizer(path)
+    again = made("first", trainer=resumed, start_step=1).save_state("a").result().path
+    assert again in command("checkpoint", "delete", named, code=2)
+    command("checkpoint", "delete", again)
+    assert command("checkpoint", "delete", named, "--json") == {"deleted": path}

@@ -142,6 +142,22 @@ def test_a_run_that_continues_another_exactly_is_of_its_series(tenant):
     assert [each.record().record.series for each in (third, fork)] == [first.model_id, fork.model_id]
 
 
+def test_a_checkpoint_keeps_its_runs_record_and_shows_it_only_to_its_tenant(tenant, client):
+    trainer = tenant.new_run()
+    with pytest.raises(OSError), trainer.record("mine", settings={"data": "secret.csv"}, series="s"):
+        path = trainer.save_state("a").result().path
+        raise OSError("secret.csv")
+    tenant.rest.publish_checkpoint_from_tinker_path(path).result()
+    operator = client.create_rest_client()
+    watched = operator.get_training_run(trainer.model_id).result()
+    assert (watched.record.name, watched.ending) == ("mine", "failed") and "secret" not in repr(watched)
+    tenant.rest.delete_training_run(trainer.model_id).result()
+    assert tenant.rest.get_checkpoint(path).result().record.settings == {"data": "secret.csv"}
+    assert operator.get_checkpoint(path).result().record is None
+    continued = client.create_training_client_from_state_with_optimizer(path)
+    assert continued.record().record == tinsmith.RunRecord(series=continued.model_id)
+
+
 def test_a_run_keeps_a_bounded_number_of_held_out_metrics(tenant):
     trainer = tenant.new_run()
     trainer.log_metrics(1, {f"eval/task/{n}": n for n in range(100)} | {"eval/loss": 1}).result()
