@@ -16,7 +16,7 @@ import click
 import tinsmith
 from tinsmith.envs import read_trajectories
 from tinsmith.envs.worlds.terminal import Command, Terminal
-from tinsmith.recipes import sft
+from tinsmith.recipes import sft, sweep
 from tinsmith.recipes.agents import train
 from tinsmith.recipes.agents.evaluate import EvalConfig, evaluate
 from tinsmith.recipes.agents.gym import Gym, GymConfig
@@ -94,7 +94,6 @@ def main(out: Path, env: str, model: str, seeds: tuple[int, ...], steps: int, te
             model=start,
             out=out / f"seed-{seed}",
             seed=seed,
-            sweep_echo=LAMBDAS,
             steps=steps,
             batch_size=6,
             group_size=GROUP,
@@ -102,8 +101,11 @@ def main(out: Path, env: str, model: str, seeds: tuple[int, ...], steps: int, te
             schedule="constant",
             eval_tasks=16,
         )
-        for echo, outcome in train.sweep(config, service).items():
-            run = config.out / f"echo-{echo}"
+        swept = sweep.train(train.train, config, service, {"echo": LAMBDAS})
+        for error in swept.errors.values():
+            raise error
+        for echo, (name, outcome) in zip(LAMBDAS, swept.outcomes.items(), strict=True):
+            run = config.out / name
             say(seed=seed, echo=echo, success=success(service, playing, outcome.path, test_tasks), **course(run))
         say(seed=seed, **gradient_norms(service, start, run))
 

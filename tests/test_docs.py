@@ -30,6 +30,7 @@ PRINTS = {
     ],
     ("docs/recipes.md",): [rf"tinsmith://\S+ {NUMBER}"],
     ("docs/runs.md",): [r"tin-0\.001"],
+    ("docs/sweeps.md",): [r"learning-rate-0.001 tinsmith://\S+ {}"],
     ("docs/architecture.md",): [r"""\[['"].*['"], ['"].*['"]]"""],
 }
 """The pages that are run together here, and a pattern for each line that they print."""

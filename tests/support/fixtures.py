@@ -21,14 +21,26 @@ from tinsmith_service.local.backing import Backing, missing_programs
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
+OFFLINE_TRACKERS = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_BASE_URL": "http://127.0.0.1:9",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+}
+os.environ.update(OFFLINE_TRACKERS)  # Already now, since TRL imports the trackers while tests are collected.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """No test sees the developer's own service, settings or keys."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("TINSMITH_", "AWS_", "TINKER_", "OPENAI_"))]:
+        theirs = ("TINSMITH_", "AWS_", "TINKER_", "OPENAI_", "WANDB_", "MLFLOW_")
+        for name in [name for name in os.environ if name.startswith(theirs)]:
             if name != "TINSMITH_REQUIRE_ALL":
                 patch.delenv(name)
+        for name, value in OFFLINE_TRACKERS.items():
+            patch.setenv(name, value)
         patch.setenv("TINKER_TELEMETRY", "0")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("TINSMITH_HOME", str(tmp_path_factory.mktemp("default-home")))

@@ -1,13 +1,11 @@
 """`tinsmith env`, `eval`, `optimize` and `train agent`."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from ..clients.service import ServiceClient
 from ..data import DataError, read_records
 from ..data.records import ignored
 from ..envs import logs, traces
@@ -17,8 +15,8 @@ from ..recipes.agents.scores import Score
 from ..recipes.parts.config import FileSettings
 from ..recipes.parts.settings import Settings, option
 from ._clients import service_for
-from ._exits import leaving_at_once
-from ._train import run_recipe
+from ._grid import Grid
+from ._train import AT_ONCE, run_recipe
 from .options import FILE, JSON, command_for
 from .output import print_fields, print_json, print_table
 
@@ -81,21 +79,13 @@ def _optimize(config: optimize.OptimizeConfig, as_json: bool) -> None:
     _print_evaluation(result.test)
 
 
-def _train_agent(config: train.AgentConfig, as_json: bool) -> None:
-    if not config.sweep_echo:
-        outcome = run_recipe(train.train, config, as_json)
-        for role, path in () if as_json else outcome.roles.items():
-            click.echo(printable(f"the role {role}: {path}"), err=True)
-        return
-    with leaving_at_once(), ServiceClient() as service:
-        outcomes = train.sweep(config, service)
-    if as_json:
-        print_json(outcomes)
-        return
-    names, rows = ("success", "env_loss"), []
-    for echo, own in outcomes.items():
-        rows.append([str(echo), *(f"{own.metrics.get(f'eval/{name}', math.nan):.3f}" for name in names), own.path])
-    print_table(["echo", *names, "checkpoint"], rows)
+def _train_agent(
+    config: train.AgentConfig, as_json: bool, grid: Grid, sweep_echo: tuple[float, ...], at_once: int
+) -> None:
+    grid = grid | {"echo": [*grid.get("echo", ()), *sweep_echo]} if sweep_echo else grid
+    outcome = run_recipe("agent", train.train, config, as_json, grid, at_once)
+    for role, path in outcome.roles.items() if outcome and not as_json else ():
+        click.echo(printable(f"the role {role}: {path}"), err=True)
 
 
 def _print_evaluation(evaluation: evaluate.Evaluation) -> None:
@@ -132,6 +122,6 @@ env = click.Group(
 )
 evaluation = command_for(evaluate.EvalConfig, "eval", "Score a model on tasks, or compare two.", _eval, JSON)
 optimization = command_for(optimize.OptimizeConfig, "optimize", "Improve a frozen model's skill.", _optimize, JSON)
-agent = command_for(
-    train.AgentConfig, "agent", "GRPO on your own agent, or with ECHO in an OpenEnv environment.", _train_agent, JSON
-)
+_TRAIN = "GRPO on your own agent, or with ECHO in an OpenEnv environment."
+_SWEEP_ECHO = click.Option(["--sweep-echo"], type=float, multiple=True, help="Short for --sweep echo=FLOAT.")
+agent = command_for(train.AgentConfig, "agent", _TRAIN, _train_agent, AT_ONCE, _SWEEP_ECHO, JSON, sweeps=True)

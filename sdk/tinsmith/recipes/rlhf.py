@@ -1,16 +1,18 @@
 """The three stages in a row: SFT, a reward model that starts from it, and PPO against that reward."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import tinsmith
-from tinsmith.data import Data, read_examples
+from tinsmith.data import Data
 from tinsmith.data.preparing import Use
 from tinsmith.recipes import ppo, reward, sft
-from tinsmith.recipes.parts import Config, Outcome, option
+from tinsmith.recipes.parts import Config, Outcome, option, scope
 from tinsmith.recipes.parts.folder import saved_in
 from tinsmith.recipes.parts.models import about_model
-from tinsmith.recipes.parts.rows import Files
+from tinsmith.recipes.parts.public import public_settings
+from tinsmith.recipes.parts.rows import Files, read_once
 from tinsmith.recipes.rl import Rewards
 from tinsmith.recipes.rl.sources import open_source
 
@@ -32,9 +34,8 @@ def _settings(config: RlhfConfig, kind: type[Config], **changes: Any) -> dict[st
 
 def _with_rows(config: RlhfConfig) -> RlhfConfig:
     """Read the data files once, for all stages."""
-    data = read_examples(config.data, config.columns, config.encoding)
-    held_out = read_examples(config.eval_data, config.columns, config.encoding) if config.eval_data else None
-    return replace(config, data=data, eval_data=held_out)
+    held_out = read_once(config.eval_data, config) if config.eval_data else None
+    return replace(config, data=read_once(config.data, config), eval_data=held_out)
 
 
 def _check(config: RlhfConfig, service: tinsmith.ServiceClient) -> None:
@@ -54,19 +55,27 @@ def _check(config: RlhfConfig, service: tinsmith.ServiceClient) -> None:
 
 def train(config: RlhfConfig, service: tinsmith.ServiceClient) -> Outcome:
     """PPO writes to `out`, and the earlier stages to folders in it. Stages that have ended are not repeated."""
-    config = _with_rows(config)
+    settings, config = public_settings(config), _with_rows(config)
     _check(config, service)
+    name = scope.current().name or config.out.resolve().name
+
+    def earlier(recipe: Callable[[Any, tinsmith.ServiceClient], Outcome], stage: Config) -> str:
+        label = scope.current().label
+        with scope.within(name=f"{name}/{stage.out.name}", label=label and f"{label}/{stage.out.name}", sweep=None):
+            return recipe(stage, service).path
+
     supervised = _settings(config, Config, out=config.out / "sft", eval_every=Config.eval_every)
     own: dict[str, Any] = {"data": config.sft_data, "eval_data": None} if config.sft_data else {}
     own |= {"steps": config.sft_steps, "learning_rate": config.sft_learning_rate}
-    start = sft.train(sft.SftConfig(**supervised | own), service).path
+    start = earlier(sft.train, sft.SftConfig(**supervised | own))
 
     stage: dict[str, Any] = {"model": start, "steps": config.reward_steps, "learning_rate": config.reward_learning_rate}
     first = reward.RewardConfig(**supervised | stage)
     members = [
         replace(first, out=config.out / f"reward-{n}", seed=config.seed + n) for n in range(config.reward_models)
     ]
-    ensemble = ",".join(reward.train(member, service).path for member in members)
+    ensemble = ",".join(earlier(reward.train, member) for member in members)
 
     last = _settings(config, ppo.PpoConfig, model=start, reward=(ensemble, *config.reward))
-    return ppo.train(ppo.PpoConfig(**last), service)
+    with scope.within(recipe="rlhf", settings=settings):
+        return ppo.train(ppo.PpoConfig(**last), service)

@@ -133,7 +133,8 @@ def test_it_learns_and_climbs(train, client, tmp_path):
 
 def test_a_sweep_shows_what_echo_teaches(train):
     outcomes = train("--steps=6", "--group-size=2", "--learning-rate=1e-2", "--sweep-echo=0", "--sweep-echo=1")
-    assert outcomes["1.0"]["metrics"]["eval/env_loss"] < outcomes["0.0"]["metrics"]["eval/env_loss"] / 2
+    losses = {name: outcome["metrics"]["eval/env_loss"] for name, outcome in outcomes["runs"].items()}
+    assert losses["echo-1.0"] < losses["echo-0.0"] / 2
 
 
 def test_without_rewards_and_resumed(train, tmp_path):

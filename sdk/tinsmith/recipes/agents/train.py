@@ -1,9 +1,7 @@
 """`tinsmith train agent`: GRPO over episodes, and ECHO's cross-entropy on what the environment answered."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -22,6 +20,7 @@ from tinsmith.recipes.agents.sources import POLICY, Environment, Play, Source, S
 from tinsmith.recipes.parts import Loop, Metrics, Outcome, option
 from tinsmith.recipes.parts.config import LoopConfig
 from tinsmith.recipes.parts.folder import saved_in
+from tinsmith.recipes.parts.record import fingerprint
 from tinsmith.recipes.parts.report import Report
 from tinsmith.recipes.rl import metrics
 
@@ -35,7 +34,6 @@ class AgentConfig(SourceConfig, LoopConfig):
     learning_rate: float = option(3e-4, "At its peak.")
     train_role: tuple[str, ...] = option((), "NAME=MODEL is an agent's role with a run of its own, from that model.")
     echo: float = option(0.0, "ECHO's lambda: the weight of the loss on the environment's tokens.")
-    sweep_echo: tuple[float, ...] = option((), "Train a run for each such lambda at once, in folders of --out.")
     rewards: bool = option(True, "Without them, only --echo teaches.")
     max_difficulty: int | None = option(None, "Climb from --difficulty to this level.")
     promote_at: float = option(0.7, "The success rate at which the next level begins.", high=1)
@@ -46,17 +44,15 @@ class AgentConfig(SourceConfig, LoopConfig):
         16, "How many of each step's episodes to store with the run, in whole groups.", free=True
     )
 
-    _for_env = (*SourceConfig._for_env, "echo", "sweep_echo", "rewards", "max_difficulty", "promote_at")
+    _for_env = (*SourceConfig._for_env, "echo", "rewards", "max_difficulty", "promote_at")
     _for_agent = (*SourceConfig._for_agent, "train_role")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if any("=" not in pair or pair.startswith(f"{POLICY}=") for pair in self.train_role):
             raise tinsmith.BadRequestError(f"train_role must be NAME=MODEL, with another name than {POLICY}")
-        if not all(self.sweep_echo or [self.echo]) and not (self.rewards and self.group_size > 1):
+        if not self.echo and not (self.rewards and self.group_size > 1):
             raise tinsmith.BadRequestError("nothing would teach: give --echo, or rewards and a group_size of 2 or more")
-        if self.echo and self.sweep_echo:
-            raise tinsmith.BadRequestError("give echo or sweep_echo, and not both")
         if self.max_difficulty is not None and self.max_difficulty < (self.difficulty or 0):
             raise tinsmith.BadRequestError(f"max_difficulty is {self.max_difficulty}, which is below difficulty")
 
@@ -131,16 +127,12 @@ def env_loss(trainer: tinsmith.TrainingClient, episodes: Sequence[Trajectory]) -
     return {"env_loss": trainer.forward(data, "ppo", skip_unused_logprobs=True).result().metrics["cross_entropy:sum"]}
 
 
-def train(
-    config: AgentConfig, service: tinsmith.ServiceClient, source: Source | None = None, label: str = ""
-) -> AgentOutcome:
-    if config.sweep_echo:
-        raise tinsmith.BadRequestError("sweep_echo makes several runs; call sweep")
-    with nullcontext(source) if source else (Program if config.agent else Environment)(config, service) as opened:
-        return _train(config, service, opened, label)
+def train(config: AgentConfig, service: tinsmith.ServiceClient) -> AgentOutcome:
+    with (Program if config.agent else Environment)(config, service) as source:
+        return _train(config, service, source)
 
 
-def _train(config: AgentConfig, service: tinsmith.ServiceClient, source: Source, label: str) -> AgentOutcome:
+def _train(config: AgentConfig, service: tinsmith.ServiceClient, source: Source) -> AgentOutcome:
     levels, starts = config.levels, {POLICY: config.model, **config.trained_roles}
     files = source.prepare(source.tasks.at("train", 0, levels[-1]))
     renderers = {
@@ -151,7 +143,8 @@ def _train(config: AgentConfig, service: tinsmith.ServiceClient, source: Source,
     held_out = [source.tasks.at("selection", index, levels[index % len(levels)]) for index in range(count)]
     digests = source.digests | config.template_digests()
 
-    with Loop(Report("agent", label), config, service, config.steps, digests) as run:
+    with Loop(Report("agent"), config, service, config.steps, digests) as run:
+        run.record.held_out_fingerprint = fingerprint(held_out)
         for name, content in files.items():
             (config.out / name).write_bytes(content)
         trainers, state = {}, run.state.setdefault("curriculum", {})
@@ -186,20 +179,3 @@ def _train(config: AgentConfig, service: tinsmith.ServiceClient, source: Source,
         paths = {role: saved_in(config.out)["checkpoints"][role] for role in config.trained_roles}
         run.state.setdefault("given", {}).update({path: path for path in paths.values()})
         return AgentOutcome(**vars(run.outcome()), roles=paths)
-
-
-def sweep(config: AgentConfig, service: tinsmith.ServiceClient) -> dict[float, AgentOutcome]:
-    """Train a run for each `sweep_echo` value at once.
-
-    They share the worker's passes and the environment's capacity.
-    """
-    runs = {
-        echo: replace(config, echo=echo, sweep_echo=(), out=config.out / f"echo-{echo}") for echo in config.sweep_echo
-    }
-    source, threads = Environment(config, service), ThreadPoolExecutor(len(runs))
-    started = {threads.submit(train, own, service, source, f"echo {echo}"): echo for echo, own in runs.items()}
-    threads.shutdown(wait=False)
-    for future in as_completed(started):  # One failure does not cut the others short.
-        say, error = Report("agent", f"echo {started[future]}").say, future.exception()
-        say(f"failed: {error}" if error else f"ended with {future.result().path}", warning=bool(error))
-    return {echo: future.result() for future, echo in started.items()}

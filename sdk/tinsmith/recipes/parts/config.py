@@ -47,6 +47,8 @@ class LoopConfig(ChatSettings):
     eval_every: int = option(50, "Steps. The start and the end are always evaluated.", low=1)
     save_every: int = option(20, "Steps between the checkpoints that a killed run resumes from.", low=1, free=True)
     tensorboard: bool = option(False, "Also write its event files.", free=True)
+    wandb: str | None = option(None, "[ENTITY/]PROJECT in Weights & Biases, to send metrics to.", free=True)
+    mlflow: str | None = option(None, "An experiment at MLFLOW_TRACKING_URI, to send metrics to.", free=True)
 
     def learning_rate_at(self, step: int, steps: int) -> float:
         """Steps count from 1. The schedule is still above 0 at the last step."""

@@ -1,20 +1,23 @@
 """The steps of a recipe: updates, evaluations, logs, and checkpoints to resume from."""
 
-import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tinsmith
 from tinsmith.protocol.wire import is_checkpoint
 
+from . import scope
 from .config import LoopConfig
 from .folder import Folder
+from .interrupt import Interrupt
+from .open_runs import OpenRuns
+from .record import Record
 from .report import Report
+from .trackers import Feeds
 
 Metrics = dict[str, float]
 
@@ -47,6 +50,7 @@ class Loop(ExitStack):
     ) -> None:
         """`digests` are hashes of the recipe's inputs, by name. A resume with different hashes is refused."""
         super().__init__()
+        feeds = Feeds(config, partial(report.say, warning=True))
         self.method, self.config, self.service, self.total_steps = report.method, config, service, total_steps
         self.report = self.enter_context(report)
         self._folder = Folder(config, self.method, digests)
@@ -56,28 +60,40 @@ class Loop(ExitStack):
         """Whatever else the loop must remember, as JSON. It is saved with each checkpoint."""
         self.chat_format: tinsmith.ChatFormat | None = None
         """Set it before making a trainer, whose checkpoints then remember it."""
+        self.record = Record(self.method, config, total_steps, self.step, digests)
+        self._scope = scope.current()
+        self._interrupt = self._scope.peers.interrupt if self._scope.peers else Interrupt()
         self._trainers: dict[str, tinsmith.TrainingClient] = {}
         self._obsolete: list[str] = []
         self._metrics: Metrics = {}
-        self._interrupted, self._had_ended = False, False
+        self._feeds = feeds
+        self._runs, self._pass_seconds = OpenRuns(service, self._scope.peers, report.say), 0.0
+        # These unwind in reverse, so a slow tracker keeps no run open.
+        self.callback(lambda: feeds.end(*self.record.ending))
+        self.callback(self._runs.release)
+        self.push(lambda kind, error, traceback: self.record.end(error, self.state.get("stopped")))
 
     def trainer(
         self, name: str = "policy", start: str | None = None, scalar_head: bool = False
     ) -> tinsmith.TrainingClient:
         """A training client that the loop checkpoints and resumes. The first one created is the recipe's result."""
+        if self._scope.checking:
+            raise scope.Checked
         config, service, start = self.config, self.service, start or self.config.model
-        common: dict[str, Any] = {"user_metadata": self._about(name), "chat_format": self.chat_format}
+        # A recipe that has ended still needs a trainer. It is deleted again, and must not take over the name meanwhile.
+        ended = self._has_ended()
+        about = {} if ended else self.record.metadata(name)
+        common: dict[str, Any] = {"user_metadata": about, "chat_format": self.chat_format}
         if path := self._folder.saved.get("checkpoints", {}).get(name):
-            trainer = service.create_training_client_from_state_with_optimizer(path, **common)
+            create = partial(service.create_training_client_from_state_with_optimizer, path, **common)
         elif is_checkpoint(start):
-            trainer = service.create_training_client_from_state(start, scalar_head=scalar_head, **common)
+            create = partial(service.create_training_client_from_state, start, scalar_head=scalar_head, **common)
         else:
-            common |= {"expert_rank": config.expert_rank, "scalar_head": scalar_head}
-            trainer = service.create_lora_training_client(
-                start, config.rank, config.seed, train_unembed=False, **common
-            )
-        self.callback(lambda: self._release(trainer, delete=self._had_ended))
-        self._trainers[name] = trainer
+            common |= {"expert_rank": config.expert_rank, "scalar_head": scalar_head, "train_unembed": False}
+            create = partial(service.create_lora_training_client, start, config.rank, config.seed, **common)
+        self._trainers[name] = trainer = self._runs.open(create, keep=not ended)
+        if not ended:
+            self.record.begin(trainer, name)
         return trainer
 
     def steps(self, evaluate: Callable[[], Mapping[str, float]]) -> Iterator[int]:
@@ -86,28 +102,39 @@ class Loop(ExitStack):
         Ctrl-C lets the step end and saves it; a second one leaves at once.
         """
         config, first = self.config, next(iter(self._trainers.values()))
-        if self.step >= self.total_steps or "stopped" in self.state:
-            self._had_ended = True
+        self._runs.end_turn()
+        earlier = [(int(line.pop("step")), line) for line in self._folder.lines()]
+        self._feeds.begin(self.record.tracked(), earlier)
+        if self._has_ended():
             self.report.say(f"{config.out} has ended, after step {self.step}")
             return
-        self.report.begin(self._folder, first, self.total_steps, config.tensorboard)
+        self.report.begin(self._folder, first, self.total_steps, self._feeds, earlier)
         self.report.say(f"run {first.model_id}" + (f", resumed after step {self.step}" if self.step else ""))
+        stepping = self.enter_context(ExitStack())
+        if self._scope.peers:
+            stepping.enter_context(self._scope.peers.stepping())
         if not self.step:
+            started = time.monotonic()
             self._folder.save(0)
             self._end_step(evaluate)
-        self._catch_signals()
+            self._pass_seconds = time.monotonic() - started
+        self.enter_context(self._interrupt.catching())
         self.push(self._say_how_to_resume)
-        while self.step < self.total_steps and not self.state.get("stopped"):
+        self.report.start_clock(self.step)
+        while not self._has_ended():
             self.step, started = self.step + 1, time.monotonic()
             yield self.step
             self._metrics["seconds"] = time.monotonic() - started
-            last = self.step == self.total_steps
-            self._end_step(evaluate if last or self.step % config.eval_every == 0 else None)
-            if last or self._interrupted or self.state.get("stopped") or self.step % config.save_every == 0:
+            self._end_step(evaluate if self.step == self.total_steps or self.step % config.eval_every == 0 else None)
+            interrupted = self._interrupt.requested
+            if interrupted or self._has_ended() or self.step % config.save_every == 0:
                 self.save()
-            if self._interrupted:
+            if interrupted:
+                if self._has_ended():  # No later run will say so.
+                    self.record.end(None, self.state.get("stopped"))
                 self.report.say(f"saved after step {self.step}; the same command resumes")
                 raise KeyboardInterrupt
+        stepping.close()
         self.report.flush()
 
     def update(
@@ -123,10 +150,15 @@ class Loop(ExitStack):
         adam = tinsmith.AdamParams(
             rate, eps=1e-8, weight_decay=config.weight_decay, grad_clip_norm=config.grad_clip_norm
         )
+        if self._scope.peers:
+            self._scope.peers.meet(patience=self._pass_seconds)
+        started = time.monotonic()
         gradient = trainer.forward_backward(data, loss, options, skip_unused_logprobs=True)
         step = trainer.optim_step(adam)
         step.future()  # Submit the step, but read the batch's result first: its error has the cause.
-        return gradient.result().metrics | {"grad_norm": step.result().grad_norm}
+        metrics = gradient.result().metrics | {"grad_norm": step.result().grad_norm}
+        self._pass_seconds = time.monotonic() - started
+        return metrics
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Add metrics to this step's line of `metrics.jsonl`."""
@@ -166,13 +198,16 @@ class Loop(ExitStack):
         self._folder.save(self.step, checkpoints=checkpoints, state=self.state)
         return Outcome(given[last], last.split("/")[2], self.step, latest, given.get(best), self.state.get("stopped"))
 
-    def _about(self, role: str) -> dict[str, str]:
-        return {"recipe": self.method, "role": role, "name": self.config.out.resolve().name}
+    def _has_ended(self) -> bool:
+        return self.step >= self.total_steps or bool(self.state.get("stopped"))
 
     def _without_head(self, path: str, role: str) -> str:
-        about = self._about(role) | {"from": path}
-        copy = self.service.create_training_client_from_state(path, user_metadata=about, scalar_head=False)
-        self.callback(self._release, copy, delete=False)
+        """The trainers go first. A sweep whose runs all waited for one more place would never get it."""
+        self.record.end(None, self.state.get("stopped"))
+        self._runs.release()
+        about, create = self.record.metadata(role) | {"from": path}, self.service.create_training_client_from_state
+        copy = self._runs.open(partial(create, path, user_metadata=about, scalar_head=False))
+        self.record.begin(copy, role)
         return copy.save_state(path.rpartition("/")[2]).result().path
 
     def _end_step(self, evaluate: Callable[[], Mapping[str, float]] | None) -> None:
@@ -185,20 +220,3 @@ class Loop(ExitStack):
     def _say_how_to_resume(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, tinsmith.ConflictError | tinsmith.RequestCancelledError):
             self.report.say(f"the same command resumes after step {self._folder.saved['step']}")
-
-    def _catch_signals(self) -> None:
-        def interrupt(*_: object) -> None:
-            if self._interrupted:
-                raise KeyboardInterrupt
-            self._interrupted = True
-            os.write(2, b"\nsaving after this step; Ctrl-C again leaves at once\n")
-
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self.callback(signal.signal, number, signal.signal(number, interrupt))
-
-    def _release(self, trainer: tinsmith.TrainingClient, delete: bool) -> None:
-        """Release or delete the run, so that a pipeline's finished stages do not use up the quota of open runs."""
-        rest = self.service.create_rest_client()
-        with suppress(tinsmith.TinsmithError):
-            (rest.delete_training_run if delete else rest.release_training_run)(trainer.model_id).result(2)

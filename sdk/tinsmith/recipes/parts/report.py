@@ -1,57 +1,58 @@
-"""Where a run's metrics go: its folder, the service, TensorBoard and the terminal."""
+"""Where a run's metrics go: its folder, the service, the trackers and the terminal."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 import tinsmith
 
-from ...extras import require_extra
+from . import scope
+from .display import Display, Pace
 from .folder import Folder
+from .trackers import Feeds, Steps
 
-HEADLINE = ("loss", "accuracy", "reward", "success", "kl", "length")
+HEADLINE = ("loss", "accuracy", "reward", "success", "kl", "teacher_kl", "length")
 
 
 class Report(ExitStack):
     def __init__(self, method: str, label: str = "") -> None:
-        """Give a `label` to runs that share a terminal. It prefixes their lines and turns off the progress bar."""
+        """A `label` goes before each line, where runs share a terminal. A sweep gives its runs one."""
         super().__init__()
-        self.method, self._label = method, label and f"{label}: "
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.method, self._scope = method, scope.current()
+        self._label = label or self._scope.label
+        self._display = self._scope.peers.display if self._scope.peers else Display()
         self._sent: list[tinsmith.APIFuture[None]] = []
-        self._board: Any = None
 
     def say(self, text: str, warning: bool = False) -> None:
-        line = self._label + "Warning: " * warning + text
-        self._console.print(line, style="yellow" if warning else None, soft_wrap=True)
+        if not self._scope.checking:  # The run itself will say it.
+            self._display.say(text, self._label, warning)
 
-    def begin(self, folder: Folder, trainer: tinsmith.TrainingClient, steps: int, tensorboard: bool) -> None:
+    def begin(self, folder: Folder, trainer: tinsmith.TrainingClient, steps: int, feeds: Feeds, earlier: Steps) -> None:
         """Start reporting. A resumed recipe has a new run on the service, so earlier metrics are sent to it again."""
-        self._folder, self._trainer, earlier = folder, trainer, folder.lines()
-        done = int(earlier[-1]["step"]) if earlier else 0
-        if tensorboard:
-            self._open_board(folder.path / "tensorboard", done)
-        for line in earlier:
-            self._send(trainer.log_metrics(int(line.pop("step")), line))
-        columns = TextColumn(self.method), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        shown = Progress(*columns, TextColumn("{task.description}"), console=self._console, transient=True)
-        self._bar = self.enter_context(shown) if self._console.is_terminal and not self._label else None
-        self._task = shown.add_task("", total=steps, completed=done)
+        self._folder, self._trainer, self._feeds = folder, trainer, feeds
+        for step, metrics in earlier:
+            self._send_metrics(step, metrics)
+        # Bars of runs that are apart would draw over each other.
+        self._has_bar = self._display.is_live and bool(self._scope.peers or not self._label)
+        if self._has_bar and not self._scope.peers:
+            self.enter_context(self._display.showing())
+        self._pace, bars = Pace(steps), self._display.bars
+        self._bar = bars.add_task(self._label or self.method, total=steps, pace="starting", headline="")
+        self.callback(bars.remove_task, self._bar)
+
+    def start_clock(self, step: int) -> None:
+        self._display.bars.update(self._bar, completed=step, pace=self._pace.mark(step))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._folder.append({"step": step, **metrics})
-        self._send(self._trainer.log_metrics(step, metrics))
-        for name, value in metrics.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
-        headline = "  ".join(f"{name} {metrics[name]:.4g}" for name in HEADLINE if name in metrics)
-        if self._bar:
-            self._bar.update(self._task, completed=step, description=headline)
-        elif headline:
-            self.say(f"step {step}: {headline}")
+        self._send_metrics(step, metrics)
+        self._feeds.log(step, metrics)
+        if step:
+            pace = self._pace.mark(step)
+            headline = "  ".join(f"{name} {metrics[name]:.4g}" for name in HEADLINE if name in metrics)
+            self._display.bars.update(self._bar, completed=step, pace=pace, headline=headline)
+            if not self._has_bar:
+                self.say(pace + (headline and f": {headline}"))
         if held_out := [f"{name[5:]} {value:.4g}" for name, value in metrics.items() if name.startswith("eval/")]:
             self.say(f"step {step}, held out: {'  '.join(held_out)}")
 
@@ -66,12 +67,11 @@ class Report(ExitStack):
             except (tinsmith.BadRequestError, tinsmith.QuotaExceededError) as error:
                 self.say(f"the service did not take a log: {error}", warning=True)
 
+    def _send_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """The service would refuse the whole step for one value that is not finite."""
+        if finite := {name: value for name, value in metrics.items() if math.isfinite(value)}:
+            self._send(self._trainer.log_metrics(step, finite))
+
     def _send(self, future: tinsmith.APIFuture[None]) -> None:
         self._sent.append(future)
         self.flush(leave=8)
-
-    def _open_board(self, path: Path, done: int) -> None:
-        require_extra("recipes", "--tensorboard", ["tensorboardX"])
-        from tensorboardX import SummaryWriter
-
-        self._board = self.enter_context(SummaryWriter(str(path), purge_step=done + 1 if done else 0))

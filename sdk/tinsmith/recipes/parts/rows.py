@@ -12,6 +12,7 @@ from ...data.index import Joined
 from ...data.preparing import Use, adapt, hold_out, render
 from ...data.rows import LazyRows, Row
 from ...data.unshown import unshown_columns, unshown_keys
+from . import scope
 from .config import Config
 
 
@@ -30,6 +31,12 @@ class Rows:
             order = np.random.default_rng([self.seed, epoch]).permutation(len(self.train))
             self._orders = {epoch: order}
         return self.train[int(order[place])]
+
+
+def read_once(data: Data, config: Config) -> Examples:
+    """A sweep's runs share what is read. The result is kept with `data`, so that no other object gets its id."""
+    key = id(data), config.column, config.ignore_column, config.encoding
+    return scope.shared(key, lambda: (data, read_examples(data, config.columns, config.encoding)))[1]
 
 
 class Files:
@@ -65,16 +72,27 @@ class Files:
         return Rows(train, [held_out[int(place)] for place in places], config.seed)
 
     def _read(self, data: Data) -> Examples:
-        examples, notes = adapt(read_examples(data, self._config.columns, self._config.encoding), self._use)
-        if unused := unshown_columns(examples, self._use):
-            notes.append(f"the model is not shown these columns of {examples.name}: {', '.join(unused)}")
+        def adapted() -> tuple[Examples, list[str]]:
+            examples, notes = adapt(read, self._use)
+            if unused := unshown_columns(examples, self._use):
+                notes.append(f"the model is not shown these columns of {examples.name}: {', '.join(unused)}")
+            return examples, notes
+
+        read = read_once(data, self._config)
+        examples, notes = scope.shared((read, self._use), adapted)
         self._tell(notes)
         return examples
 
     def _render(self, examples: Examples, renderer: Renderer, limit: int) -> LazyRows:
-        rows, notes = render(examples, renderer, limit, self._config.overlong)
-        if unused := unshown_keys(examples, renderer):
-            notes.append(f"the model is not shown these keys of the messages in {examples.name}: {', '.join(unused)}")
+        def rendered() -> tuple[LazyRows, list[str]]:
+            rows, notes = render(examples, renderer, limit, config.overlong)
+            if unused := ", ".join(unshown_keys(examples, renderer)):
+                notes.append(f"the model is not shown these keys of the messages in {examples.name}: {unused}")
+            return rows, notes
+
+        config = self._config
+        chat = config.model, config.chat_template, config.template, config.template_option
+        rows, notes = scope.shared((examples, chat, limit, config.overlong), rendered)
         self._tell(notes)
         return rows
 

@@ -1,15 +1,22 @@
 """A recipe's loop over the rows of a file."""
 
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
 
 import tinsmith
 from tinsmith.protocol.wire import is_checkpoint
 
+from ...chat import Rendered
 from ...data.preparing import Row, Use
 from ...models import open_sampler
+from . import scope
 from .config import Config
 from .loop import Loop
 from .models import about_model
+from .record import fingerprint
 from .reference import Frozen, Reference, Tempered
 from .report import Report
 from .rows import Files
@@ -27,7 +34,7 @@ class Run(Loop):
         room: int = 0,
         digests: Mapping[str, str] = {},
     ) -> None:
-        """`room` tokens must fit after each row. `digests` are hashes of inputs other than the data and the template."""
+        """`room` tokens must fit after each row. `digests` are hashes of inputs besides the data and the template."""
         report = Report(method)
         self.files = Files(config, use, report.say)
         self.base_model, self.renderer, self.length_limit = about_model(config, service, room)
@@ -36,6 +43,8 @@ class Run(Loop):
         digests = {"data": self.files.digest, **config.template_digests(), **digests}
         super().__init__(report, config, service, total_steps, digests)
         self.chat_format = self.renderer.chat_format(with_tools=self.files.have_tools)
+        if held_out := [(row.example.prompt, row.example.replies) for row in self.rows.held_out]:
+            self.record.held_out_fingerprint = fingerprint(held_out)
 
     def steps(self, evaluate: Callable[[], Mapping[str, float]]) -> Iterator[int]:
         return super().steps(evaluate if self.rows.held_out else dict)
@@ -51,13 +60,23 @@ class Run(Loop):
         other, ours = sampler.get_base_model(), self.renderer.tokenizer
         if other != self.base_model and sampler.get_tokenizer().get_vocab() != ours.get_vocab():
             raise tinsmith.BadRequestError(f"the reference is of {other}, whose tokens differ from the policy's")
-        if temperature == 1:
-            return Frozen(sampler, remember)
-        service = self.service
-        idle = (
-            service.create_training_client_from_state(model)
+        if temperature == 1 and remember:
+            # A sweep's runs with one seed take the same rows, whose logprobs the first to ask computes for all.
+            return scope.shared(("reference", model, self.config.seed), lambda: _InTurn(Frozen(sampler, remember)))
+        if temperature == 1 or self._scope.checking:
+            return Frozen(sampler)
+        create = (
+            partial(self.service.create_training_client_from_state, model)
             if is_checkpoint(model)
-            else service.create_lora_training_client(model, 1)
+            else partial(self.service.create_lora_training_client, model, 1)
         )
-        self.callback(self._release, idle, delete=True)
-        return Tempered(idle, temperature)
+        return Tempered(self._runs.open(create, keep=False), temperature)
+
+
+class _InTurn:
+    def __init__(self, reference: Reference) -> None:
+        self._reference, self._lock = reference, threading.Lock()
+
+    def logprobs(self, sequences: Sequence[Rendered]) -> list[np.ndarray]:
+        with self._lock:
+            return self._reference.logprobs(sequences)

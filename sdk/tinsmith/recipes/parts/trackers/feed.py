@@ -1,0 +1,150 @@
+"""Feeds trackers from threads of their own, so that a slow or broken one never holds up a step."""
+
+import json
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from ....errors import BadRequestError, TinsmithError
+from ....extras import require_extra
+from ....systems.waiting import in_spells
+from ..config import LoopConfig
+from ..public import digest, without_secrets
+from .interface import Ending, Line, TrackedRun, Tracker
+
+T = TypeVar("T")
+Steps = Sequence[tuple[int, Mapping[str, float]]]
+
+START_SECONDS, END_SECONDS = 30, 60
+"""The libraries themselves retry for minutes."""
+BATCH_LINES = 20
+
+
+class Feeds:
+    """All of a run's trackers."""
+
+    def __init__(self, config: LoopConfig, warn: Callable[[str], None]) -> None:
+        """Raises for a missing package or key, and for a server out of reach."""
+        self._trackers = {flag: _starting(flag, make) for flag, make in _chosen(config).items()}
+        self._warn, self._feeds = warn, list[_Feed]()
+
+    def begin(self, run: TrackedRun, earlier: Steps) -> None:
+        """Sends each tracker the `earlier` steps that it lacks."""
+        path, known = run.folder / "trackers.json", {}
+        with suppress(OSError, ValueError):
+            known = json.loads(path.read_bytes())
+        for flag, tracker in self._trackers.items():
+            entry, started = known.get(flag, {}), digest(json.dumps(run.settings))
+            # Before its first checkpoint, a folder may start again with other settings.
+            known_id = entry.get("id") if run.next_step or entry.get("started") == started else None
+            tracked_id, first = _starting(flag, partial(tracker.begin, run, known_id))
+            known[flag] = {"id": tracked_id, "started": started}
+            path.write_text(json.dumps(known), encoding="utf-8", newline="\n")
+            self._feeds.append(_Feed(flag, tracker, first, self._warn))
+        for step, metrics in earlier:
+            self.log(step, metrics)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for feed in self._feeds:
+            feed.put(Line(step, metrics, time.time()))
+
+    def end(self, ending: Ending, reason: str) -> None:
+        feeds, self._feeds = self._feeds, []
+        ended = [feed.end(ending, reason) for feed in feeds]
+        in_spells(lambda seconds: not wait(ended, seconds).not_done, END_SECONDS)
+        for feed, future in zip(feeds, ended, strict=True):
+            if not future.done():
+                self._warn(f"{feed.flag} did not take everything in {END_SECONDS} s")
+
+
+class _Feed:
+    def __init__(self, flag: str, tracker: Tracker, first: int, warn: Callable[[str], None]) -> None:
+        self.flag, self._tracker, self._first, self._warn = flag, tracker, first, warn
+        self._lines, self._batch = deque[Line](), list[Line]()
+        self._events: SimpleQueue[tuple[Ending, str] | None] = SimpleQueue()
+        self._failing = False
+        self._done = _in_thread(self._run)
+
+    def put(self, line: Line) -> None:
+        if line.step >= self._first:
+            self._lines.append(line)
+            if self._events.empty():  # One is enough, and each costs a failing tracker an attempt.
+                self._events.put(None)
+
+    def end(self, ending: Ending, reason: str) -> Future[None]:
+        self._events.put((ending, reason))
+        return self._done
+
+    def _run(self) -> None:
+        while not (ending := self._events.get()):
+            try:
+                self._send()
+                self._failing = False
+            except Exception as error:  # The libraries share no error class.
+                if not self._failing:
+                    self._warn(f"{self.flag} failed, and will be tried again as training goes on: {_shown(error)}")
+                self._failing = True
+        for finish in (self._send, partial(self._tracker.end, *ending)):
+            try:
+                finish()
+            except Exception as error:
+                self._warn(f"{self.flag} failed at the end, but metrics.jsonl has every step: {_shown(error)}")
+
+    def _send(self) -> None:
+        while self._batch or self._lines:
+            self._batch = self._batch or [self._lines.popleft() for _ in range(min(len(self._lines), BATCH_LINES))]
+            self._tracker.log(self._batch)
+            self._batch = []
+
+
+def _chosen(config: LoopConfig) -> dict[str, Callable[[], Tracker]]:
+    chosen: dict[str, Callable[[], Tracker]] = {}
+    if config.tensorboard:
+        require_extra("recipes", "--tensorboard", ["tensorboardX"])
+        from .tensorboard import TensorBoard
+
+        chosen["--tensorboard"] = TensorBoard
+    if config.wandb:
+        require_extra("wandb", "--wandb", ["wandb"])
+        from .wandb import Wandb
+
+        chosen[f"--wandb {config.wandb}"] = partial(Wandb, config.wandb)
+    if config.mlflow:
+        require_extra("mlflow", "--mlflow", ["mlflow"])
+        from .mlflow import Mlflow
+
+        chosen[f"--mlflow {config.mlflow}"] = partial(Mlflow, config.mlflow)
+    return chosen
+
+
+def _starting(flag: str, call: Callable[[], T]) -> T:
+    future = _in_thread(call)
+    if not in_spells(lambda seconds: bool(wait([future], seconds).done), START_SECONDS):
+        raise TinsmithError(f"{flag} got no answer from its server in {START_SECONDS} s")
+    if (error := future.exception()) and not isinstance(error, TinsmithError):
+        raise BadRequestError(f"{flag} cannot start: {_shown(error)}") from error
+    return future.result()
+
+
+def _in_thread(call: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's thread, this one does not keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="tracker", daemon=True).start()
+    return future
+
+
+def _shown(error: BaseException) -> str:
+    return without_secrets(f"{type(error).__name__}: {error}")
