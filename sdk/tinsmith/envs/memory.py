@@ -7,6 +7,7 @@ import ctypes
 import os
 import re
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -89,6 +90,7 @@ def _own_kib(process: _Process) -> int:
 
 
 def _kernel_kib(thread: int, folders: Sequence[str]) -> int:
+    assert sys.platform == "linux"
     sockets, files = re.match(rb"sockets: used (\d+)", _read(f"{thread}/net/sockstat")), 0
     with suppress(OSError):
         files = sum(disk.f_files - disk.f_ffree for disk in (os.statvfs(f"/proc/{thread}/root{f}") for f in folders))

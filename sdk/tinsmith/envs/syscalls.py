@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import socket
+import sys
 import tempfile
 from functools import cache
 
@@ -67,6 +68,7 @@ def number_of(name: str) -> int:
 @cache
 def compiled_filter() -> bytes:
     """The filter for bubblewrap's `--seccomp`. It kills a program that uses another architecture's system calls."""
+    assert sys.platform == "linux"
     rules: list[tuple[str, _Condition | None]] = [(name, None) for name in _ALLOWED.split()]
     for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         rules.append(("socket", _Condition(0, _MASKED_EQUAL, 0xFFFFFFFF, family)))

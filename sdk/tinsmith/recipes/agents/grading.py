@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Sequence
-from pathlib import Path
 from types import SimpleNamespace
 
 from ..._loading import load_named
@@ -15,9 +14,9 @@ from ...envs import Trajectory
 from ...errors import RequestFailedError
 from ...programs.results import NoResult, Result, result_of
 from ...types import SampledSequence
-from ..rl.config import RlConfig
+from ..rl.config import RewardSettings
 from ..rl.replies import Reply
-from ..rl.rewards import Rewards
+from ..rl.rewards import Scores
 from .sources import SourceConfig
 
 
@@ -26,9 +25,9 @@ class Grader:
         self._name, self._rewards = config.rubric, None
         self._rubric = load_named(config.rubric, "rubric", "FILE.py:NAME or MODULE:NAME") if config.rubric else None
         if config.reward:
-            own = RlConfig(model="", out=Path(), data=(), reward=config.reward, judge_question=config.judge_question)
+            own = RewardSettings(reward=config.reward, judge_question=config.judge_question)
             examples = [Example(record, "prompt", []) for record in records]
-            self._rewards = Rewards(own, service, examples)  # type: ignore[arg-type]  # Endpoints need no service.
+            self._rewards = Scores(own, service, examples)
 
     def grade(
         self, answer: str, record: Record, episode: Trajectory, chat: list[Message]
