@@ -18,6 +18,8 @@ from tests.support.rest import ok, rest_client
 from tests.support.services import ADAM, PROBE, Service, batch, get, probe, probe_sampler, train
 from tests.support.tinker_client import tinker_wire
 from tests.support.visitor import Visitor
+from tinsmith_service.embedded import model_options
+from tinsmith_store.process.settings import EngineSettings, WorkerSettings
 from tinsmith_store.tables import AddedModel, AuditEvent, Blob, Model, Operation, Status, Worker
 
 slow = pytest.mark.slow
@@ -121,7 +123,7 @@ def test_a_model_comes_and_goes_and_its_runs_go_on_with_equal_bits(own, operator
     for call in (lambda: probe_sampler(unnamed), lambda: operator.attach_training_client(trainer.model_id)):
         with pytest.raises(tinsmith.NotFoundError, match="work again once an operator adds it"):
             call()
-    with pytest.raises(tinsmith.RequestFailedError, match="differs in its quantization"):
+    with pytest.raises(tinsmith.RequestFailedError, match="differs in its quantization") as refusal:
         admin.add_model(other).result()
 
     admin.add_model(other, quantize="int8").result()
@@ -132,6 +134,10 @@ def test_a_model_comes_and_goes_and_its_runs_go_on_with_equal_bits(own, operator
     events = [each for each in admin.list_audit_events().result() if each.target == other]
     assert [each.action for each in events] == ["model.add", "model.remove", "model.add"]
     assert events[0].details == {"quantize": "int8"} and events[1].details["force"] == "True"
+
+    admin.remove_model(other, force=True).result()
+    admin.add_model(other, accept_base=refusal.value.message.split()[-1]).result()
+    assert probe(trainer) != undisturbed
 
 
 @slow
@@ -209,7 +215,7 @@ def test_a_failed_add_says_why_and_leaves_no_trace(own, admin, model, other):
 
 @slow
 def test_a_model_is_refused_if_it_would_take_the_memory_that_another_counts_on(own, admin, other, tmp_path):
-    admin.add_model(other, activation_mib=psutil.virtual_memory().total >> 20).result()
+    admin.add_model(other, ranks=2, activation_mib=psutil.virtual_memory().total >> 20).result()
     [worker] = workers_of(own, other)
     assert Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == Path("/proc/self/oom_score_adj").read_text()
     with pytest.raises(tinsmith.RequestFailedError, match="GiB that its other models need"):
@@ -305,6 +311,18 @@ def test_a_bad_request_is_refused_before_any_worker_starts(service, body, compla
     with rest_client(service) as api:
         response = api.post("/base-models", json=body)
     assert response.status_code == 400 and complaint in response.text
+
+
+def test_a_revision_serves_one_load_and_the_services_own_is_not_inherited():
+    def engine(options):
+        own = WorkerSettings(), EngineSettings(quantize="int8", revision=("theirs",))
+        return EngineSettings(**model_options.settings_for("org/name", options, *own)["engine"])
+
+    asked = {"revision": "main", "quantize": "none"}
+    first, later = engine(asked), engine(model_options.lasting(asked))
+    assert (first.revision_of("org/name"), later.revision_of("org/name")) == ("main", None)
+    assert first.quantize is later.quantize is None
+    assert (engine({}).quantize, engine(None).revision_of("org/name")) == ("int8", "theirs")
 
 
 def test_adding_what_is_served_changes_nothing(service, model):
