@@ -11,6 +11,7 @@ from ...errors import BadRequestError
 from ...protocol.wire import show
 from ...types import SamplingParams
 from ..parts.chat import ChatSettings
+from ..parts.scope import shared
 from ..parts.settings import option
 
 POLICY = "A base model, a checkpoint, or https://HOST/v1#MODEL."
@@ -37,7 +38,9 @@ class Gym:
     def __init__(self, config: GymConfig) -> None:
         self._config, self.briefing = config, briefing_of(config, config.skill)
         adapter = load_named(config.adapter, "adapter", "FILE.py:CLASS or MODULE:CLASS") if config.adapter else Adapter
-        extra, server = _arguments(config.reset), Server(config.env, config.timeout)
+        extra = _arguments(config.reset)
+        # A sweep's runs queue for the server's sessions together.
+        server = shared((Server, config.env, config.timeout), lambda: Server(config.env, config.timeout))
         self.tasks, limits = Tasks(server, extra), Limits(config.max_turns, config.concurrency, config.pass_reward)
         self.arena = Arena(server, self.tasks.at("train", 0, config.difficulty), limits, adapter)
         if not config.shared_tasks:
