@@ -19,7 +19,7 @@ def ask_raters(run: Run, history: Sequence[Evaluation]) -> None:
     """Writes the pairs to vote on, each in random order."""
     (folder := run.config.out / "to-rate").mkdir(exist_ok=True)
     chance = random.Random(f"{run.config.seed} {run.step}")
-    with (folder / f"step-{run.step}.jsonl").open("w") as file:
+    with (folder / f"step-{run.step}.jsonl").open("w", encoding="utf-8", newline="\n") as file:
         for row, *pair in zip(run.rows.held_out, history[0]["replies"], history[-1]["replies"], strict=True):
             if pair[0] != pair[1] and all(map(str.strip, pair)):
                 first, second = chance.sample(pair, 2)
