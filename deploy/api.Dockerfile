@@ -1,4 +1,4 @@
-# `tinsmith api`, `beat` and `db upgrade`, without torch. Build it from the root of a checkout.
+# `tinsmith api`, `beat`, `runner` and `db upgrade`, without torch. Build it from the root of a checkout.
 FROM python:3.11-slim-trixie
 
 RUN --mount=type=bind,target=/src \

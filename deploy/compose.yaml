@@ -122,6 +122,13 @@ services:
     <<: *tinsmith
     command: [beat]
 
+  runner:
+    <<: *tinsmith
+    command: [runner]
+    # /tmp is a volume here, since it holds the data of the running jobs.
+    tmpfs: []
+    volumes: [/tmp]
+
   worker:
     <<: *tinsmith
     build: {context: .., dockerfile: deploy/worker.Dockerfile}

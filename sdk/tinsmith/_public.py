@@ -3,6 +3,7 @@
 from . import types
 from .clients.admin import AdminClient
 from .clients.episodes import Episode
+from .clients.jobs import JobClient
 from .clients.recording import Recording
 from .clients.rest import RestClient
 from .clients.sampling import SamplingClient
@@ -47,6 +48,7 @@ __all__ = [
     "Episode",
     "EpisodeLostError",
     "InternalServerError",
+    "JobClient",
     "NotFoundError",
     "PermissionDeniedError",
     "QuotaExceededError",

@@ -10,6 +10,7 @@ from tinsmith_store.process.settings import (
     EngineSettings,
     HomeSettings,
     IdleSettings,
+    JobSettings,
     LeaseSettings,
     ListenSettings,
     LocalClusterSettings,
@@ -29,6 +30,7 @@ def serve(
     home: HomeSettings,
     listen: ListenSettings,
     retention: Retention,
+    jobs: JobSettings,
     worker: WorkerSettings,
     engine: EngineSettings,
 ) -> None:
@@ -40,7 +42,7 @@ def serve(
 
     # A home that has been served before may have added models, or be given one next.
     names = models.names if (home.home / DATABASE_FILE).exists() else models.require_some()
-    run(names, home.home, listen, retention, worker, engine)
+    run(names, home.home, listen, retention, jobs, worker, engine)
 
 
 @server_command
@@ -94,12 +96,22 @@ def beat(store: StoreSettings, redis: RedisSettings, retention: Retention) -> No
 
 
 @server_command
+def runner(store: StoreSettings, redis: RedisSettings, idle: IdleSettings, jobs: JobSettings) -> None:
+    """Run the recipes that tenants hand to a cluster with --detach."""
+    require_extra("api")
+    from .cluster.runner import run
+
+    run(store, redis, idle, jobs)
+
+
+@server_command
 def cluster(
     models: ModelSettings,
     size: LocalClusterSettings,
     home: HomeSettings,
     listen: ListenSettings,
     retention: Retention,
+    jobs: JobSettings,
     lease: LeaseSettings,
     worker: WorkerSettings,
     engine: EngineSettings,
@@ -111,7 +123,7 @@ def cluster(
     require_extra("server")
     from .local.cluster import run
 
-    run(models.require_some(), size, home.home, listen, retention, lease, worker, engine)
+    run(models.require_some(), size, home.home, listen, retention, jobs, lease, worker, engine)
 
 
 @server_command

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0014"
+REVISION = "0015"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -289,6 +289,8 @@ class Run(Base):
     key_id: Mapped[str] = mapped_column(default="", server_default=_NO_TEXT)
     session_id: Mapped[str | None] = mapped_column(index=True)
     """The session that created the run. The run outlives it."""
+    job_id: Mapped[str | None] = mapped_column(index=True)
+    """Likewise, the job."""
     request_id: Mapped[str]
     request_sha256: Mapped[str]
     base_model: Mapped[str]
@@ -516,6 +518,82 @@ class EpisodeCall(Base):
     """A serialized `Drawn`, unless the reply was drawn from the model's own distribution."""
 
 
+class JobState(enum.StrEnum):
+    UPLOADING = "uploading"
+    QUEUED = "queued"
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Job(Base):
+    """A recipe that the service runs. Its state is its data, and the recipe's folder at its last save."""
+
+    __tablename__ = "jobs"
+    __table_args__ = (UniqueConstraint("tenant_id", "request_id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"))
+    key_id: Mapped[str]
+    key_sha256: Mapped[str]
+    """The hash of the API key that submitted the job, whose end is also the end of the job's key."""
+    request_id: Mapped[str]
+    request_sha256: Mapped[str]
+    request: Mapped[bytes] = mapped_column(deferred=True)
+    """A `tinsmith.v1.CreateJobRequest`."""
+    recipe: Mapped[str]
+    name: Mapped[str]
+    base_models: Mapped[list[Any]] = mapped_column(default=list)
+    """Those that it needs the service to keep."""
+    state: Mapped[str] = mapped_column(index=True)
+    created_at: Mapped[float] = mapped_column(default=time.time)
+    started_at: Mapped[float | None]
+    ended_at: Mapped[float | None]
+
+    due_at: Mapped[float]
+    """By the database's clock: when an upload expires, a queued job may start, or a running job's lease ends."""
+    attempt: Mapped[int] = mapped_column(default=0)
+    """The fencing number."""
+    sha256: Mapped[str | None] = mapped_column(unique=True)
+    """The hash of the key of the attempt under way."""
+    cancel_asked: Mapped[bool] = mapped_column(default=False)
+    crashes: Mapped[int] = mapped_column(default=0)
+    refused_since: Mapped[float | None]
+    """When a quota first stopped it. A new checkpoint clears this and `crashes`."""
+
+    data_bytes: Mapped[int]
+    received_bytes: Mapped[int] = mapped_column(default=0)
+    folder_blob: Mapped[str | None] = mapped_column(index=True)
+    folder_bytes: Mapped[int] = mapped_column(default=0)
+    log_lines: Mapped[int] = mapped_column(default=0)
+    size_bytes: Mapped[int]
+    """All that the storage quota counts. The data counts from before it arrives."""
+    checkpoints: Mapped[list[Any]] = mapped_column(default=list)
+    """The paths that the folder names."""
+    checkpoint_path: Mapped[str] = mapped_column(default="")
+    result: Mapped[bytes | None]
+    """A `tinsmith.v1.JobResult`."""
+    error: Mapped[bytes | None]
+    """The `tinsmith.v1.Error` that ended the last attempt."""
+
+
+class JobPiece(Base):
+    __tablename__ = "job_pieces"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    start: Mapped[int] = mapped_column(primary_key=True)
+    blob: Mapped[str] = mapped_column(index=True)
+
+
+class JobLine(Base):
+    __tablename__ = "job_lines"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    text: Mapped[str]
+
+
 SERVICE_METRICS = "service/"
 """The prefix of the names of the metrics that workers write."""
 LARGEST_METRIC = 1e300
@@ -575,5 +653,7 @@ BLOB_COLUMNS = (
     Operation.result_blob,
     Checkpoint.blob,
     Sampler.blob,
+    Job.folder_blob,
+    JobPiece.blob,
 )
 """A blob is kept for as long as one of these columns refers to it."""

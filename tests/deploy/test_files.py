@@ -135,6 +135,13 @@ def test_a_workers_resources_fit_its_model_and_its_runs(container, settings, tmp
         assert 0.75 < target / found["kv_tokens_beside_adapters"] <= 1
 
 
+@for_each([each for each in DEPLOYED if each.args[0] == "runner"])
+def test_a_runner_has_a_folder_and_memory_for_its_jobs(container, settings):
+    assert "/tmp" in container.mounts
+    if container.name.startswith("kubernetes"):
+        assert in_bytes(container.resources["limits"]["memory"]) > settings["job_slots"] * settings["job_mib"] << 20
+
+
 def test_the_build_context_holds_what_the_wheel_needs():
     config = tomllib.loads((ROOT / "pyproject.toml").read_text())
     folders = {package.split("/")[0] for package in config["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}

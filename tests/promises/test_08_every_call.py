@@ -9,17 +9,18 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from tests.support.jobs import job_request
 from tests.support.rest import ok, rest_client
 from tests.support.services import close, probe, probe_sampler, train
 from tinsmith._transport import encode
 from tinsmith.protocol.wire import CheckpointPath
-from tinsmith.v1 import activity_pb2, common_pb2, episodes_pb2, logs_pb2, runs_pb2, sampling_pb2, text_pb2
+from tinsmith.v1 import activity_pb2, common_pb2, episodes_pb2, jobs_pb2, logs_pb2, runs_pb2, sampling_pb2, text_pb2
 from tinsmith.v1 import admin_pb2 as admin
 from tinsmith.v1 import checkpoints_pb2 as files
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.api.rest import plain
 from tinsmith_service.api.rpcs import RPCS
-from tinsmith_store.tables import Sampler
+from tinsmith_store.tables import Job, Sampler
 
 METHODS = pb.DESCRIPTOR.services_by_name["TinsmithService"].methods_by_name
 ROLES = ["read_only", "member", "admin", "operator"]
@@ -46,6 +47,7 @@ def victim(service, model):
             lists = {
                 "ListRuns": pb.ListRunsRequest(),
                 "ListCheckpoints": pb.ListCheckpointsRequest(),
+                "ListJobs": jobs_pb2.ListJobsRequest(),
                 "ListTenants": admin.ListTenantsRequest(),
                 "ListApiKeys": admin.ListApiKeysRequest(),
                 "ListAuditEvents": admin.ListAuditEventsRequest(),
@@ -54,11 +56,16 @@ def victim(service, model):
             answers[0].runs[0].ClearField("state")  # It turns idle with time.
             return answers
 
+        folder = service.store.blobs.put("job", b"folder")
         keys = {role: service.new_key(VICTIM, role) for role in ROLES[:3]}
+        job = call("CreateJob", job_request(model)).job.id
+        call("CancelJob", jobs_pb2.CancelJobRequest(job_id=job))
+        with service.store.db.write() as session:
+            session.get_one(Job, job).folder_blob = folder
         before = belongings()
         episode = call("OpenEpisode", episodes_pb2.OpenEpisodeRequest(sampler_id=sampler)).episode_id
         ids = {"run": trainer.model_id, "sampler": sampler, "episode": episode, "key_id": made.api_key.id}
-        yield SimpleNamespace(path=path, keys=keys, **ids)
+        yield SimpleNamespace(path=path, keys=keys, job=job, **ids)
         call("DeleteEpisode", episodes_pb2.DeleteEpisodeRequest(episode_id=episode))
         assert belongings() == before
         assert probe(trainer) == weights and close(probe_sampler(held), weights)
@@ -112,6 +119,14 @@ def calls(victim, model, protocol):
         "OpenEpisode": ("member", episodes_pb2.OpenEpisodeRequest(sampler_id=victim.sampler)),
         "FinishEpisode": ("member", episodes_pb2.FinishEpisodeRequest(episode_id=victim.episode)),
         "DeleteEpisode": ("member", episodes_pb2.DeleteEpisodeRequest(episode_id=victim.episode)),
+        "CreateJob": ("member", job_request(path)),
+        "UploadJobData": ("member", jobs_pb2.UploadJobDataRequest(job_id=victim.job, data=b"x")),
+        "GetJob": ("read_only", jobs_pb2.GetJobRequest(job_id=victim.job)),
+        "ListJobs": ("read_only", jobs_pb2.ListJobsRequest(all_tenants=True)),
+        "ReadJobLog": ("read_only", jobs_pb2.ReadJobLogRequest(job_id=victim.job)),
+        "GetJobFolder": ("read_only", jobs_pb2.GetJobFolderRequest(job_id=victim.job)),
+        "CancelJob": ("member", jobs_pb2.CancelJobRequest(job_id=victim.job)),
+        "DeleteJob": ("member", jobs_pb2.DeleteJobRequest(job_id=victim.job)),
         "CreateTenant": ("operator", admin.CreateTenantRequest(name=VICTIM)),
         "ListTenants": ("read_only", admin.ListTenantsRequest()),
         "SetQuotas": ("operator", admin.SetQuotasRequest(tenant=VICTIM, quotas={"open_runs": 0})),
@@ -196,12 +211,14 @@ def test_another_tenants_ids_are_like_none_even_to_its_admin(service, connect, v
             said = answer(method, request)
             if role == "operator":
                 assert said == "PERMISSION_DENIED", method
-            elif any(name in str(request) for name in (victim.run, victim.episode, victim.key_id, VICTIM)):
+            elif any(name in str(request) for name in (victim.run, victim.episode, victim.job, victim.key_id, VICTIM)):
                 assert said == "NOT_FOUND", method
             else:
                 assert said == "INVALID_ARGUMENT" if method == "ImportAdapter" else not said.isupper(), method
             unfiltered = answer(method, type(request)()) if method.startswith(("List", "Get")) else ""
-            assert not any(name in said + unfiltered for name in (victim.run, victim.key_id, VICTIM)), method
+            assert not any(name in said + unfiltered for name in (victim.run, victim.job, victim.key_id, VICTIM)), (
+                method
+            )
 
 
 def test_an_operator_watches_and_cancels_others_runs_and_reaches_no_further(connect, victim, calls):
@@ -213,6 +230,14 @@ def test_an_operator_watches_and_cancels_others_runs_and_reaches_no_further(conn
     assert reached == {"GetRun", "ListOperations", "ListMetrics", "CancelOperations"}
     assert victim.path not in answers["GetRun"]
     assert len(answers) >= 17
+
+
+def test_an_operator_watches_and_cancels_others_jobs_and_reaches_no_further(connect, victim, calls):
+    with connect() as answer:
+        naming = {method: request for method, (_, request) in calls.items() if victim.job in str(request)}
+        assert {method for method in naming if answer(method, naming[method]) != "NOT_FOUND"} == {"GetJob", "CancelJob"}
+        assert victim.job in answer("ListJobs", calls["ListJobs"][1])
+        assert victim.job not in answer("ListJobs", jobs_pb2.ListJobsRequest())
 
 
 @pytest.mark.parametrize("held", ROLES[:3])

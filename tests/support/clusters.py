@@ -58,6 +58,7 @@ class Cluster(Deployment):
         workers=1,
         threads=1,
         beat=False,
+        runner=False,
         places=None,
         roles=(),
         **settings,
@@ -72,6 +73,7 @@ class Cluster(Deployment):
         self.apis = [self._api(number) for number in range(apis)]
         self.workers = [self._worker(*each) for each in enumerate(roles or ["both"] * workers)]
         self.programs = [*self.apis, *self.workers, *[self.program("beat", "beat")] * beat]
+        self.programs += [self.program("runner", "runner")] * runner
         self.url, self.http_url = self.apis[0].url, self.apis[0].http_url
         self.urls, self.http_urls = [api.url for api in self.apis], [api.http_url for api in self.apis]
         self._wanted, self._changing, self._ended = set(), threading.RLock(), threading.Event()

@@ -8,6 +8,7 @@ resources:
   - network-policy.yaml
   - api.yaml
   - beat.yaml
+  - runner.yaml
   - worker.yaml
 
 # Set newName and newTag to the images that you pushed.

@@ -10,6 +10,7 @@ from ._checkpoints import checkpoint
 from ._completion import completion
 from ._data import data
 from ._exits import without_traceback
+from ._jobs import jobs
 from ._keys import keys
 from ._models import models
 from ._reports import audit, usage
@@ -47,6 +48,7 @@ _OWN = [
     tenants,
     keys,
     runs,
+    jobs,
     checkpoint,
     usage,
     audit,

@@ -11,12 +11,13 @@ import click
 from ..clients.service import ServiceClient
 from ..errors import TinsmithError
 from ..recipes import sweep
-from ..recipes.parts import Outcome
+from ..recipes.parts import Config, Outcome
 from ..recipes.parts.config import LoopConfig
 from ..recipes.registry import RECIPES
 from ._compare import print_comparison
 from ._exits import leaving_at_once
 from ._grid import Grid
+from ._jobs import DETACH, detach
 from .options import JSON, command_for
 from .output import print_json
 
@@ -47,6 +48,13 @@ def run_recipe(
     return outcome
 
 
+def _train(method: str, config: Config, detached: bool, as_json: bool, grid: Grid, at_once: int) -> None:
+    if detached:
+        detach(method, config, grid, as_json)
+    else:
+        run_recipe(method, RECIPES[method][1], config, as_json, grid, at_once)
+
+
 def _print_sweep(swept: sweep.Sweep[T], as_json: bool) -> None:
     """Only the best run's checkpoint goes to stdout, as a lone run's does."""
     best = swept.best
@@ -68,8 +76,8 @@ def _print_sweep(swept: sweep.Sweep[T], as_json: bool) -> None:
 train = click.Group(
     "train",
     [
-        command_for(kind, name, about, partial(run_recipe, name, recipe), AT_ONCE, JSON, sweeps=True)
-        for name, (kind, recipe, about) in RECIPES.items()
+        command_for(kind, name, about, partial(_train, name), AT_ONCE, DETACH, JSON, sweeps=True)
+        for name, (kind, _, about) in RECIPES.items()
     ],
     help="Train on your own file or environment, and print the checkpoint's path.",
 )

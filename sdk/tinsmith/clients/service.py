@@ -17,6 +17,7 @@ from ..v1 import runs_pb2
 from ..v1 import service_pb2 as pb
 from ._twins import threaded_twin
 from .admin import AdminClient
+from .jobs import JobClient
 from .rest import RestClient
 from .sampling import SamplingClient, open_sampler
 from .training import TrainingClient
@@ -128,6 +129,10 @@ class ServiceClient:
     def create_admin_client(self) -> AdminClient:
         """For tenants, quotas, keys, usage, the audit log and workers."""
         return AdminClient(self._connection)
+
+    def create_job_client(self) -> JobClient:
+        """For following and looking after the recipes that the service runs."""
+        return JobClient(self._connection)
 
     def close(self, status: str | None = None, detail: str | None = None) -> APIFuture[None]:
         """Send what is queued, release the runs that this client writes, and hang up.

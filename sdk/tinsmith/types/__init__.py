@@ -35,6 +35,7 @@ from .catalog import (
 )
 from .episodes import EpisodeRecord, RecordedCall, RecordedSequence
 from .inputs import Datum, EncodedTextChunk, ModelInput, TensorData
+from .jobs import Job, JobState
 from .sampling import Drawn, PromptAltTokens, SampledSequence, SampleResponse, SamplingParams
 from .training import (
     AdamParams,
@@ -61,6 +62,8 @@ __all__ = [
     "ForwardBackwardOutput",
     "GetInfoResponse",
     "GetServerCapabilitiesResponse",
+    "Job",
+    "JobState",
     "KeyUsage",
     "LossFnType",
     "ModelData",

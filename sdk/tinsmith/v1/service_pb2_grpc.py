@@ -7,6 +7,7 @@ from tinsmith.v1 import activity_pb2 as tinsmith_dot_v1_dot_activity__pb2
 from tinsmith.v1 import admin_pb2 as tinsmith_dot_v1_dot_admin__pb2
 from tinsmith.v1 import checkpoints_pb2 as tinsmith_dot_v1_dot_checkpoints__pb2
 from tinsmith.v1 import episodes_pb2 as tinsmith_dot_v1_dot_episodes__pb2
+from tinsmith.v1 import jobs_pb2 as tinsmith_dot_v1_dot_jobs__pb2
 from tinsmith.v1 import logs_pb2 as tinsmith_dot_v1_dot_logs__pb2
 from tinsmith.v1 import runs_pb2 as tinsmith_dot_v1_dot_runs__pb2
 from tinsmith.v1 import sampling_pb2 as tinsmith_dot_v1_dot_sampling__pb2
@@ -224,6 +225,46 @@ class TinsmithServiceStub:
                 '/tinsmith.v1.TinsmithService/DeleteEpisode',
                 request_serializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeRequest.SerializeToString,
                 response_deserializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeResponse.FromString,
+                _registered_method=True)
+        self.CreateJob = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/CreateJob',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.CreateJobRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.CreateJobResponse.FromString,
+                _registered_method=True)
+        self.UploadJobData = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/UploadJobData',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.UploadJobDataRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.UploadJobDataResponse.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/GetJob',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ListJobs',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.ReadJobLog = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/ReadJobLog',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.ReadJobLogRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.ReadJobLogResponse.FromString,
+                _registered_method=True)
+        self.GetJobFolder = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/GetJobFolder',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobFolderRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobFolderResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/CancelJob',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/tinsmith.v1.TinsmithService/DeleteJob',
+                request_serializer=tinsmith_dot_v1_dot_jobs__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=tinsmith_dot_v1_dot_jobs__pb2.DeleteJobResponse.FromString,
                 _registered_method=True)
         self.CreateTenant = channel.unary_unary(
                 '/tinsmith.v1.TinsmithService/CreateTenant',
@@ -559,6 +600,62 @@ class TinsmithServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateJob(self, request, context):
+        """Have the service run a recipe, once UploadJobData has brought its data.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadJobData(self, request, context):
+        """Send the next piece. Once the last one is acknowledged, the job survives any crash.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Describe a job. An operator may name any tenant's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadJobLog(self, request, context):
+        """What the recipe has printed. A job keeps its newest 10,000 lines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJobFolder(self, request, context):
+        """The recipe's folder at its last save, with its metrics and the state to resume from.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Stop a job. A running one first ends its step and saves. An operator may name any tenant's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Delete a job that has ended, with its log and its folder. Its runs and checkpoints stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateTenant(self, request, context):
         """Make a tenant, unless it exists. For operators.
         """
@@ -840,6 +937,46 @@ def add_TinsmithServiceServicer_to_server(servicer, server):
                     servicer.DeleteEpisode,
                     request_deserializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeRequest.FromString,
                     response_serializer=tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeResponse.SerializeToString,
+            ),
+            'CreateJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateJob,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.CreateJobRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.CreateJobResponse.SerializeToString,
+            ),
+            'UploadJobData': grpc.unary_unary_rpc_method_handler(
+                    servicer.UploadJobData,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.UploadJobDataRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.UploadJobDataResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.ListJobsRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'ReadJobLog': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadJobLog,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.ReadJobLogRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.ReadJobLogResponse.SerializeToString,
+            ),
+            'GetJobFolder': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJobFolder,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobFolderRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.GetJobFolderResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.CancelJobRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=tinsmith_dot_v1_dot_jobs__pb2.DeleteJobRequest.FromString,
+                    response_serializer=tinsmith_dot_v1_dot_jobs__pb2.DeleteJobResponse.SerializeToString,
             ),
             'CreateTenant': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateTenant,
@@ -1887,6 +2024,222 @@ class TinsmithService:
             '/tinsmith.v1.TinsmithService/DeleteEpisode',
             tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeRequest.SerializeToString,
             tinsmith_dot_v1_dot_episodes__pb2.DeleteEpisodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/CreateJob',
+            tinsmith_dot_v1_dot_jobs__pb2.CreateJobRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.CreateJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UploadJobData(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/UploadJobData',
+            tinsmith_dot_v1_dot_jobs__pb2.UploadJobDataRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.UploadJobDataResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/GetJob',
+            tinsmith_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ListJobs',
+            tinsmith_dot_v1_dot_jobs__pb2.ListJobsRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadJobLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/ReadJobLog',
+            tinsmith_dot_v1_dot_jobs__pb2.ReadJobLogRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.ReadJobLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJobFolder(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/GetJobFolder',
+            tinsmith_dot_v1_dot_jobs__pb2.GetJobFolderRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.GetJobFolderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/CancelJob',
+            tinsmith_dot_v1_dot_jobs__pb2.CancelJobRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tinsmith.v1.TinsmithService/DeleteJob',
+            tinsmith_dot_v1_dot_jobs__pb2.DeleteJobRequest.SerializeToString,
+            tinsmith_dot_v1_dot_jobs__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,6 +9,7 @@ from tinsmith.v1 import activity_pb2 as _activity_pb2
 from tinsmith.v1 import admin_pb2 as _admin_pb2
 from tinsmith.v1 import checkpoints_pb2 as _checkpoints_pb2
 from tinsmith.v1 import episodes_pb2 as _episodes_pb2
+from tinsmith.v1 import jobs_pb2 as _jobs_pb2
 from tinsmith.v1 import logs_pb2 as _logs_pb2
 from tinsmith.v1 import runs_pb2 as _runs_pb2
 from tinsmith.v1 import sampling_pb2 as _sampling_pb2
@@ -123,6 +124,22 @@ class TinsmithServiceStub:
     """
     DeleteEpisode: _grpc.UnaryUnaryMultiCallable[_episodes_pb2.DeleteEpisodeRequest, _episodes_pb2.DeleteEpisodeResponse]
     """End the key, and delete the record."""
+    CreateJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CreateJobRequest, _jobs_pb2.CreateJobResponse]
+    """Have the service run a recipe, once UploadJobData has brought its data."""
+    UploadJobData: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.UploadJobDataRequest, _jobs_pb2.UploadJobDataResponse]
+    """Send the next piece. Once the last one is acknowledged, the job survives any crash."""
+    GetJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.GetJobResponse]
+    """Describe a job. An operator may name any tenant's."""
+    ListJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]
+    """Newest first."""
+    ReadJobLog: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ReadJobLogRequest, _jobs_pb2.ReadJobLogResponse]
+    """What the recipe has printed. A job keeps its newest 10,000 lines."""
+    GetJobFolder: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.GetJobFolderRequest, _jobs_pb2.GetJobFolderResponse]
+    """The recipe's folder at its last save, with its metrics and the state to resume from."""
+    CancelJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CancelJobRequest, _jobs_pb2.CancelJobResponse]
+    """Stop a job. A running one first ends its step and saves. An operator may name any tenant's."""
+    DeleteJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]
+    """Delete a job that has ended, with its log and its folder. Its runs and checkpoints stay."""
     CreateTenant: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateTenantRequest, _admin_pb2.CreateTenantResponse]
     """Make a tenant, unless it exists. For operators."""
     ListTenants: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListTenantsRequest, _admin_pb2.ListTenantsResponse]
@@ -241,6 +258,22 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     """
     DeleteEpisode: _aio.UnaryUnaryMultiCallable[_episodes_pb2.DeleteEpisodeRequest, _episodes_pb2.DeleteEpisodeResponse]  # type: ignore[assignment]
     """End the key, and delete the record."""
+    CreateJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CreateJobRequest, _jobs_pb2.CreateJobResponse]  # type: ignore[assignment]
+    """Have the service run a recipe, once UploadJobData has brought its data."""
+    UploadJobData: _aio.UnaryUnaryMultiCallable[_jobs_pb2.UploadJobDataRequest, _jobs_pb2.UploadJobDataResponse]  # type: ignore[assignment]
+    """Send the next piece. Once the last one is acknowledged, the job survives any crash."""
+    GetJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobRequest, _jobs_pb2.GetJobResponse]  # type: ignore[assignment]
+    """Describe a job. An operator may name any tenant's."""
+    ListJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]  # type: ignore[assignment]
+    """Newest first."""
+    ReadJobLog: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ReadJobLogRequest, _jobs_pb2.ReadJobLogResponse]  # type: ignore[assignment]
+    """What the recipe has printed. A job keeps its newest 10,000 lines."""
+    GetJobFolder: _aio.UnaryUnaryMultiCallable[_jobs_pb2.GetJobFolderRequest, _jobs_pb2.GetJobFolderResponse]  # type: ignore[assignment]
+    """The recipe's folder at its last save, with its metrics and the state to resume from."""
+    CancelJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CancelJobRequest, _jobs_pb2.CancelJobResponse]  # type: ignore[assignment]
+    """Stop a job. A running one first ends its step and saves. An operator may name any tenant's."""
+    DeleteJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.DeleteJobRequest, _jobs_pb2.DeleteJobResponse]  # type: ignore[assignment]
+    """Delete a job that has ended, with its log and its folder. Its runs and checkpoints stay."""
     CreateTenant: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateTenantRequest, _admin_pb2.CreateTenantResponse]  # type: ignore[assignment]
     """Make a tenant, unless it exists. For operators."""
     ListTenants: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListTenantsRequest, _admin_pb2.ListTenantsResponse]  # type: ignore[assignment]
@@ -572,6 +605,70 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_episodes_pb2.DeleteEpisodeResponse, _abc.Awaitable[_episodes_pb2.DeleteEpisodeResponse]]:
         """End the key, and delete the record."""
+
+    @_abc_1.abstractmethod
+    def CreateJob(
+        self,
+        request: _jobs_pb2.CreateJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.CreateJobResponse, _abc.Awaitable[_jobs_pb2.CreateJobResponse]]:
+        """Have the service run a recipe, once UploadJobData has brought its data."""
+
+    @_abc_1.abstractmethod
+    def UploadJobData(
+        self,
+        request: _jobs_pb2.UploadJobDataRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.UploadJobDataResponse, _abc.Awaitable[_jobs_pb2.UploadJobDataResponse]]:
+        """Send the next piece. Once the last one is acknowledged, the job survives any crash."""
+
+    @_abc_1.abstractmethod
+    def GetJob(
+        self,
+        request: _jobs_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.GetJobResponse, _abc.Awaitable[_jobs_pb2.GetJobResponse]]:
+        """Describe a job. An operator may name any tenant's."""
+
+    @_abc_1.abstractmethod
+    def ListJobs(
+        self,
+        request: _jobs_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ListJobsResponse, _abc.Awaitable[_jobs_pb2.ListJobsResponse]]:
+        """Newest first."""
+
+    @_abc_1.abstractmethod
+    def ReadJobLog(
+        self,
+        request: _jobs_pb2.ReadJobLogRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.ReadJobLogResponse, _abc.Awaitable[_jobs_pb2.ReadJobLogResponse]]:
+        """What the recipe has printed. A job keeps its newest 10,000 lines."""
+
+    @_abc_1.abstractmethod
+    def GetJobFolder(
+        self,
+        request: _jobs_pb2.GetJobFolderRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.GetJobFolderResponse, _abc.Awaitable[_jobs_pb2.GetJobFolderResponse]]:
+        """The recipe's folder at its last save, with its metrics and the state to resume from."""
+
+    @_abc_1.abstractmethod
+    def CancelJob(
+        self,
+        request: _jobs_pb2.CancelJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.CancelJobResponse, _abc.Awaitable[_jobs_pb2.CancelJobResponse]]:
+        """Stop a job. A running one first ends its step and saves. An operator may name any tenant's."""
+
+    @_abc_1.abstractmethod
+    def DeleteJob(
+        self,
+        request: _jobs_pb2.DeleteJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_jobs_pb2.DeleteJobResponse, _abc.Awaitable[_jobs_pb2.DeleteJobResponse]]:
+        """Delete a job that has ended, with its log and its folder. Its runs and checkpoints stay."""
 
     @_abc_1.abstractmethod
     def CreateTenant(

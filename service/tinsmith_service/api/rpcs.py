@@ -90,6 +90,16 @@ SECTIONS: dict[str, dict[str, Rpc]] = {
         "FinishEpisode": Rpc(lambda core: core.episodes.finish, "POST /episodes/{episode_id}/finish"),
         "DeleteEpisode": Rpc(lambda core: core.episodes.delete, "DELETE /episodes/{episode_id}", UNCOUNTED),
     },
+    "Jobs": {
+        "CreateJob": Rpc(lambda core: core.jobs.create, "POST /jobs"),
+        "UploadJobData": Rpc(lambda core: core.jobs.upload, "POST /jobs/{job_id}/data", BULKY_JSON),
+        "ListJobs": Rpc(lambda core: core.jobs.list, "GET /jobs"),
+        "GetJob": Rpc(lambda core: core.jobs.get, "GET /jobs/{job_id}"),
+        "ReadJobLog": Rpc(lambda core: core.jobs.read_log, "GET /jobs/{job_id}/log"),
+        "GetJobFolder": Rpc(lambda core: core.jobs.folder, "GET /jobs/{job_id}/folder"),
+        "CancelJob": Rpc(lambda core: core.jobs.cancel, "POST /jobs/{job_id}/cancel", UNCOUNTED),
+        "DeleteJob": Rpc(lambda core: core.jobs.delete, "DELETE /jobs/{job_id}"),
+    },
     "Checkpoints": {
         "ListCheckpoints": Rpc(lambda core: core.checkpoints.list, "GET /checkpoints"),
         "GetCheckpoint": Rpc(lambda core: core.checkpoints.get, f"GET {CHECKPOINT}"),

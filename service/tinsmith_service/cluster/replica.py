@@ -11,11 +11,13 @@ from tinsmith.errors import TinsmithError
 from tinsmith_store.connect import check_redis, open_store
 from tinsmith_store.messaging import redis_clients
 from tinsmith_store.process.settings import IdleSettings, ListenSettings, RedisSettings, StoreSettings
+from tinsmith_store.store import Store
 
 from ..core import Core, Wakeups
 from ..core.tenancy.keys import Keys
 from ..home import ensure_admin_key
 from ..serving import Job, serve
+from .job_tasks import sender
 from .workers import ClusterWorkers
 
 COUNT_SECONDS = 0.25
@@ -49,15 +51,26 @@ def run(
     home: Path | None = None,
 ) -> None:
     """A local cluster adds jobs of its own, and a home in which clients find its address and key."""
-    check_redis(redis_settings)
-    store, wakeups = open_store(store_settings), Wakeups()
-    workers = ClusterWorkers(store.db, redis_settings.redis_url, models, wakeups)
-    core = Core(store, workers, wakeups, SharedCalls(redis_settings.redis_url), idle, workers.peers, listen.sample_mib)
+    core, workers, _ = assemble(models, store_settings, redis_settings, idle, listen.sample_mib)
+    core.jobs.on_queued = sender(redis_settings.redis_url)
     if home:
         ensure_admin_key(home, core.keys)
     else:
         _require_admin_key(core.keys)
     asyncio.run(serve(core, listen, [workers.run, *jobs], home))
+
+
+def assemble(
+    models: Sequence[str],
+    store_settings: StoreSettings,
+    redis_settings: RedisSettings,
+    idle: IdleSettings,
+    sample_mib: int = ListenSettings.sample_mib,
+) -> tuple[Core, ClusterWorkers, Store]:
+    check_redis(redis_settings)
+    store, wakeups, redis_url = open_store(store_settings), Wakeups(), redis_settings.redis_url
+    workers = ClusterWorkers(store.db, redis_url, models, wakeups)
+    return Core(store, workers, wakeups, SharedCalls(redis_url), idle, workers.peers, sample_mib), workers, store
 
 
 def _require_admin_key(keys: Keys) -> None:

@@ -13,6 +13,7 @@ from .episodes import Episodes
 from .exchange import Exchange
 from .fleet import Fleet
 from .hosting import Hosting
+from .jobs import Jobs, Leftovers
 from .sampling.held_samples import HeldSamples
 from .sampling.playground import Playground
 from .sampling.requests import Sampling
@@ -70,6 +71,8 @@ class Core:
         self.sessions = Sessions(db, self.runs, self.samplers)
         self.held_samples = HeldSamples(self.sampling, peers)
         self.playground = Playground(db, self.access, self.models, self.texts, self.samplers, self.sampling)
+        self.leftovers = Leftovers(db, self.runs, self.operations, self.checkpoints)
+        self.jobs = Jobs(store, self.models, workers, self.leftovers)
         self.fleet = Fleet(db)
         self.hosting = Hosting(db, workers, self.sampling, host)
         self.timelines = Timelines(db)

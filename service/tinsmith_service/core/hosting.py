@@ -11,7 +11,7 @@ from tinsmith.protocol.wire import is_checkpoint, show
 from tinsmith.v1 import admin_pb2 as pb
 from tinsmith_store.database import Database
 from tinsmith_store.runs import journal
-from tinsmith_store.tables import Model, Operation, Run, Status
+from tinsmith_store.tables import Job, Model, Operation, Run, Status
 
 from .common import threaded
 from .deployment import ModelHost, Workers
@@ -70,8 +70,9 @@ class Hosting:
         return pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle)
 
     async def _require_idle(self, name: str) -> None:
-        runs = await self._open_runs(name)
+        runs, jobs = await self._open_runs(name), await self._open_jobs(name)
         work = [f"open runs ({len(runs)}, such as {runs[0]})"] if runs else []
+        work += [f"jobs ({len(jobs)}, such as {jobs[0]})"] if jobs else []
         work += ["open samples"] if self._sampling.open_tokens[name] else []
         if work:
             raise ConflictError(
@@ -86,6 +87,12 @@ class Hosting:
         query = select(Run.id).where(Run.base_model == name, *is_open).order_by(Run.last_request_at.desc())
         with self._db.read() as session:
             return tuple(session.scalars(query))
+
+    @threaded
+    def _open_jobs(self, name: str) -> tuple[str, ...]:
+        with self._db.read() as session:
+            jobs = session.execute(select(Job.id, Job.base_models).where(Job.ended_at.is_(None)))
+            return tuple(job_id for job_id, base_models in jobs if name in base_models)
 
     @threaded
     def _context_lengths(self) -> dict[str, int]:

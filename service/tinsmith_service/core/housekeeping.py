@@ -7,7 +7,7 @@ from sqlalchemy import Executable, delete, exists, func, or_, select, update
 from tinsmith.protocol.wire import SAMPLER_HOLD_SECONDS
 from tinsmith_store.database.dialects import Now
 from tinsmith_store.process.settings import Retention
-from tinsmith_store.storage import expiry, garbage, quota
+from tinsmith_store.storage import expiry, garbage, jobs, quota
 from tinsmith_store.store import Store
 from tinsmith_store.tables import (
     Checkpoint,
@@ -15,6 +15,8 @@ from tinsmith_store.tables import (
     Comparison,
     CountedSample,
     Episode,
+    Job,
+    JobState,
     Operation,
     Recovery,
     Reservation,
@@ -44,6 +46,7 @@ WORKER_ROW_SECONDS = 3600
 COUNTED_SECONDS = 3600
 REVIVED_SECONDS = 120
 THROUGHPUT_SECONDS = 3600
+JOB_SECONDS = 30 * 24 * 3600
 
 
 class Housekeeping:
@@ -59,6 +62,7 @@ class Housekeeping:
         for statement in self._expiries():
             self._execute(statement)
         self._forget()
+        self._expire_jobs()
         self._recount_storage()
         # A frozen worker may have written a blob that no row refers to yet. Keep such blobs until it is fenced off.
         self.collector.sweep(unwritten_too=not self._silent)
@@ -126,6 +130,11 @@ class Housekeeping:
         unneeded = (~exists().where(table.run_id == Run.id) for table in (Checkpoint, Sampler))
         self._execute(delete(Recovery).where(Recovery.at < time.time() - seconds))
         self._execute(delete(Run).where(Run.deleted_at < time.time() - seconds, *unneeded))
+
+    def _expire_jobs(self) -> None:
+        abandoned = (Job.state == JobState.UPLOADING) & (Job.due_at < Now())
+        with self._store.db.write() as session:
+            jobs.delete(session, abandoned | (Job.ended_at < time.time() - JOB_SECONDS))
 
     def _recount_storage(self) -> None:
         with self._store.db.read() as session:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tinsmith_store.disk import FULL
-from tinsmith_store.process.settings import EngineSettings, ListenSettings, Retention, WorkerSettings
+from tinsmith_store.process.settings import EngineSettings, JobSettings, ListenSettings, Retention, WorkerSettings
 from tinsmith_store.store import Store
 from tinsmith_store.tables import WorkerRole
 
 from ..core import Core, Wakeups
 from ..home import ensure_admin_key, locked
-from ..serving import Job, serve
+from ..runner.runner import Runner
+from ..serving import serve
 from .keeper import HomeKeeper
 from .model_host import ModelHost
 from .store import opened_store
@@ -47,6 +48,7 @@ def run(
     home: Path,
     listen: ListenSettings,
     retention: Retention,
+    jobs: JobSettings,
     worker: WorkerSettings,
     engine: EngineSettings,
 ) -> None:
@@ -55,9 +57,10 @@ def run(
         workers = Workers(wakeups)
         workers.keeper = keeper
         host = ModelHost(db, workers, models, home, worker, engine)
-        core = Core(
-            Store(db, blobs), workers, wakeups, LocalCalls(), retention, sample_mib=listen.sample_mib, host=host
-        )
+        store = Store(db, blobs)
+        core = Core(store, workers, wakeups, LocalCalls(), retention, sample_mib=listen.sample_mib, host=host)
         ensure_admin_key(home, core.keys)
-        jobs: list[Job] = [host.run]
-        asyncio.run(serve(core, listen, [*jobs, keeper.run], home))
+        runner = Runner(core, store, jobs)
+        runner.queue.forget_leases()
+        core.jobs.on_queued = runner.wake
+        asyncio.run(serve(core, listen, [host.run, keeper.run, runner.run], home))

@@ -17,6 +17,8 @@ from tinsmith_store.connect import upgrade_store
 from tinsmith_store.process.cores import thread_share
 from tinsmith_store.process.settings import (
     EngineSettings,
+    IdleSettings,
+    JobSettings,
     LeaseSettings,
     ListenSettings,
     LocalClusterSettings,
@@ -43,6 +45,7 @@ def run(
     home: Path,
     listen: ListenSettings,
     retention: Retention,
+    jobs: JobSettings,
     lease: LeaseSettings,
     worker: WorkerSettings,
     engine: EngineSettings,
@@ -54,7 +57,7 @@ def run(
         if os.geteuid() == 0:
             home.chmod(home.stat().st_mode | 0o011)  # PostgreSQL runs as another user, who must pass through.
         logger.info("starting PostgreSQL, Redis and SeaweedFS in %s", home / "cluster")
-        connections = connections_for(1, len(models) * (size.workers + size.samplers), size.database_pool)
+        connections = connections_for(2, len(models) * (size.workers + size.samplers), size.database_pool)
         backing = stack.enter_context(Backing(home / "cluster", connections))
         os.environ.update(given := backing.environment)
         store = StoreSettings(
@@ -64,14 +67,17 @@ def run(
             s3_endpoint_url=given["TINSMITH_S3_ENDPOINT_URL"],
         )
         upgrade_store(store)
-        flags, logs = [f"--database-pool={size.database_pool}", *as_flags(lease, worker, engine)], backing.folder
+        pool = f"--database-pool={size.database_pool}"
+        flags, logs = [pool, *as_flags(lease, worker, engine)], backing.folder
         roles = ["train" if size.samplers else "both"] * size.workers + ["sample"] * size.samplers
         os.environ.update(thread_share(len(models) * len(roles) * (engine.ranks or 1)))
         workers = [
             _worker(f"worker-{number}", model, [f"--role={role}", *flags], logs, lease.drain_seconds)
             for number, (model, role) in enumerate(product(models, roles), 1)
         ]
-        children = [*workers, _tinsmith("beat", ["beat", *as_flags(retention)], logs)]
+        idle = IdleSettings(retention.sampler_idle_seconds, retention.run_idle_seconds)
+        runner = _tinsmith("runner", ["runner", pool, *as_flags(idle, jobs)], logs)
+        children = [*workers, runner, _tinsmith("beat", ["beat", *as_flags(retention)], logs)]
         stack.callback(_stop_all, children)
         for child in children:
             child.start()

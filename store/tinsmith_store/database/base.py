@@ -39,7 +39,7 @@ class Database(ABC):
     driver is in autocommit mode, and transactions are begun explicitly. Rows stay readable after their session.
 
     SQLite allows one writer at a time, but PostgreSQL allows many. So a writer locks the rows that its decision depends
-    on, always in this order: worker, model, run, tenant, usage.
+    on, always in this order: worker, model, job, run, tenant, usage.
     """
 
     _BEGIN_READ: str

@@ -25,8 +25,8 @@ _CONFIG: dict[str, Any] = {
     "task_serializer": "json",
     "accept_content": ["json"],
     "task_ignore_result": True,
-    # A task only passes a message on, so it is acknowledged at once and never redelivered. The journal already covers
-    # lost messages, and a prefetch limit would only delay the next message.
+    # A task is acknowledged at once and never redelivered. The database already covers lost messages, and a prefetch
+    # limit would only delay the next message.
     "task_acks_late": False,
     "worker_prefetch_multiplier": 0,
     "broker_transport_options": {"ack_emulation": False, "max_retries": 0},
@@ -96,11 +96,12 @@ def receive(app: Celery, address: str, on_message: Callable[[messages.Message], 
     consume(app, address, queue_of(address))
 
 
-def consume(app: Celery, name: str, queue: str) -> None:
+def consume(app: Celery, name: str, queue: str, threads: int = 1) -> None:
     """Start a Celery worker on a thread. A forked pool could not share the model. The caller handles signals."""
     make: Any = app.WorkController
     quiet = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
-    controller = make(hostname=f"tinsmith@{name}", queues=[queue], pool="solo", concurrency=1, **quiet)
+    pool = {"pool": "threads" if threads > 1 else "solo", "concurrency": threads}
+    controller = make(hostname=f"tinsmith@{name}", queues=[queue], **pool, **quiet)
 
     def run() -> None:
         app.set_current()  # Celery looks tasks up in the thread's current app.

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from tinsmith.errors import QuotaExceededError
 
 from ..database.statement import Statement
-from ..tables import POINT_BYTES, Checkpoint, Episode, Operation, Run, Sampler, Tenant
+from ..tables import POINT_BYTES, Checkpoint, Episode, Job, Operation, Run, Sampler, Tenant
 from . import expiry
 
 SLACK = 0.1
@@ -46,10 +46,12 @@ def stored(tenant_id: str | None = None) -> Subquery:
         yield select(*own, func.coalesce(newer.scalar_subquery(), 0)).where(*behind)
 
     episodes = select(Episode.tenant_id, Episode.key_id, Episode.size_bytes).where(Episode.size_bytes > 0)
+    jobs = select(Job.tenant_id, Job.key_id, Job.size_bytes)
     if tenant_id is None:
-        return union_all(*parts(), episodes).subquery()
+        return union_all(*parts(), episodes, jobs).subquery()
     of_runs = (part.where(Run.tenant_id == tenant_id) for part in parts())
-    return union_all(*of_runs, episodes.where(Episode.tenant_id == tenant_id)).subquery()
+    others = episodes.where(Episode.tenant_id == tenant_id), jobs.where(Job.tenant_id == tenant_id)
+    return union_all(*of_runs, *others).subquery()
 
 
 def require_room(session: Session, tenant_id: str, more_bytes: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import Field, fields
 from pathlib import Path
@@ -11,9 +11,12 @@ from typing import Any, ClassVar, Protocol
 from filelock import FileLock, Timeout
 
 from ...errors import BadRequestError, ConflictError, TinsmithError
+from ...systems.files import put_in_place
 
 FORMAT = 1
 LOCK = ".lock"  # A file of its own, since on Windows a lock keeps readers out too.
+after_save: list[Callable[["Folder"], None]] = []
+"""Called before a save returns, and so before older checkpoints are deleted. A job's process stores its folder here."""
 
 
 class Resumable(Protocol):
@@ -29,8 +32,13 @@ class Resumable(Protocol):
 
 
 class Folder:
-    def __init__(self, config: Resumable, method: str, digests: Mapping[str, str], log: str = "metrics.jsonl") -> None:
-        """Locks the folder until `close`. Refuses a folder that is in use, or that holds a run with other settings."""
+    def __init__(
+        self, config: Resumable, method: str, digests: Mapping[str, str], log: str | Path = "metrics.jsonl"
+    ) -> None:
+        """Locks the folder until `close`. Refuses a folder that is in use, or that holds a run with other settings.
+
+        `log` is a name in the folder, or an absolute path.
+        """
         self.path, self._state, self._log = config.out, config.out / "state.json", log
         fixed = {each.name: getattr(config, each.name) for each in fields(config) if not each.metadata["free"]}
         settings = {"method": method, **{f"{name}'s SHA-256": digest for name, digest in digests.items()}, **fixed}
@@ -76,7 +84,7 @@ class Folder:
         return [json.loads(line) for line in self._metrics]
 
     def append(self, line: Mapping[str, Any]) -> None:
-        self._metrics.write(json.dumps(line).encode() + b"\n")
+        self._metrics.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
         self._metrics.flush()
 
     def save(self, step: int, **state: Any) -> None:
@@ -90,11 +98,13 @@ class Folder:
             "settings": self._settings,
             "metrics_bytes": size,
         }
-        with (draft := self._state.with_suffix(".partial")).open("w", encoding="utf-8") as file:
+        with (draft := self._state.with_suffix(".partial")).open("w", encoding="utf-8", newline="\n") as file:
             json.dump(self.saved, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self._state)
+        put_in_place(draft, self._state)
+        for hook in after_save:
+            hook(self)
 
     def close(self) -> None:
         self._held.close()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from ...data import Data, Examples
+from ...data.sources import Opened
 from .settings import Settings
 
 MAX_CHARACTERS, MAX_ITEMS = 200, 16
@@ -55,6 +56,7 @@ def digest(text: str, length: int = 8) -> str:
 def _named(data: Any) -> Any:
     if isinstance(data, Examples):
         return data.name
+    data = [source.name for source in data] if isinstance(data, Opened) else data
     if isinstance(data, list | tuple) and all(isinstance(each, str | Path) for each in data):
         return data[0] if len(data) == 1 else data or None
     return data if data is None or isinstance(data, str | Path) else "in memory"

@@ -19,8 +19,9 @@ from ...data.index import require_of_each
 from ...data.tables import normalise
 from ...models import open_model, open_sampler
 from ...protocol.wire import show
+from ..parts import scope
 from ..parts.judges import agrees
-from .answers import grade
+from .answers import grade, require_gradable
 from .config import RewardSettings, Source
 from .replies import Reply
 
@@ -66,6 +67,8 @@ def open_source(
         return "model", _reward_models(service, source.split(","), config)
     if source == "answer":
         require_of_each(examples, lambda example: None if example.answers else _no_answer(example, "answer"))
+        if not scope.current().checking:  # A job is checked on one machine, and graded on another.
+            require_gradable(examples)
         return "answer", lambda replies: list(map(answer, replies))
     function = _load(source) if isinstance(source, str) else source
     name = getattr(function, "__name__", type(function).__name__)

@@ -143,6 +143,11 @@ class Reader:
             if whole not in allowed:
                 raise BadRequestError(f"{where} is {show(value)}, outside {allowed.start} to {allowed.stop - 1}")
             return whole
+        if field.type == Field.TYPE_BYTES:
+            try:
+                return base64.b64decode(expect(str, value, where), validate=True)
+            except ValueError:
+                raise BadRequestError(f"{where} is {show(value)}; it must be a string in base64") from None
         if field.cpp_type != Field.CPPTYPE_DOUBLE:
             return expect(bool, value, where) if field.cpp_type == Field.CPPTYPE_BOOL else expect(str, value, where)
         if type(value) is not float and not (type(value) is int and abs(value) < 1e300):

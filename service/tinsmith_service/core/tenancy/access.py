@@ -12,14 +12,15 @@ from tinsmith.v1.runs_pb2 import Run
 from tinsmith_store.database import Database
 from tinsmith_store.database.statement import Statement
 from tinsmith_store.process import log_lines
-from tinsmith_store.tables import ApiKey, Episode, Role, Tenant
+from tinsmith_store.tables import ApiKey, Episode, Job, Role, Tenant
 
 from ..deployment import CallCounter
 
 OPERATORS = "admin"
 """The tenant whose admin keys manage every tenant."""
 EPISODE_KEY_PREFIX = "tml-episode."
-"""No other key that the service makes has a dot."""
+JOB_KEY_PREFIX = "tml-job."
+"""No other keys that the service makes have a dot."""
 
 
 class Quotas(NamedTuple):
@@ -48,6 +49,8 @@ class Caller:
     quotas: Quotas
     episode: CallingEpisode | None = None
     """Set for an episode's key. The other fields then describe the key that opened the episode."""
+    job_id: str | None = None
+    """Set for a job's key, which acts as a member for the key that submitted the job."""
 
     @property
     def is_member(self) -> bool:
@@ -89,6 +92,7 @@ _EPISODE = Statement(
         Episode.sha256 == bindparam("hash")
     )
 )
+_JOB = Statement(select(Job.id, Job.key_sha256).where(Job.sha256 == bindparam("hash")))
 
 
 class Access:
@@ -101,7 +105,8 @@ class Access:
             raise AuthenticationError("no API key was sent; the service expects `authorization: Bearer KEY`")
         if (of_episode := key.startswith(EPISODE_KEY_PREFIX)) and not for_episodes:
             raise AuthenticationError("an episode's key can only ask the model for a reply")
-        caller = await self._db.call_small(self._episode_caller if of_episode else self.caller_of, hash_key(key))
+        find = self._job_caller if key.startswith(JOB_KEY_PREFIX) else self.caller_of
+        caller = await self._db.call_small(self._episode_caller if of_episode else find, hash_key(key))
         log_lines.begin(tenant=caller.tenant_name, key_id=caller.key_id)
         return caller
 
@@ -128,6 +133,12 @@ class Access:
         if row is None or row.finished or row.expires_at <= time.time():
             raise AuthenticationError("the key's episode is over")
         return replace(self.caller_of(row.key_sha256), episode=CallingEpisode(row.id, row.sampler_id))
+
+    def _job_caller(self, key_hash: str) -> Caller:
+        with self._db.direct() as direct:
+            if (row := _JOB.first(direct, hash=key_hash)) is None:
+                raise AuthenticationError("the key's attempt at its job is over")
+        return replace(self.caller_of(row.key_sha256), role=Role.MEMBER, job_id=row.id)
 
 
 def hash_key(key: str) -> str:

@@ -90,7 +90,7 @@ class Runs:
                     run = self._fresh(session, request)
                 run.id, run.tenant_id, run.key_id = run_id or new_run_id(), caller.tenant_id, caller.key_id
                 run.request_id = run.writer_id = request.request_id
-                run.session_id = session_id
+                run.session_id, run.job_id = session_id, caller.job_id
                 remember(run, chat_format)
                 run.request_sha256, run.user_metadata = fingerprint(request), dict(request.user_metadata)
                 if records.is_label(name := request.user_metadata.get("name", "")):

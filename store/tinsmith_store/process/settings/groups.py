@@ -93,6 +93,14 @@ class Retention(IdleSettings):
 
 
 @dataclass(frozen=True)
+class JobSettings:
+    job_slots: int = setting(COUNT, 8, "Jobs that this process runs at once. The others wait.")
+    tenant_jobs: int = setting(COUNT, 4, "Jobs of one tenant that run at once, on the whole service.")
+    job_mib: int = setting(click.IntRange(512, 2**40), 4096, "The most memory for the process of a job's recipe.")
+    job_lease_seconds: float = setting(Number(2, 600), 30.0, "A runner that is silent this long loses its jobs.")
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     snapshot_seconds: float | None = setting(
         SECONDS, None, "A run's compute time between snapshots.", show_default="2 to 30, by the state's size"

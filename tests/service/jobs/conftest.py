@@ -1,0 +1,1 @@
+from tests.sdk.recipes.conftest import pairs  # noqa: F401
