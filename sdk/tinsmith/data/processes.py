@@ -24,7 +24,9 @@ MOST = 4
 def cores() -> int:
     if sys.platform == "win32":  # It has no `pread`, so processes that share a file would move each other's position.
         return 1
-    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, MOST)
+    if sys.platform == "linux":
+        return min(len(os.sched_getaffinity(0)), MOST)
+    return min(os.cpu_count() or 1, MOST)
 
 
 def in_processes(work: Callable[[T], R], items: Sequence[T], count: int, file: int) -> Generator[R, None, None]:

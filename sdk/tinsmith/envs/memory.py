@@ -90,7 +90,8 @@ def _own_kib(process: _Process) -> int:
 
 
 def _kernel_kib(thread: int, folders: Sequence[str]) -> int:
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     sockets, files = re.match(rb"sockets: used (\d+)", _read(f"{thread}/net/sockstat")), 0
     with suppress(OSError):
         files = sum(disk.f_files - disk.f_ffree for disk in (os.statvfs(f"/proc/{thread}/root{f}") for f in folders))

@@ -68,7 +68,8 @@ def number_of(name: str) -> int:
 @cache
 def compiled_filter() -> bytes:
     """The filter for bubblewrap's `--seccomp`. It kills a program that uses another architecture's system calls."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     rules: list[tuple[str, _Condition | None]] = [(name, None) for name in _ALLOWED.split()]
     for family in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6):
         rules.append(("socket", _Condition(0, _MASKED_EQUAL, 0xFFFFFFFF, family)))

@@ -31,7 +31,8 @@ def job_object(pid: int) -> Iterator[None]:
 
     Ask the child for its id. In a virtual environment `Popen.pid` is only that of a launcher.
     """
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise NotImplementedError
     kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
 
