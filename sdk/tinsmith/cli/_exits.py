@@ -9,6 +9,7 @@ import click
 
 from .. import errors
 from ..protocol.wire import printable
+from ..systems.terminal import is_broken_pipe
 
 INTERRUPTED = 130
 _CODES: dict[type[BaseException], int] = {
@@ -27,8 +28,8 @@ def without_traceback() -> Iterator[None]:
     try:
         yield
     except (errors.TinsmithError, OSError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EPIPE:
-            raise  # click ends quietly, as `| head` expects.
+        if isinstance(error, OSError) and is_broken_pipe(error):
+            raise BrokenPipeError(errno.EPIPE, error.strerror) from None  # click ends quietly, as `| head` expects.
         failure = click.ClickException("\n".join(map(printable, str(error).split("\n"))))
         failure.exit_code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), 1)  # type: ignore[misc]
         raise failure from None

@@ -18,7 +18,8 @@ class Portable(click.Group):
             terminal.use_utf8()
             terminal.leave_on_second_interrupt(INTERRUPTED)
         # click would expand globs and variables in every argument on Windows, even in a quoted prompt.
-        return super().main(*args, **options | {"windows_expand_args": False})
+        options["windows_expand_args"] = False
+        return super().main(*args, **options)
 
 
 def load(entry: EntryPoint) -> click.Command:

@@ -1,5 +1,6 @@
 """Makes the command behave on Windows as it does elsewhere."""
 
+import errno
 import io
 import os
 import signal
@@ -18,6 +19,16 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
     if isinstance(sys.stdin, io.TextIOWrapper):  # PowerShell may put a byte-order mark before what it pipes.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors=sys.stdin.errors)
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Windows reports a closed pipe as EINVAL, which has other causes too. Only then does a flush fail again."""
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            return True
+    return error.errno == errno.EPIPE
 
 
 def leave_on_second_interrupt(code: int) -> None:

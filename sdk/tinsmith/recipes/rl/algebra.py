@@ -59,7 +59,7 @@ class _Checker:
 
     def _read(self) -> bytes:
         assert self.process.stdout
-        return self.process.stdout.readline().strip()
+        return bytes(self.process.stdout.readline().strip())
 
 
 # The queue is LIFO, so a new process starts only when all existing ones are busy.
