@@ -1,31 +1,24 @@
-"""Writes a Llama's weights in float32 for llama.cpp to time."""
+"""Writes a base model in float32 for llama.cpp to time."""
 
 from pathlib import Path
 
-import gguf
-import torch
-from transformers import AutoModelForCausalLM
+from safetensors.torch import save_file
+
+from tinsmith._gguf import GgufExport
+from tinsmith.v1.text_pb2 import ChatFormat
+
+NO_LAYERS = {
+    "task_type": "CAUSAL_LM",
+    "r": 1,
+    "lora_alpha": 1,
+    "target_modules": [],
+    "auto_mapping": {"base_model_class": "AutoModelForCausalLM"},
+}
 
 
 def write_gguf(name: str, path: Path) -> None:
-    """The file is for timing only. It has no tokenizer, and keeps transformers' order of the rotary dimensions."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, weight in model.named_parameters():
-        writer.add_tensor(f"{names[key.removesuffix('.weight')]}.weight", weight.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    """The export of an adapter that changes nothing."""
+    save_file({}, weights := path.with_suffix(".safetensors"))
+    GgufExport(name, None, ChatFormat()).write(
+        NO_LAYERS | {"base_model_name_or_path": name}, weights, path, "float32", {}
+    )
