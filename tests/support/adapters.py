@@ -16,10 +16,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.support.engines import decode_state, encode_state, run, sft_job
 from tests.support.oracle import relative_error
 from tests.support.services import PROBE
-from tinsmith._gguf import GgufExport
 from tinsmith._merge import merge_adapter
 from tinsmith.protocol.wire import CheckpointPath
-from tinsmith.v1.text_pb2 import ChatFormat
 from tinsmith_service.core.catalog.anatomy import Anatomy
 from tinsmith_service.core.exchange.from_peft import PeftAdapter, largest_upload
 from tinsmith_service.core.exchange.peft_config import parse_config
@@ -52,11 +50,6 @@ class Converter:
         config = json.loads((adapter / CONFIG).read_text()) | {"base_model_name_or_path": str(base or self.base)}
         merge_adapter(config, adapter / WEIGHTS, folder, dtype, template, end_tokens)
         return folder
-
-    def gguf(self, adapter, file, dtype="float32", base=None):
-        config = json.loads((adapter / CONFIG).read_text())
-        GgufExport(str(base or self.base), None, ChatFormat()).write(config, adapter / WEIGHTS, file, dtype, {})
-        return file
 
     def imported(self, folder):
         config = parse_config((folder / CONFIG).read_text())

@@ -30,7 +30,7 @@ class _Server:
     def call(self, route, **body):
         data = json.dumps(body).encode() if body else None
         try:
-            with _DIRECT.open(f"http://127.0.0.1:{self.port}/{route}", data) as response:
+            with _DIRECT.open(f"http://127.0.0.1:{self.port}/{route}", data, timeout=60) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise RuntimeError(error.read().decode()) from None
@@ -101,11 +101,19 @@ class Ollama(_Server):
         assert made.returncode == 0, made.stderr
 
     def chat(self, name, messages, max_tokens=32, **more):
-        options = {"temperature": 0, "num_predict": max_tokens, "num_thread": 1, "num_ctx": 4096}
-        return self.call("api/chat", model=name, messages=messages, stream=False, options=options, **more)
+        return self._ask("api/chat", name, max_tokens, messages=messages, **more)
+
+    def top_logprobs(self, name, text, count):
+        request = {"prompt": text, "raw": True, "logprobs": True, "top_logprobs": count}
+        answer = self._ask("api/generate", name, 1, **request, format="json")  # For a whole character, as above.
+        return [each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]]
 
     def prompt_text(self, name, messages, **more):
         return self.chat(name, messages, _debug_render_only=True, **more)["_debug_info"]["rendered_template"]
+
+    def _ask(self, route, name, max_tokens, **body):
+        options = {"temperature": 0, "num_predict": max_tokens, "num_thread": 1, "num_ctx": 4096}
+        return self.call(route, model=name, stream=False, options=options, **body)
 
 
 def ollama_server(home):

@@ -61,7 +61,7 @@ class _Joints:
         self._before_arguments, self._listed = "", "."
         for tools, system in product({False, with_tools}, (False, True)):
             learned = [parts for parts in _CHATS + _TOOL_CHATS * tools if self._learn(parts, tools, system)]
-            if ("uct" if tools else "u") not in learned:
+            if system and ("uct" if tools else "u") not in learned:
                 raise _IrregularError
 
     def go_template(self) -> str:
@@ -77,7 +77,7 @@ class _Joints:
             lines += self._part("call", "range .ToolCalls", name + '{{ template "json" .Function.Arguments }}')
             lines += self._part("tool", 'if eq .Role "tool"')
             # Ollama finds calls in a reply by the first text under such a condition.
-            opening = calls["user"][True, False, True].removeprefix(self._renderer.markup.header)
+            opening = calls["user"][True, True, True].removeprefix(self._renderer.markup.header)
             tag = opening.rpartition(self._renderer.markup.end_think.strip())[2].partition("{")[0].strip()
             lines = [_SPACED_JSON, "{{- if false }}{{ if .ToolCalls }}" + tag + "{{ end }}{{ end }}", *lines]
         self._texts["end"]["assistant"] = {(False, False, True): ""}  # A prefill goes on.

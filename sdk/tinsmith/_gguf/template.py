@@ -1,10 +1,11 @@
 """A chat template for llama.cpp, whose own Jinja engine has fewer functions and other variables than transformers'."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from ..chat import Renderer
-from ..chat.probes import REPLY, USER
+from ..chat.probes import REPLY, SYSTEM, USER
 from ..errors import BadRequestError
 
 _CALLER = (
@@ -33,16 +34,20 @@ _PORTABLE = {
     "raise_exception('a conversation with earlier replies needs a chat template')": "message.content ~ eos_token",
 }
 """What Tinsmith writes into a checkpoint's template, and the same in a form that llama.cpp runs."""
+_EMPTY_SYSTEM = (
+    "{%- set messages = messages if messages[0].role == 'system' "
+    "else [{'role': 'system', 'content': ''}] + messages -%}"
+)
 _GIVEN: dict[str, Any] = {"enable_thinking": True, "date_string": "01 Jan 2000", "datetime": "Jan 01 2000"}
 """llama.cpp sets these by itself, over the template's defaults and the run's options."""
 
 
 def sample_prompt(renderer: Renderer) -> str:
     """A prompt with every marker of a plain chat in it."""
-    try:
-        return renderer.prompt_text([USER, REPLY, USER])
-    except BadRequestError:
-        return renderer.prompt_text([USER])
+    for chat in [USER, REPLY, USER], [SYSTEM, USER, REPLY, USER]:
+        with suppress(BadRequestError):
+            return renderer.prompt_text(chat)
+    return renderer.prompt_text([USER])
 
 
 def for_llama_cpp(renderer: Renderer, lead: str) -> str:
@@ -56,4 +61,8 @@ def for_llama_cpp(renderer: Renderer, lead: str) -> str:
         if sample_prompt(Renderer(renderer.tokenizer, own, **{name: value})) != sample_prompt(renderer):
             fixed[name] = "tinsmith_undefined"
     lines = [f"{{%- set {name} = {value} -%}}\n" for name, value in fixed.items() if renderer.reads(name)]
+    try:
+        renderer.prompt_text([USER])
+    except BadRequestError:  # The server would crash, since it first tries the template without a system prompt.
+        lines.append(_EMPTY_SYSTEM)
     return "".join(lines) + f"{{{{- '{lead}' }}}}" + source if lines or lead else source

@@ -88,7 +88,7 @@ def set_config(folder: Path, dtype: str, untie: bool, changes: dict[str, Any]) -
 
 def set_template(folder: Path, template: str) -> None:
     """Replace the chat template in every place where some program looks for it."""
-    (folder / TEMPLATE).write_text(template, encoding="utf-8", newline="\n")
+    (folder / TEMPLATE).write_text(template, encoding="utf-8", newline="")
     for named in list(folder.glob(MORE_TEMPLATES)):
         shutil.rmtree(named.parent, ignore_errors=True)
     for name in ("tokenizer_config.json", "processor_config.json", "chat_template.json"):
@@ -108,7 +108,7 @@ def add_end_tokens(folder: Path, end_tokens: Sequence[int]) -> None:
 
 
 def write_json(file: Path, settings: dict[str, Any]) -> None:
-    file.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8", newline="\n")
+    file.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8", newline="")
 
 
 def _generation_settings(folder: Path) -> dict[str, Any]:

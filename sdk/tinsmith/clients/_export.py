@@ -136,7 +136,7 @@ def _require_precision(dtype: str | None, offered: Sequence[str]) -> None:
 
 def _write(file: Path, text: str | None) -> None:
     if text:
-        file.write_text(text, encoding="utf-8", newline="\n")
+        file.write_text(text, encoding="utf-8", newline="")
 
 
 @contextmanager

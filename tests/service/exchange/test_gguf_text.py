@@ -192,9 +192,9 @@ def test_llama_cpp_writes_our_prompts(case, tmp_path):
             assert server.prompt(chat, tools=TOOLS) == renderer.prompt(chat, TOOLS)
 
 
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    with ollama_server(tmp_path_factory.mktemp("ollama")) as server:
+@pytest.fixture
+def ollama(tmp_path):
+    with ollama_server(tmp_path / "ollama") as server:
         yield server
 
 
@@ -202,7 +202,7 @@ def ollama(tmp_path_factory):
 def test_ollama_writes_our_prompts(case, ollama, tmp_path):
     name, options = TEMPLATES[case]
     renderer = with_template(name, tmp_path, **options)[0]
-    ollama.create(model := tmp_path.name, tmp_path / "Modelfile")
+    ollama.create(model := "tiny", tmp_path / "Modelfile")
     for chat, tools in [*((chat, []) for chat in CHATS), *((chat, TOOLS) for chat in TOOL_CHATS)]:
         ours = renderer.prompt_text(chat, tools).removeprefix(renderer.vocabulary.bos)
         assert ollama.prompt_text(model, chat, tools=tools) == ours
@@ -217,3 +217,12 @@ def test_what_ollama_cannot_write_is_left_out(ollama, tmp_path, caplog):
         ollama.chat("tags", [USER], tools=TOOLS)
     with_template("qwen3", tmp_path / "counting", CHAT_TEMPLATE.replace("m.role", "loop.index"))
     assert "no Modelfile" in caplog.text and not (tmp_path / "counting/Modelfile").exists()
+
+
+def test_a_template_that_demands_a_system_prompt(ollama, tmp_path):
+    source = "{{ raise_exception('no system prompt') if messages[0].role != 'system' }}" + source_of("qwen2")
+    renderer = with_template("qwen2", tmp_path, source)[0]
+    ollama.create("strict", tmp_path / "Modelfile")
+    assert ollama.prompt_text("strict", CHATS[-1]) == renderer.prompt_text(CHATS[-1])
+    with llama_server(tmp_path / "model.gguf") as server:
+        assert server.prompt(CHATS[-1]) == renderer.prompt(CHATS[-1])

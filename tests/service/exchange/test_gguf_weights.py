@@ -1,41 +1,58 @@
-"""The real llama.cpp computes our logprobs from a GGUF file, and what it would compute wrongly is refused."""
+"""The real llama.cpp and Ollama give our logprobs from a GGUF file, and what they would compute wrongly is refused."""
 
 import json
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import Converter, gap
 from tests.support.engines import random_run
-from tests.support.families import BODY, FAMILIES, SHARED_EXPERT, Family, rope, yarn
-from tests.support.gguf_runners import llama_server
+from tests.support.families import BODY, FAMILIES, QWEN_TOWER, SHARED_EXPERT, TIED, Family, rope, wrapped, yarn
+from tests.support.gguf_runners import llama_server, ollama_server
 from tests.support.models import VOCAB, save_tiny_model
 from tests.support.services import PROBE
 from tinsmith._gguf import GgufExport
 from tinsmith.errors import BadRequestError
 from tinsmith.v1.text_pb2 import ChatFormat
+from tinsmith_service.core.exchange.to_peft import CONFIG, WEIGHTS
 
-MODELS = FAMILIES | {"qwen2_moe": Family("Qwen2 MoE", "", "Qwen2MoeForCausalLM", BODY | SHARED_EXPERT)}
+QWEN_2_5_VL = wrapped(BODY | TIED | rope(mrope_section=[4, 2, 2]), QWEN_TOWER | {"fullatt_block_indexes": [0]})
+MODELS = FAMILIES | {
+    "qwen2_moe": Family("Qwen2 MoE", "Qwen/Qwen1.5-MoE-A2.7B", "Qwen2MoeForCausalLM", BODY | SHARED_EXPERT),
+    "qwen2_5_vl": Family(
+        "Qwen2.5-VL", "Qwen/Qwen2.5-VL-3B-Instruct", "Qwen2_5_VLForConditionalGeneration", QWEN_2_5_VL
+    ),
+}
+TEXT = "Tin is a soft, silvery metal that"
 SQUARE = {"linear_key_head_dim": 16}
 CASES = {
     "llama3": ("llama3", {}),
-    "biases and wide heads": ("llama3", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "biases": ("llama3", {"attention_bias": True, "mlp_bias": True}),
+    "wide heads": ("llama3", {"head_dim": 32}),
     "linear": ("llama3", rope("linear", factor=4.0)),
     "yarn": ("qwen2_5", yarn()),
     "padded vocabulary": ("qwen3", {"vocab_size": 320}),
     "mistral": ("mistral", {"sliding_window": 64}),
-    **{name: (name, {}) for name in ("mixtral", "qwen2_moe", "qwen3_fp8", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe")},
+    **{name: (name, {}) for name in ("mixtral", "qwen2_moe", "qwen3_fp8", "qwen3_moe")},
+    **{name: (name, {}) for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
     **{name: (name, SQUARE) for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe")},
 }
+
+
+def write_gguf(base, adapter, file, dtype):
+    config = json.loads((adapter / CONFIG).read_text())
+    GgufExport(str(base), None, ChatFormat()).write(config, adapter / WEIGHTS, file, dtype, {})
+    return file
 
 
 def exported(base, folder, dtype="float32", **spec):
     """Our logprobs with and without a random adapter, and the file."""
     converter = Converter(base)
     lora_run = random_run(converter.engine, **spec)
-    file = converter.gguf(converter.export(lora_run, folder / "adapter"), folder / "model.gguf", dtype)
+    file = write_gguf(base, converter.export(lora_run, folder / "adapter"), folder / "model.gguf", dtype)
     return converter.logprobs(lora_run), converter.logprobs(random_run(converter.engine, size=0)), file
 
 
@@ -50,11 +67,20 @@ def tensor_types(file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_llama_cpp_gives_our_logprobs(case, tmp_path):
+def test_llama_cpp_and_ollama_give_our_logprobs(case, tmp_path):
     name, changes = CASES[case]
+    size = changes.get("vocab_size", VOCAB)
     ours, untrained, file = exported(MODELS[name].save(tmp_path / "base", **changes), tmp_path)
     assert gap(ours, untrained) > 0.05
-    assert gap(their_logprobs(file, changes.get("vocab_size", VOCAB)), ours) < 1e-3
+    assert gap(their_logprobs(file, size), ours) < 1e-3
+
+    # Ollama has its own code for several of these families, takes only text, and caches in float16.
+    (tmp_path / "Modelfile").write_text(f"FROM ./{file.name}")
+    with llama_server(file) as server:
+        expected = np.sort(server.next_logprobs(server.tokenize(TEXT), size))[:-6:-1]
+    with ollama_server(tmp_path / "ollama") as ollama:
+        ollama.create("tiny", tmp_path / "Modelfile")
+        assert gap(ollama.top_logprobs("tiny", TEXT, 5), expected) < 0.02
 
 
 @pytest.mark.slow
@@ -92,7 +118,7 @@ def test_a_base_with_wrong_weights_is_refused(model, tmp_path):
         save_file(changed, tmp_path / "changed")
         (tmp_path / "changed").replace(base / "model.safetensors")
         with pytest.raises(BadRequestError, match=complaint):
-            converter.gguf(adapter, tmp_path / "model.gguf", "float16", base)
+            write_gguf(base, adapter, tmp_path / "model.gguf", "float16")
 
 
 @pytest.mark.parametrize(
