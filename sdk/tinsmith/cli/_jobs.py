@@ -43,13 +43,18 @@ COLUMNS: Columns[Job] = {
 
 def detach(method: str, config: Config, grid: Grid, as_json: bool) -> None:
     """Submit a job, or with a `grid` one for each run of the sweep."""
-    submitted = []
+
+    def tell(job: Job) -> None:
+        click.echo(f"{job.name} is stored; to watch it: tinsmith jobs follow {job.id}", err=True)
+        if not as_json:
+            click.echo(job.id)
+
     with ServiceClient() as client:
-        for job in submit_sweep(method, config, client, grid) if grid else [submit(method, config, client)]:
-            submitted.append(job)
-            click.echo(f"{printable(job.name)} is stored; to watch it: tinsmith jobs follow {job.id}", err=True)
-            if not as_json:
-                click.echo(job.id)
+        if grid:
+            submitted = submit_sweep(method, config, client, grid, tell)
+        else:
+            submitted = [submit(method, config, client)]
+            tell(submitted[0])
     if as_json:
         print_json(submitted if grid else submitted[0])
 

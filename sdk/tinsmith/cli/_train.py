@@ -49,6 +49,8 @@ def run_recipe(
 
 
 def _train(method: str, config: Config, detached: bool, as_json: bool, grid: Grid, at_once: int) -> None:
+    if detached and at_once != AT_ONCE.default:
+        raise click.UsageError("--at-once cannot be given with --detach, since the service decides how many jobs run")
     if detached:
         detach(method, config, grid, as_json)
     else:

@@ -188,6 +188,7 @@ def test_the_client_reports_bad_input_at_once_and_submits_nothing(service, model
         ("sft", ["--data", pairs, "--max-length=4"], "the limit is 4"),
         ("sft", ["--data", pairs, "--sweep=max-length=100,4"], "the limit is 4"),
         ("sft", ["--data", pairs, "--tensorboard"], "cannot take --tensorboard"),
+        ("sft", ["--data", pairs, "--sweep=seed=1,2", "--at-once=1"], "the service decides"),
         ("grpo", ["--data", pairs, "--reward=mine.py:score"], "runs none of your code"),
         ("dpo", ["--data", pairs, "--reference=absent"], "unknown base model"),
     ]:

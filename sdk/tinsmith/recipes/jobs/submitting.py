@@ -2,7 +2,7 @@
 
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -34,16 +34,25 @@ def submit(method: str, config: Config, service: tinsmith.ServiceClient, request
 
 
 def submit_sweep(
-    method: str, config: Config, service: tinsmith.ServiceClient, grid: sweep.Grid
-) -> Iterator[tinsmith.Job]:
-    """Check every run of a sweep, and then submit a job for each. Each has its own copy of the data."""
-    members, name = sweep.members(config, grid), _name(config)
+    method: str,
+    config: Config,
+    service: tinsmith.ServiceClient,
+    grid: sweep.Grid,
+    on_job: Callable[[tinsmith.Job], object] = lambda job: None,
+) -> list[tinsmith.Job]:
+    """Check every run of a sweep, and then submit a job for each, with its own copy of the data.
+
+    `on_job` is told of each at once, since those stay if a later one is refused.
+    """
+    members, name, jobs = sweep.members(config, grid), _name(config), []
     for member in members.values():
         with _packed(method, member, service):
             pass
     for label, member in members.items():
         with _packed(method, member, None, name=f"{name}/{label}", sweep=name) as (request, data):
-            yield _upload(service, request, data)
+            jobs.append(_upload(service, request, data))
+        on_job(jobs[-1])
+    return jobs
 
 
 @contextmanager
