@@ -1,5 +1,6 @@
 """Metrics reach the real trackers, offline: each step once, through sweeps, resumes and outages."""
 
+import importlib
 import os
 import socket
 import struct
@@ -136,11 +137,22 @@ def test_a_resume_continues_the_tracked_run(config, client, mlflow, monkeypatch)
 
 @pytest.mark.parametrize("step", [2, 4], ids=["before a checkpoint", "after one"])
 def test_steps_that_are_taken_again_are_logged_once(config, client, mlflow, monkeypatch, step):
-    config = replace(config, mlflow=f"again-{step}")
+    config = replace(config, mlflow=f"again-{step}", wandb="tests")
     fail_at(step, config, client, monkeypatch, KeyboardInterrupt())
     assert in_mlflow(mlflow, config)["out"][0].info.status == "KILLED"
     sft.train(config, client)
     assert untimed(in_mlflow(mlflow, config)["out"][1]) == untimed(points(config))
+    assert untimed([point for file in in_wandb(config) for point in wandb_points(file)]) == untimed(points(config))
+
+
+def test_offline_steps_that_a_kill_lost_are_sent_again(config, client, monkeypatch):
+    config = replace(config, wandb="tests")
+    with monkeypatch.context() as patch:
+        patch.setattr(feed.Feeds, "end", lambda *_: None)
+        fail_at(4, config, client, monkeypatch, KeyboardInterrupt())
+    importlib.import_module("wandb").teardown()
+    sft.train(config, client)
+    assert wandb_points([*in_wandb(config)][-1]) == points(config)
 
 
 def test_a_tracker_that_is_added_later_gets_every_step(config, client, mlflow):

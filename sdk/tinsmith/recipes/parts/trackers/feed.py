@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ....errors import BadRequestError, TinsmithError
 from ....extras import require_extra
@@ -33,19 +33,21 @@ class Feeds:
         """Raises for a missing package or key, and for a server out of reach."""
         self._trackers = {flag: _starting(flag, make) for flag, make in _chosen(config).items()}
         self._warn, self._feeds = warn, list[_Feed]()
+        self._known: dict[str, dict[str, Any]] = {}
 
     def begin(self, run: TrackedRun, earlier: Steps) -> None:
         """Sends each tracker the `earlier` steps that it lacks."""
-        path, known = run.folder / "trackers.json", {}
+        self._path, started = run.folder / "trackers.json", digest(json.dumps(run.settings))
         with suppress(OSError, ValueError):
-            known = json.loads(path.read_bytes())
+            self._known = json.loads(self._path.read_bytes())
         for flag, tracker in self._trackers.items():
-            entry, started = known.get(flag, {}), digest(json.dumps(run.settings))
+            entry = self._known.get(flag, {})
             # Before its first checkpoint, a folder may start again with other settings.
-            known_id = entry.get("id") if run.next_step or entry.get("started") == started else None
-            tracked_id, first = _starting(flag, partial(tracker.begin, run, known_id))
-            known[flag] = {"id": tracked_id, "started": started}
-            path.write_text(json.dumps(known), encoding="utf-8", newline="\n")
+            entry = entry if run.next_step or entry.get("started") == started else {}
+            tracked_id, first = _starting(flag, partial(tracker.begin, run, entry.get("id")))
+            first = entry.get("next_step", 0) if first is None else first
+            self._known[flag] = {"id": tracked_id, "started": started, "next_step": first}
+            self._save()
             self._feeds.append(_Feed(flag, tracker, first, self._warn))
         for step, metrics in earlier:
             self.log(step, metrics)
@@ -61,27 +63,35 @@ class Feeds:
         for feed, future in zip(feeds, ended, strict=True):
             if not future.done():
                 self._warn(f"{feed.flag} did not take everything in {END_SECONDS} s")
+            elif future.result():
+                self._known[feed.flag]["next_step"] = feed.next_step
+                with suppress(OSError):  # At worst, a resume sends some steps twice.
+                    self._save()
+
+    def _save(self) -> None:
+        self._path.write_text(json.dumps(self._known), encoding="utf-8", newline="\n")
 
 
 class _Feed:
     def __init__(self, flag: str, tracker: Tracker, first: int, warn: Callable[[str], None]) -> None:
-        self.flag, self._tracker, self._first, self._warn = flag, tracker, first, warn
+        self.flag, self._tracker, self.next_step, self._warn = flag, tracker, first, warn
         self._lines, self._batch = deque[Line](), list[Line]()
         self._events: SimpleQueue[tuple[Ending, str] | None] = SimpleQueue()
         self._failing = False
         self._done = _in_thread(self._run)
 
     def put(self, line: Line) -> None:
-        if line.step >= self._first:
+        if line.step >= self.next_step:
             self._lines.append(line)
             if self._events.empty():  # One is enough, and each costs a failing tracker an attempt.
                 self._events.put(None)
 
-    def end(self, ending: Ending, reason: str) -> Future[None]:
+    def end(self, ending: Ending, reason: str) -> Future[bool]:
+        """The result says whether the tracker took everything."""
         self._events.put((ending, reason))
         return self._done
 
-    def _run(self) -> None:
+    def _run(self) -> bool:
         while not (ending := self._events.get()):
             try:
                 self._send()
@@ -90,17 +100,20 @@ class _Feed:
                 if not self._failing:
                     self._warn(f"{self.flag} failed, and will be tried again as training goes on: {_shown(error)}")
                 self._failing = True
+        whole = True
         for finish in (self._send, partial(self._tracker.end, *ending)):
             try:
                 finish()
             except Exception as error:
                 self._warn(f"{self.flag} failed at the end, but metrics.jsonl has every step: {_shown(error)}")
+                whole = False
+        return whole
 
     def _send(self) -> None:
         while self._batch or self._lines:
             self._batch = self._batch or [self._lines.popleft() for _ in range(min(len(self._lines), BATCH_LINES))]
             self._tracker.log(self._batch)
-            self._batch = []
+            self.next_step, self._batch = self._batch[-1].step + 1, []
 
 
 def _chosen(config: LoopConfig) -> dict[str, Callable[[], Tracker]]:

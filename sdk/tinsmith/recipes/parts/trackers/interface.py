@@ -28,8 +28,8 @@ class TrackedRun:
 class Tracker(Protocol):
     """Its constructor raises if a key is missing. An instance has one run, and uses no library's global run."""
 
-    def begin(self, run: TrackedRun, known_id: str | None) -> tuple[str, int]:
-        """Continue the run `known_id`, or start one. Returns its id, and the first step that it lacks."""
+    def begin(self, run: TrackedRun, known_id: str | None) -> tuple[str, int | None]:
+        """Continue the run `known_id`, or start one. Returns its id and, if it can tell, the first step it lacks."""
 
     def log(self, lines: Sequence[Line]) -> None:
         """After an error, it is called with the same lines again."""

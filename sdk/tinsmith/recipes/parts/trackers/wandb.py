@@ -22,7 +22,7 @@ class Wandb:
             if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled") and not wandb.login(prompt=False):
                 raise BadRequestError("--wandb needs a key: set WANDB_API_KEY, or else WANDB_MODE=offline")
 
-    def begin(self, run: TrackedRun, known_id: str | None) -> tuple[str, int]:
+    def begin(self, run: TrackedRun, known_id: str | None) -> tuple[str, int | None]:
         # By default it would also upload the command line and the terminal's output, which may hold secrets and rows.
         private = wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True, quiet=True)
         with _STARTING:
@@ -39,8 +39,8 @@ class Wandb:
                 reinit="create_new",
                 settings=private,
             )
-        # Offline, there is no server to ask how far the run had come.
-        return self._run.id, run.next_step if known_id and self._run.offline else self._run.step
+        # Offline, there is no server to ask how far the run had come, and a kill loses what it had buffered.
+        return self._run.id, None if self._run.offline else self._run.step
 
     def log(self, lines: Sequence[Line]) -> None:
         for line in lines:
