@@ -13,11 +13,13 @@ from ..clients.service import ServiceClient
 from ..errors import BadRequestError, TinsmithError
 from ..protocol.wire import printable, show
 from ..runs import Comparison, compare
+from ..runs.names import runs_with
 from ..systems.waiting import in_spells
 from .parts import Outcome, scope
 from .parts.config import LoopConfig
 from .parts.peers import Peers
 from .parts.public import digest, public
+from .parts.record import series_of
 
 C = TypeVar("C", bound=LoopConfig)
 T = TypeVar("T", bound=Outcome)
@@ -75,9 +77,10 @@ def train(
     Ctrl-C saves every run, and then raises `KeyboardInterrupt`.
     """
     runs, peers, sweep = members(config, grid), Peers(), config.out.resolve().name
+    series, rest = scope.current().series or series_of(config.out), service.create_rest_client()
 
     def as_member(name: str) -> AbstractContextManager[None]:
-        return scope.within(name=f"{sweep}/{name}", sweep=sweep, label=name, peers=peers)
+        return scope.within(name=f"{sweep}/{name}", sweep=sweep, series=series, label=name, peers=peers)
 
     def run(name: str) -> T:
         if peers.interrupt.requested:
@@ -98,6 +101,10 @@ def train(
         except Exception:
             peers.display.say("it cannot start, so no run of the sweep has", name)
             raise
+    # The runs of a killed attempt would keep their places in the quota for minutes. No process has their folders.
+    for old in runs_with(rest, search=sweep):
+        if old.record.series == series and not old.ending and runs.keys() & old.record.name.split("/"):
+            rest.release_training_run(old.training_run_id).result()
     threads = ThreadPoolExecutor(at_once, "sweep")
     with peers.display.showing(), peers.interrupt.catching():
         started = {name: threads.submit(run, name) for name in runs}
@@ -108,7 +115,7 @@ def train(
     errors = {name: error for name, future in started.items() if (error := future.exception())}
     outcomes = {name: future.result() for name, future in started.items() if name not in errors}
     run_ids = [outcome.run_id for outcome in outcomes.values()]
-    return Sweep(sweep, outcomes, errors, compare(service.create_rest_client(), run_ids) if run_ids else None)
+    return Sweep(sweep, outcomes, errors, compare(rest, run_ids) if run_ids else None)
 
 
 def _axis(setting: str, values: Iterable[Any], is_float: bool) -> dict[str, Any]:

@@ -55,7 +55,9 @@ def command(service, model, pairs, tmp_path):
 
 def result(client, path, folder):
     lines = [line | {"seconds": 0} for line in read_rows(folder / "metrics.jsonl")]
-    return lines, probe(client.create_training_client_from_state(path))
+    weights = probe(trainer := client.create_training_client_from_state(path))
+    client.create_rest_client().delete_training_run(trainer.model_id).result()
+    return lines, weights
 
 
 def runs_of(rest):
@@ -147,12 +149,13 @@ def first(tokens):
 
 @slow
 @pytest.mark.parametrize(("signal", "code"), [(2, 130), (9, -9)], ids=["Ctrl-C", "kill"])
-def test_a_sweep_resumes_with_more_values(command, client, tmp_path, signal, code):
+def test_a_sweep_resumes_with_more_values(command, tenant, tmp_path, signal, code):
+    client = tenant.client
     (tmp_path / "mine.py").write_text(REWARD)
     flags = [f"--reward={tmp_path}/mine.py:first", "--max-tokens=3", "--group-size=2", "--eval-rows=2", "--steps=7"]
     flags += ["--json", "--sweep=learning-rate=1e-3,1e-2", f"--save-every={2 if signal == 9 else 100}"]
     first = command("grpo", *flags, out=(out := f"signal-{signal}"))
-    variables = os.environ | first["env"] | {"SIGNAL": str(signal)}
+    variables = os.environ | tenant.environment | {"SIGNAL": str(signal)}
     ended = subprocess.run([sys.executable, "-m", "tinsmith", *first["args"]], env=variables, capture_output=True)
     assert ended.returncode == code and b"Traceback" not in ended.stderr, ended.stderr
     saved = [json.loads(path.read_text())["step"] for path in tmp_path.glob("*/*/state.json")]
@@ -162,8 +165,10 @@ def test_a_sweep_resumes_with_more_values(command, client, tmp_path, signal, cod
         assert min(saved) > 0 and endings == ["interrupted"] * 2
 
     def results(out):
-        done = CliRunner().invoke(main, **command("grpo", *flags, "--sweep=learning-rate=3e-3", out=out))
-        runs = json.loads(done.stdout)["runs"]
+        tenant.limit(open_runs=2)  # The killed runs must give up their places.
+        arguments = command("grpo", *flags, "--sweep=learning-rate=3e-3", out=out)["args"]
+        runs = json.loads(CliRunner().invoke(main, arguments, env=tenant.environment).stdout)["runs"]
+        tenant.limit(lift=["open_runs"])
         return {name: result(client, run["path"], tmp_path / out / name) for name, run in runs.items()}
 
     assert len(resumed := results(out)) == 3 and resumed == results("undisturbed")
@@ -189,6 +194,16 @@ def test_a_run_records_its_work_and_its_ending(recipe, tenant, monkeypatch):
     assert replace(failed.record, start_step=2) == record and other.record.series != record.series
     assert other.record.data_fingerprint == record.data_fingerprint != ""
     assert other.record.held_out_fingerprint != record.held_out_fingerprint
+
+
+@slow
+def test_a_run_that_was_cut_off_after_its_last_save_is_finished_by_the_same_command(recipe, tenant, monkeypatch):
+    train, config = recipe("sft", steps=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Run, "outcome", lambda run: 1 / 0)
+        train(config, tenant.client)
+    outcome, [run] = train(config, tenant.client), runs_of(tenant.rest)
+    assert (run.training_run_id, run.ending, run.state) == (outcome.run_id, "finished", "released")
 
 
 def test_the_pace_counts_only_the_steps_since_a_resume(monkeypatch):

@@ -36,7 +36,7 @@ class Display:
         # On a narrow terminal, the metrics give way first.
         headline = TextColumn("{task.fields[headline]}", markup=False, table_column=Column(ratio=1, no_wrap=True))
         name, pace = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[pace]}")
-        self.bars = Progress(name, BarColumn(12), pace, headline, console=self.console, transient=True, expand=True)
+        self.bars = Progress(name, BarColumn(8), pace, headline, console=self.console, transient=True, expand=True)
 
     def showing(self) -> AbstractContextManager[object]:
         return self.bars if self.is_live else nullcontext()

@@ -93,7 +93,7 @@ class Loop(ExitStack):
             create = partial(service.create_lora_training_client, start, config.rank, config.seed, **common)
         self._trainers[name] = trainer = self._runs.open(create, keep=not ended)
         if not ended:
-            self.record.begin(trainer, name)
+            self.record.begin(trainer, name, planned=len(self._trainers) == 1)
         return trainer
 
     def steps(self, evaluate: Callable[[], Mapping[str, float]]) -> Iterator[int]:
@@ -107,6 +107,7 @@ class Loop(ExitStack):
         self._feeds.begin(self.record.tracked(), earlier)
         if self._has_ended():
             self.report.say(f"{config.out} has ended, after step {self.step}")
+            self._record_late_ending()
             return
         self.report.begin(self._folder, first, self.total_steps, self._feeds, earlier)
         self.report.say(f"run {first.model_id}" + (f", resumed after step {self.step}" if self.step else ""))
@@ -201,13 +202,24 @@ class Loop(ExitStack):
     def _has_ended(self) -> bool:
         return self.step >= self.total_steps or bool(self.state.get("stopped"))
 
+    def _record_late_ending(self) -> None:
+        """A recipe may have been killed just after its last save, or have been interrupted and given fewer steps."""
+        role, path = next(iter(self._folder.saved["checkpoints"].items()))
+        with suppress(tinsmith.NotFoundError, tinsmith.ConflictError):
+            run = self.service.create_rest_client().get_training_run(path.split("/")[2]).result()
+            if run.record.planned_steps and run.ending != "finished":
+                self._runs.release()
+                attach = partial(self.service.attach_training_client, run.training_run_id)
+                self.record.begin(self._runs.open(attach), role, planned=True)
+                self._runs.end_turn()
+
     def _without_head(self, path: str, role: str) -> str:
         """The trainers go first. A sweep whose runs all waited for one more place would never get it."""
         self.record.end(None, self.state.get("stopped"))
         self._runs.release()
         about, create = self.record.metadata(role) | {"from": path}, self.service.create_training_client_from_state
         copy = self._runs.open(partial(create, path, user_metadata=about, scalar_head=False))
-        self.record.begin(copy, role)
+        self.record.begin(copy, role, planned=False)
         return copy.save_state(path.rpartition("/")[2]).result().path
 
     def _end_step(self, evaluate: Callable[[], Mapping[str, float]] | None) -> None:

@@ -3,6 +3,7 @@
 import json
 import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 import tinsmith
 
@@ -20,10 +21,10 @@ class Record:
     def __init__(self, method: str, config: LoopConfig, steps: int, done: int, digests: Mapping[str, str]) -> None:
         own, out = scope.current(), config.out.resolve()
         self._folder, self._steps, self._done = config.out, steps, done
-        self._name, self._sweep = printable(own.name or out.name)[-MAX_NAME_CHARACTERS:], own.sweep
+        self._name, self._sweep = _label(own.name or out.name), own.sweep and _label(own.sweep)
         self._recipe, self._settings = own.recipe or method, own.settings or public_settings(config)
         # A resumed run inherits its series from the checkpoint, so the folder may have moved.
-        self._series = None if done else own.series or digest(f"{socket.gethostname()} {out}", 32)
+        self._series = None if done else own.series or series_of(out)
         self._data = digests.get("data") or digests.get("task file") or fingerprint(digests)
         self.held_out_fingerprint: str | None = None
         """Set it before making a trainer. Runs are comparable only if they are evaluated on the same rows."""
@@ -42,13 +43,14 @@ class Record:
         settings = {**self._settings, "data_fingerprint": self._data}
         return TrackedRun(self._name, self._recipe, self._sweep, settings, self._folder, self._done and self._done + 1)
 
-    def begin(self, trainer: tinsmith.TrainingClient, role: str) -> None:
+    def begin(self, trainer: tinsmith.TrainingClient, role: str, planned: bool) -> None:
+        """Only a recipe's first trainer is `planned`, since the others' runs do not count the recipe's steps."""
         recording = trainer.record(
             self._name,
             recipe=self._recipe,
             role=role,
             settings=self._settings,
-            planned_steps=self._steps,
+            planned_steps=self._steps if planned else None,
             start_step=self._done,
             data_fingerprint=self._data,
             held_out_fingerprint=self.held_out_fingerprint,
@@ -67,6 +69,14 @@ class Record:
         self._ending = self._ending or ending
         while self._open:
             self._open.pop().end(*ending)
+
+
+def series_of(out: Path) -> str:
+    return digest(f"{socket.gethostname()} {out.resolve()}", 32)
+
+
+def _label(name: str) -> str:
+    return printable(name)[-MAX_NAME_CHARACTERS:]
 
 
 def fingerprint(value: object) -> str:
