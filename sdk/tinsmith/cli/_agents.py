@@ -48,7 +48,7 @@ def _from_traces(settings: TracesSettings, file: Path, as_json: bool) -> None:
         [each.without(ignored(settings.columns)) for each in records], settings.held_out_share
     )
     try:
-        with settings.out.open("x") as out:
+        with settings.out.open("x", encoding="utf-8", newline="\n") as out:
             json.dump(recording.as_json(), out, indent=1)
     except OSError as error:
         raise DataError(f"cannot write {settings.out}: {error.strerror}") from None
