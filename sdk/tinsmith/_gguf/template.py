@@ -52,7 +52,7 @@ def sample_prompt(renderer: Renderer) -> str:
 
 def for_llama_cpp(renderer: Renderer, lead: str) -> str:
     """The renderer's template, which first writes `lead`."""
-    source = own = renderer.chat_format().template
+    source = own = renderer.chat_format().template or ""
     for expression, portable in _PORTABLE.items():
         source = source.replace(expression, portable)
     # llama.cpp defines only bos_token and eos_token, and the file's EOS need not be the tokenizer's.

@@ -85,7 +85,7 @@ class Layout:
     def _tiled(self, rows: Tensor) -> Tensor:
         """transformers keeps a key head's value heads together, and llama.cpp's Qwen3.5 deals them out in turn."""
         keys, values = self._config.linear_num_key_heads, self._config.linear_num_value_heads
-        return rows.unflatten(0, (keys, values // keys, -1)).transpose(0, 1).flatten(0, 2)
+        return torch.unflatten(rows, 0, (keys, values // keys, -1)).transpose(0, 1).flatten(0, 2)
 
 
 def stored_type(name: str, shape: torch.Size, dtype: str) -> GGMLQuantizationType:

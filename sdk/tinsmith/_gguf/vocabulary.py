@@ -32,7 +32,7 @@ PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_TEKKEN,), True): "tekken",
 }
 """By how they split, and by whether a word that is a token skips the merges."""
-_SPACE_RULES = [
+_SPACE_RULES: list[dict[str, Any]] = [
     {"type": "Prepend", "prepend": SPACE},
     {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
     {"type": "Metaspace", "replacement": SPACE, "split": False},

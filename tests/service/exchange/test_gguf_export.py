@@ -89,6 +89,13 @@ def test_a_file_goes_beside_others_and_overwrites_none(new_run, command, tmp_pat
     assert {(tmp_path / name).read_text() for name in ("README.md", "taken.md")} == {"mine"}
 
 
+def test_the_sdk_gives_the_files_path(new_run, client, tmp_path):
+    path = new_run().save_state("s").result().path
+    file = client.create_rest_client().export_checkpoint(path, tmp_path, gguf=True, dtype="q8_0").result()
+    assert file == tmp_path / "model.gguf"
+    assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q8_0
+
+
 def test_a_refusal_leaves_nothing(new_run, command, tmp_path, monkeypatch):
     out, path = tmp_path / "new/model.gguf", new_run().save_state("s").result().path
     scoring = new_run(scalar_head=True).save_state("s").result().path
