@@ -79,10 +79,7 @@ def _optimize(config: optimize.OptimizeConfig, as_json: bool) -> None:
     _print_evaluation(result.test)
 
 
-def _train_agent(
-    config: train.AgentConfig, as_json: bool, grid: Grid, sweep_echo: tuple[float, ...], at_once: int
-) -> None:
-    grid = grid | {"echo": [*grid.get("echo", ()), *sweep_echo]} if sweep_echo else grid
+def _train_agent(config: train.AgentConfig, as_json: bool, grid: Grid, at_once: int) -> None:
     outcome = run_recipe("agent", train.train, config, as_json, grid, at_once)
     for role, path in outcome.roles.items() if outcome and not as_json else ():
         click.echo(printable(f"the role {role}: {path}"), err=True)
@@ -123,5 +120,4 @@ env = click.Group(
 evaluation = command_for(evaluate.EvalConfig, "eval", "Score a model on tasks, or compare two.", _eval, JSON)
 optimization = command_for(optimize.OptimizeConfig, "optimize", "Improve a frozen model's skill.", _optimize, JSON)
 _TRAIN = "GRPO on your own agent, or with ECHO in an OpenEnv environment."
-_SWEEP_ECHO = click.Option(["--sweep-echo"], type=float, multiple=True, help="Short for --sweep echo=FLOAT.")
-agent = command_for(train.AgentConfig, "agent", _TRAIN, _train_agent, AT_ONCE, _SWEEP_ECHO, JSON, sweeps=True)
+agent = command_for(train.AgentConfig, "agent", _TRAIN, _train_agent, AT_ONCE, JSON, sweeps=True, often_swept=["echo"])

@@ -1,6 +1,6 @@
 """Commands that take a recipe's typed settings, from flags or from a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,12 @@ def command_for(
     act: Callable[..., object],
     *more: click.Parameter,
     sweeps: bool = False,
+    often_swept: Sequence[str] = (),
 ) -> click.Command:
-    """`act` is given the settings, and the other parameters by name. With `sweeps`, it is also given a `grid`."""
+    """`act` is given the settings, and the other parameters by name. With `sweeps`, it is also given a `grid`.
+
+    A setting that is `often_swept` also has a flag `--sweep-NAME VALUE`.
+    """
     flags = {str(flag.name): flag for flag in sorted(flags_of(kind, _special), key=lambda flag: not flag.required)}
 
     def load(context: click.Context, _: click.Parameter, path: Path | None) -> Grid:
@@ -50,7 +54,11 @@ def command_for(
         if extra := (context := click.get_current_context()).args:
             advice = "; quote a glob, or give --data before each file" if "data" in flags else ""
             raise click.UsageError(f"Got unexpected extra argument ({extra[0]}){advice}")
-        grid = _merged(context, config, sweep or {})
+        swept = dict(sweep or {})
+        for key in often_swept:
+            if values := given.pop(f"sweep_{key}"):
+                swept[key] = [*swept.get(key, ()), *values]
+        grid = _merged(context, config, swept)
         others = {key: value for key, value in given.items() if key not in flags} | ({"grid": grid} if sweeps else {})
         act(settings_from(kind, given | {key: values[0] for key, values in grid.items()}), **others)
 
@@ -59,6 +67,9 @@ def command_for(
         own.append(
             click.Option(["--sweep"], metavar="NAME=VALUES", multiple=True, is_eager=True, callback=parse, help=_SWEEP)
         )
+    for key in often_swept:
+        short = f"Short for --sweep {key}=VALUE. May be repeated."
+        own.append(click.Option([flag_name(f"sweep_{key}")], type=flags[key].type, multiple=True, help=short))
     parameters = [*flags.values(), *own, *more]
     return click.Command(name, {"show_default": True, "allow_extra_args": True}, run, parameters, help=about)
 

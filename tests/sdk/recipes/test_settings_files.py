@@ -132,6 +132,14 @@ def test_a_bad_sweep(parse, flags, complaint):
         parse(*flags)
 
 
+def test_sweep_echo_is_short_for_a_sweep(monkeypatch):
+    grids, flags = [], ["train", "agent", "--model=m", "--env=http://127.0.0.1:9", "--out=o", "--sweep-echo=0.5"]
+    monkeypatch.setattr("tinsmith.cli._agents.run_recipe", lambda *given: grids.append(given[-2]))
+    assert CliRunner().invoke(main, [*flags, "--sweep-echo=1", "--no-rewards"]).exit_code == 0
+    assert grids == [{"echo": [0.5, 1]}]
+    assert "--echo is also swept" in CliRunner().invoke(main, [*flags, "--echo=1"]).stderr
+
+
 CONFIG = GrpoConfig(model="m", data="rows.jsonl", out="runs")
 
 
