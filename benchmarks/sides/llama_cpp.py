@@ -8,13 +8,16 @@ import subprocess
 from ..work import Groups
 from .turns import Turns
 
+WARM_UP_TOKENS = 16
+"""The program first decodes this many, whatever it is asked to time."""
+
 
 def run(turns: Turns, program: str, model_file: str, groups: Groups, steps: int, options: list[str]) -> None:
     command = [
         program,
         *("--model", model_file, "--output-format", "jsonl", "--gpu-layers", "0"),
         *("--threads", str(len(os.sched_getaffinity(0)))),
-        *("--ctx-size", str(groups.prompts * (groups.prompt_tokens + groups.reply_tokens))),
+        *("--ctx-size", str(max(WARM_UP_TOKENS, groups.prompts * (groups.prompt_tokens + groups.reply_tokens)))),
         *("-npl", str(groups.prompts), "-npp", str(groups.prompt_tokens), "-ntg", str(groups.reply_tokens)),
         *options,
     ]

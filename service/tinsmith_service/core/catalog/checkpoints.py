@@ -62,9 +62,9 @@ class Checkpoints:
             described.ClearField("user_metadata")
         elif record := record_of(run):
             described.record.CopyFrom(record)
-        *_, revision = "", *(identity or {}).get("revisions", ())
+        revisions = (identity or {}).get("revisions") or [""]
         return checkpoints_pb2.GetCheckpointResponse(
-            checkpoint=described, chat_format=chat_format, base_revision=revision
+            checkpoint=described, chat_format=chat_format, base_revision=revisions[-1]
         )
 
     @threaded
