@@ -103,6 +103,9 @@ def consume(app: Celery, name: str, queue: str, threads: int = 1) -> None:
     pool = {"pool": "threads" if threads > 1 else "solo", "concurrency": threads}
     controller = make(hostname=f"tinsmith@{name}", queues=[queue], **pool, **quiet)
 
+    if threads > 1:
+        app.set_default()  # A pool's threads have no current app, and would drop every task without a word.
+
     def run() -> None:
         app.set_current()  # Celery looks tasks up in the thread's current app.
         try:
