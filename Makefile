@@ -19,7 +19,12 @@ COMMENTS := tinsmith_service/api/rest/protos.binpb
 COMMENTS_PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(sort $(PROTOS)) \
 	--include_source_info --descriptor_set_out=$(1)/$(COMMENTS)
 
-.PHONY: setup setup-clients demo test test-slow chaos lint format proto proto-check bench bench-gpu rehearse-gpu
+# Finds what the SDK uses of the standard library that the system $(1) lacks. Reading no other package keeps this quick,
+# and makes mypy's other findings unreliable. Its exit code is 2 if it could not check.
+MYPY_FOR = found=$$($(BIN)/mypy sdk --platform $(1) --cache-dir .mypy_cache/$(1) --config-file= --no-site-packages \
+	--exclude _pb2); [ $$? -lt 2 ] && ! echo "$$found" | grep -E 'error: Module .*has no attribute|name-defined'
+
+.PHONY: setup setup-clients demo test test-slow test-windows check-wheels chaos lint format proto proto-check bench bench-gpu rehearse-gpu
 
 setup: .venv/.installed
 
@@ -51,13 +56,25 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
 
+test-windows: setup
+	.ci/install-windows
+	$(BIN)/pytest -n0 -m slow tests/systems/test_windows.py $(ARGS)
+
+# Whether all that a plain install and the math extra need has a wheel. Windows' are installed by .ci/install-windows.
+check-wheels: setup
+	$(BIN)/pip install --quiet --dry-run --ignore-installed --constraint constraints.txt --only-binary :all: \
+		--platform macosx_14_0_arm64 --target build/wheels '.[math]' psutil
+
 chaos: setup
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: setup proto-check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/ruff check --preview --select PLW1514 sdk
 	$(BIN)/mypy
+	$(call MYPY_FOR,win32)
+	$(call MYPY_FOR,darwin)
 	$(BIN)/lint-imports
 
 format: setup

@@ -10,6 +10,7 @@ import benchmarks  # noqa: F401 - It keeps PEFT from fetching a kernel from the 
 LONGEST_FIRST = [
     "test_02_durable.py",
     "test_failover.py",
+    "test_windows.py",
     "test_demo.py",
     "test_tool_logs.py",
     "test_installed_kernels.py",

@@ -27,6 +27,7 @@ def is_broken_pipe(error: OSError) -> bool:
         try:
             sys.stdout.flush()
         except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's own flush at the exit.
             return True
     return error.errno == errno.EPIPE
 
