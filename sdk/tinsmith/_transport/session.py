@@ -61,9 +61,12 @@ class Session:
         held = self._tokenizers.get(base_model)
         request = pb.GetTokenizerRequest(base_model=base_model, known_version=held.version if held else "")
         response = self.connection.call(self.connection.stub.GetTokenizer, request)
-        if held is None or held.version != response.version:
-            held = _Tokenizers(response.version, {"": self._unpack(base_model, response.files)})
-            self._tokenizers[base_model] = held
+        if held and held.version == response.version:
+            return held
+        fresh = _Tokenizers(response.version, {"": self._unpack(base_model, response.files)})
+        with _LOADING:  # Threads that asked at the same time share the first one's.
+            if (held := self._tokenizers.get(base_model)) is None or held.version != fresh.version:
+                self._tokenizers[base_model] = held = fresh
         return held
 
     def _unpack(self, base_model: str, files: Mapping[str, bytes]) -> Any:
