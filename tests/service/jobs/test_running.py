@@ -20,6 +20,7 @@ from tinsmith.cli import main
 from tinsmith.protocol.jobs import PIECE_BYTES
 from tinsmith.v1 import admin_pb2
 from tinsmith.v1 import jobs_pb2 as pb
+from tinsmith_store.tables import Job
 
 ROWS = b"".join(b'{"prompt": "%d?", "completion": "Tin"}\n' % n for n in range(20))
 FOREVER = {"steps": 10**6, "save_every": 10**6, "rank": 2, "batch_size": 1}
@@ -194,6 +195,24 @@ def test_the_client_reports_bad_input_at_once_and_submits_nothing(service, model
     ]:
         assert complaint in tinsmith_command(tenant, "train", method, "--model", model, *flags, "--detach", fail=True)
     assert tinsmith_command(tenant, "jobs", "list", "--json") == []
+
+
+@pytest.mark.slow
+def test_a_stop_hands_a_job_back_and_a_backup_carries_it_on(model, tmp_path):
+    with Service(model, tmp_path / "old") as old, old.client() as client:
+        job_id = start(old, old.key, model, steps=100, save_every=5, rank=2, batch_size=1)
+        wait_for(lambda: client.create_job_client().get(job_id).path)
+        (child := child_of(job_id)).suspend()
+    assert not child.is_running()
+    with old.store.db.read() as session:
+        assert session.get_one(Job, job_id).state == "queued"
+    tinsmith_command(None, "backup", tmp_path / "backup.tar", "--home", old.home)
+    tinsmith_command(None, "restore", tmp_path / "backup.tar", "--home", tmp_path / "new")
+    new = Service(model, tmp_path / "new")
+    new.key = old.key
+    with new:
+        followed = follow(new, new.key, job_id)
+    assert followed.stdout.endswith("/weights/step-100\n") and "resumed after step" in followed.stderr
 
 
 @pytest.mark.slow
