@@ -163,7 +163,7 @@ class Reader:
 def write(message: Message) -> Any:
     """Converts a message to plain values, but leaves its tensors for `dump` or `parts` to serialize.
 
-    Unset optional fields are omitted.
+    Unset optional fields are omitted, and so are unspecified enums, which have no word.
     """
     if isinstance(message, Tensor):
         return message
@@ -172,7 +172,8 @@ def write(message: Message) -> Any:
     if isinstance(message, Timestamp):
         return message.ToJsonString()
     fields = (field for field in message.DESCRIPTOR.fields if not field.has_presence or message.HasField(field.name))
-    return {field.name: _write_field(field, getattr(message, field.name)) for field in fields}
+    written = ((field, _write_field(field, getattr(message, field.name))) for field in fields)
+    return {field.name: value for field, value in written if value is not None or not field.enum_type}
 
 
 def dump(value: Any) -> bytes:
