@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from .clients.sampling import SamplingClient
 from .clients.service import ServiceClient
 from .errors import BadRequestError, RequestFailedError
 from .extras import require_extra
+from .protocol.masking import without_secrets
 from .protocol.wire import is_checkpoint, show
 from .types import SampledSequence, SamplingParams
 
@@ -65,14 +65,6 @@ def is_endpoint(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
-def without_secrets(name: str) -> str:
-    """A model's name for a file that others may read. An endpoint loses its user, password and query."""
-    if not is_endpoint(name):
-        return name
-    url = urlsplit(name)
-    return url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
-
-
 def open_model(service: ServiceClient | None, name: str, renderer_of: RendererOf = Renderer) -> ChatModel:
     """A base model, a checkpoint's path, or `https://HOST/v1#MODEL`, which needs no service."""
     return Endpoint(name) if is_endpoint(name) else Served(open_sampler(service, name), renderer_of)
@@ -81,7 +73,9 @@ def open_model(service: ServiceClient | None, name: str, renderer_of: RendererOf
 def open_sampler(service: ServiceClient | None, name: str) -> SamplingClient:
     """Open a sampler on a base model or a checkpoint."""
     if service is None or is_endpoint(name):
-        raise BadRequestError(f"{show(name)} must be a base model or a checkpoint of a Tinsmith service")
+        raise BadRequestError(
+            f"{show(without_secrets(name))} must be a base model or a checkpoint of a Tinsmith service"
+        )
     return service.create_sampling_client(**{"model_path" if is_checkpoint(name) else "base_model": name})
 
 
@@ -123,18 +117,19 @@ def read_endpoint(name: str) -> tuple[str, str, str]:
     """An endpoint's URL, model and key."""
     url, _, model = name.partition("#")
     if not model:
-        raise BadRequestError(f"{show(name)} names no model; write it as https://HOST/v1#MODEL")
+        raise BadRequestError(f"{show(without_secrets(name))} names no model; write it as https://HOST/v1#MODEL")
     # Not OPENAI_API_KEY, which must not go to whatever host a command names.
     return url, model, os.environ.get("TINSMITH_JUDGE_API_KEY") or "none"
 
 
 class Endpoint(ChatModel):
     def __init__(self, name: str) -> None:
-        self._url, self._model, key = read_endpoint(name)
+        url, self._model, key = read_endpoint(name)
+        self._shown = f"{self._model} at {without_secrets(url)}"
         require_extra("recipes", "an OpenAI-style endpoint", ["openai"])
         import openai
 
-        self._client, self._error = openai.OpenAI(base_url=self._url, api_key=key, max_retries=5), openai.OpenAIError
+        self._client, self._error = openai.OpenAI(base_url=url, api_key=key, max_retries=5), openai.OpenAIError
         self._logprobs: dict[str, Any] = {"logprobs": True, "top_logprobs": 20}
         self._takes_tools = True
         self._unsupported: set[str] = set()
@@ -207,9 +202,9 @@ class Endpoint(ChatModel):
             status = getattr(error, "status_code", None)
             kind = BadRequestError if status in (400, 422) else RequestFailedError
             hint = "; its key is read from TINSMITH_JUDGE_API_KEY" if status == 401 else ""
-            raise kind(f"{self._model} at {self._url} failed: {error}{hint}") from None
+            raise kind(f"{self._shown} failed: {error}{hint}") from None
         if not getattr(completion, "choices", None):
-            raise RequestFailedError(f"{self._model} at {self._url} answered with no completion: {show(completion)}")
+            raise RequestFailedError(f"{self._shown} answered with no completion: {show(completion)}")
         return completion.choices[0], completion.usage
 
 

@@ -56,9 +56,10 @@ def test_a_block_records_its_settings_its_latest_held_out_metrics_and_its_ending
         (KeyboardInterrupt(), "interrupted", "KeyboardInterrupt"),
         (SystemExit(143), "interrupted", "SystemExit: 143"),
         (ValueError("a\0\ud800\n\x1b[2J"), "failed", "ValueError: a\\x00\\ud800\n\\x1b[2J"),
+        (OSError("no https://me:word@host/a"), "failed", "OSError: no https://host/a"),
         (OSError("\0" * 5000), "failed", ("OSError: " + "\\x00" * 500)[:2000]),
     ],
-    ids=["Ctrl-C", "exit", "odd text", "long text"],
+    ids=["Ctrl-C", "exit", "odd text", "a password", "long text"],
 )
 def test_an_exception_is_recorded_and_passes_on(tenant, error, ending, reason):
     trainer = tenant.new_run()

@@ -18,6 +18,7 @@ from .._transport.connection import Connection
 from .._transport.encode import build
 from ..errors import BadRequestError, NotFoundError, RequestCancelledError, TinsmithError
 from ..futures import APIFuture, Promise
+from ..protocol.masking import without_secrets
 from ..protocol.wire import MAX_REASON, pack_json, printable, show
 from ..types import RunEnding, RunRecord
 from ..v1 import runs_pb2 as pb
@@ -72,11 +73,15 @@ class Recording:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is None:
-            self.end()
-            return
-        failed = isinstance(error, Exception) and not isinstance(error, RequestCancelledError)
-        self.end("failed" if failed else "interrupted", f"{type(error).__name__}: {error}".removesuffix(": "))
+        self.end(*ending_of(error))
+
+
+def ending_of(error: BaseException | None) -> tuple[RunEnding, str]:
+    """The ending and the reason of work that raised `error`, or that raised nothing."""
+    if error is None:
+        return "finished", ""
+    failed = isinstance(error, Exception) and not isinstance(error, RequestCancelledError)
+    return "failed" if failed else "interrupted", without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def encode_record(settings: object, **others: Any) -> pb.RunRecord:

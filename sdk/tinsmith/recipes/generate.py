@@ -11,7 +11,8 @@ from tinsmith.chat import as_text
 from tinsmith.data import Example, read_examples
 from tinsmith.data.examples import COLUMNS
 from tinsmith.data.preparing import Row, adapt
-from tinsmith.models import MODEL_NAMES, open_model, without_secrets
+from tinsmith.models import MODEL_NAMES, open_model
+from tinsmith.protocol.masking import without_secrets
 from tinsmith.recipes.parts import option
 from tinsmith.recipes.parts.hints import Hints, HintSettings
 from tinsmith.recipes.parts.row_by_row import RowByRowConfig, Verdict, asked, write_each

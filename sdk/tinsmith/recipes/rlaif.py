@@ -15,7 +15,8 @@ from tinsmith.data import Data, DataError, Example, read_examples
 from tinsmith.data.files import read_text
 from tinsmith.data.preparing import require_fit
 from tinsmith.data.unshown import unshown_columns
-from tinsmith.models import MODEL_NAMES, ChatModel, open_model, without_secrets
+from tinsmith.models import MODEL_NAMES, ChatModel, open_model
+from tinsmith.protocol.masking import without_secrets
 from tinsmith.recipes.parts.judges import prefers, transcript
 from tinsmith.recipes.parts.row_by_row import RowByRowConfig, Verdict, asked, write_each
 from tinsmith.recipes.parts.settings import option

@@ -12,6 +12,8 @@ from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.deployment import wait_for
 from tests.support.endpoints import scripted_endpoint
 from tinsmith.data import read_examples
+from tinsmith.errors import BadRequestError
+from tinsmith.models import open_model
 from tinsmith.recipes.generate import GenerateConfig, generate
 from tinsmith.recipes.parts.folder import saved_in
 
@@ -116,3 +118,9 @@ def test_after_a_kill_only_unfinished_rows_are_asked_for_again(name, tmp_path):
     assert 10 < counts["written"] < 20
     assert (tmp_path / "made.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
     assert not list(tmp_path.glob("made.jsonl.*"))
+
+
+def test_an_endpoints_error_does_not_show_its_password():
+    with scripted_endpoint(lambda body: None) as endpoint, pytest.raises(BadRequestError) as raised:
+        open_model(None, endpoint.name.replace("//", "//me:hunter2@")).choose("Which?", "A", "B")
+    assert endpoint.url in str(raised.value) and "hunter2" not in str(raised.value)

@@ -1,28 +1,16 @@
-"""Settings and errors as the service and trackers may see them: without secrets, and without rows of data."""
+"""Settings as the service and trackers may see them: without secrets, and without rows of data."""
 
 import hashlib
-import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from ...data import Data, Examples
 from ...data.sources import Opened
+from ...protocol.masking import without_secrets
 from .settings import Settings
 
 MAX_CHARACTERS, MAX_ITEMS = 200, 16
-
-_URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+.-]{0,15}://)(?:[^/\s]*@)?(?P<place>[^?#\s]*)(?:\?[^#\s]*)?", re.I)
-_NAME = r"(?:api.?key|[_-]key|token|secret|password)"
-_SECRET = re.compile(
-    rf"""({_NAME}["']?\s*[=:]\s*|--[\w-]{{0,40}}(?:key|token|secret|password)\s+|Bearer\s+)("[^"]*"|'[^']*'|\S+)""",
-    re.I,
-)
-"""As in an agent's command line, or in an environment's arguments."""
-
-
-def without_secrets(text: str) -> str:
-    return _SECRET.sub(r"\1***", _URL.sub(r"\g<scheme>\g<place>", text))
 
 
 def public_settings(config: Settings) -> dict[str, Any]:

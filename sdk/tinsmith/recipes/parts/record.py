@@ -7,12 +7,13 @@ from pathlib import Path
 
 import tinsmith
 
-from ...clients.recording import Recording
+from ...clients.recording import Recording, ending_of
 from ...protocol.wire import printable
+from ...types import RunEnding
 from . import scope
 from .config import LoopConfig
-from .public import digest, public_settings, without_secrets
-from .trackers import Ending, TrackedRun
+from .public import digest, public_settings
+from .trackers import TrackedRun
 
 MAX_NAME_CHARACTERS = 256
 
@@ -29,10 +30,10 @@ class Record:
         self.held_out_fingerprint: str | None = None
         """Set it before making a trainer. Runs are comparable only if they are evaluated on the same rows."""
         self._open: list[Recording] = []
-        self._ending: tuple[Ending, str] | None = None
+        self._ending: tuple[RunEnding, str] | None = None
 
     @property
-    def ending(self) -> tuple[Ending, str]:
+    def ending(self) -> tuple[RunEnding, str]:
         """The first one given to `end`."""
         return self._ending or ("interrupted", "")
 
@@ -61,11 +62,7 @@ class Record:
         self._open.append(recording)
 
     def end(self, error: BaseException | None, stopped: str | None) -> None:
-        ending: tuple[Ending, str] = "finished", stopped or ""
-        if error:
-            failed = isinstance(error, Exception) and not isinstance(error, tinsmith.RequestCancelledError)
-            reason = without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
-            ending = "failed" if failed else "interrupted", reason
+        ending = ending_of(error) if error or not stopped else ("finished", stopped)
         self._ending = self._ending or ending
         while self._open:
             self._open.pop().end(*ending)

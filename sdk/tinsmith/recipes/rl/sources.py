@@ -18,6 +18,7 @@ from ...data import Example
 from ...data.index import require_of_each
 from ...data.tables import normalise
 from ...models import open_model, open_sampler
+from ...protocol.masking import without_secrets
 from ...protocol.wire import show
 from ..parts import scope
 from ..parts.judges import agrees
@@ -82,11 +83,11 @@ def model_of(source: Source) -> str | None:
 
 
 def judged(service: tinsmith.ServiceClient | None, model: str, question: str) -> Scorer:
-    judge = open_model(service, model)
+    judge, shown = open_model(service, model), without_secrets(model)
 
     def score(reply: Reply) -> float:
         if (yes := agrees(judge, reply.row.example.prompt, reply.text, question, reply.row.example.tools)) is None:
-            logging.getLogger("tinsmith").warning("%s answered neither yes nor no, which scores 0.5", model)
+            logging.getLogger("tinsmith").warning("%s answered neither yes nor no, which scores 0.5", shown)
         return 0.5 if yes is None else yes
 
     return lambda replies: list(map(score, replies))

@@ -1,6 +1,6 @@
 """Experiment trackers: TensorBoard, Weights & Biases and MLflow."""
 
 from .feed import Feeds, Steps
-from .interface import Ending, TrackedRun
+from .interface import TrackedRun
 
-__all__ = ["Ending", "Feeds", "Steps", "TrackedRun"]
+__all__ = ["Feeds", "Steps", "TrackedRun"]

@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 
 from ....errors import BadRequestError, TinsmithError
 from ....extras import require_extra
+from ....protocol.masking import without_secrets
 from ....systems.waiting import in_spells
+from ....types import RunEnding
 from ..config import LoopConfig
-from ..public import digest, without_secrets
-from .interface import Ending, Line, TrackedRun, Tracker
+from ..public import digest
+from .interface import Line, TrackedRun, Tracker
 
 T = TypeVar("T")
 Steps = Sequence[tuple[int, Mapping[str, float]]]
@@ -56,7 +58,7 @@ class Feeds:
         for feed in self._feeds:
             feed.put(Line(step, metrics, time.time()))
 
-    def end(self, ending: Ending, reason: str) -> None:
+    def end(self, ending: RunEnding, reason: str) -> None:
         feeds, self._feeds = self._feeds, []
         ended = [feed.end(ending, reason) for feed in feeds]
         in_spells(lambda seconds: not wait(ended, seconds).not_done, END_SECONDS)
@@ -76,7 +78,7 @@ class _Feed:
     def __init__(self, flag: str, tracker: Tracker, first: int, warn: Callable[[str], None]) -> None:
         self.flag, self._tracker, self.next_step, self._warn = flag, tracker, first, warn
         self._lines, self._batch = deque[Line](), list[Line]()
-        self._events: SimpleQueue[tuple[Ending, str] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[RunEnding, str] | None] = SimpleQueue()
         self._failing = False
         self._done = _in_thread(self._run)
 
@@ -86,7 +88,7 @@ class _Feed:
             if self._events.empty():  # One is enough, and each costs a failing tracker an attempt.
                 self._events.put(None)
 
-    def end(self, ending: Ending, reason: str) -> Future[bool]:
+    def end(self, ending: RunEnding, reason: str) -> Future[bool]:
         """The result says whether the tracker took everything."""
         self._events.put((ending, reason))
         return self._done

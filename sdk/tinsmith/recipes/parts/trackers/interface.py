@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-Ending = Literal["finished", "interrupted", "failed"]
+from ....types import RunEnding
 
 
 class Line(NamedTuple):
@@ -34,4 +34,4 @@ class Tracker(Protocol):
     def log(self, lines: Sequence[Line]) -> None:
         """After an error, it is called with the same lines again."""
 
-    def end(self, ending: Ending, reason: str) -> None: ...
+    def end(self, ending: RunEnding, reason: str) -> None: ...

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from .interface import Ending, Line, TrackedRun
+from ....types import RunEnding
+from .interface import Line, TrackedRun
 
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
@@ -45,7 +46,7 @@ class Mlflow:
         ]
         self._client.log_batch(self._id, points, synchronous=True)
 
-    def end(self, ending: Ending, reason: str) -> None:
+    def end(self, ending: RunEnding, reason: str) -> None:
         self._client.log_batch(self._id, tags=[RunTag("ending", ending), RunTag("reason", reason)])
         self._client.set_terminated(self._id, _STATUSES[ending])
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tensorboardX import SummaryWriter
 
-from .interface import Ending, Line, TrackedRun
+from ....types import RunEnding
+from .interface import Line, TrackedRun
 
 
 class TensorBoard:
@@ -19,5 +20,5 @@ class TensorBoard:
                 self._writer.add_scalar(name, value, step, time)
         self._writer.flush()
 
-    def end(self, ending: Ending, reason: str) -> None:
+    def end(self, ending: RunEnding, reason: str) -> None:
         self._writer.close()

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import wandb
 
 from ....errors import BadRequestError
-from .interface import Ending, Line, TrackedRun
+from ....types import RunEnding
+from .interface import Line, TrackedRun
 
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}
 _STARTING = threading.Lock()
@@ -46,6 +47,6 @@ class Wandb:
         for line in lines:
             self._run.log(dict(line.metrics), step=line.step, commit=True)
 
-    def end(self, ending: Ending, reason: str) -> None:
+    def end(self, ending: RunEnding, reason: str) -> None:
         self._run.summary.update({"ending": ending, "reason": reason})
         self._run.finish(_EXIT_CODES[ending])
