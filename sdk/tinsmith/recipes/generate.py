@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from statistics import fmean
 
@@ -15,7 +16,7 @@ from tinsmith.models import MODEL_NAMES, open_model
 from tinsmith.protocol.masking import without_secrets
 from tinsmith.recipes.parts import option
 from tinsmith.recipes.parts.hints import Hints, HintSettings
-from tinsmith.recipes.parts.row_by_row import RowByRowConfig, Verdict, asked, write_each
+from tinsmith.recipes.parts.row_by_row import GREETING, RowByRowConfig, Verdict, asked, write_each
 from tinsmith.recipes.rl import Reply
 from tinsmith.recipes.rl.config import SOURCES, RewardSettings, Source
 from tinsmith.recipes.rl.rewards import Scores, weighted
@@ -68,7 +69,8 @@ def generate(config: GenerateConfig, service: tinsmith.ServiceClient | None) -> 
         own |= {"source": "model-generated", "model": without_secrets(config.model)}
         return _carried(example) | asked(example) | own | ({"reward": best.reward} if scores else {})
 
-    counts = write_each(config, "generate", examples, hints.digests(), answer)
+    greet = partial(model.write, GREETING, config.max_tokens, config.temperature, 0)
+    counts = write_each(config, "generate", examples, hints.digests(), answer, greet)
     if not (scores and counts["written"]):
         return {**counts}
     with config.out.open("rb") as rows:

@@ -18,7 +18,7 @@ from tinsmith.data.unshown import unshown_columns
 from tinsmith.models import MODEL_NAMES, ChatModel, open_model
 from tinsmith.protocol.masking import without_secrets
 from tinsmith.recipes.parts.judges import prefers, transcript
-from tinsmith.recipes.parts.row_by_row import RowByRowConfig, Verdict, asked, write_each
+from tinsmith.recipes.parts.row_by_row import GREETING, RowByRowConfig, Verdict, asked, write_each
 from tinsmith.recipes.parts.settings import option
 
 
@@ -147,8 +147,12 @@ def _work(
         verdict = handle(case := _Case(config, example, index, principles), writer, critic)
         return verdict if isinstance(verdict, str) else case.row(verdict)
 
+    def greet() -> None:
+        for model in critic, writer:  # Briefly, since rows that bring their replies never use max_tokens.
+            model.write(GREETING, 16, config.temperature, 0)
+
     digest = hashlib.sha256(ascii(principles).encode()).hexdigest()
-    return write_each(config, command, examples, {"principles": digest}, work)
+    return write_each(config, command, examples, {"principles": digest}, work, greet)
 
 
 def _principles(path: Path) -> list[str]:

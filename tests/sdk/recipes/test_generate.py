@@ -124,3 +124,12 @@ def test_an_endpoints_error_does_not_show_its_password():
     with scripted_endpoint(lambda body: None) as endpoint, pytest.raises(BadRequestError) as raised:
         open_model(None, endpoint.name.replace("//", "//me:hunter2@")).choose("Which?", "A", "B")
     assert endpoint.url in str(raised.value) and "hunter2" not in str(raised.value)
+
+
+def test_a_model_that_refuses_everything_costs_no_row(command, service, model):
+    assert "max_tokens 1024 exceed" in command(model, [{"prompt": "Why?"}], service=service, fail=True)
+    rows, credit = [{"prompt": n} for n in range(4)], ["Yes.", "Yes."]
+    with scripted_endpoint(lambda body: credit.pop() if credit else {"error": {"message": "no credit"}}) as endpoint:
+        assert "no credit" in command(endpoint.name, rows, "--concurrency=1", fail=True)
+        endpoint.answer = lambda body: "No."
+        assert [row["completion"] for row in command(endpoint.name, rows)[1]] == ["Yes.", "Yes.", "No.", "No."]

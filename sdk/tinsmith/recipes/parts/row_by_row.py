@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...chat import Message
 from ...data import Data, DataError, Example, Examples
 from ...data.progress import Progress
 from ...errors import BadRequestError
@@ -21,6 +23,7 @@ from .settings import option
 
 Verdict = dict[str, Any] | str
 """A row to write, or why there is none."""
+GREETING: list[Message] = [{"role": "user", "content": "Hi"}]
 SAVE_SECONDS = 0.5
 AHEAD = 8
 """Rows are written in order. This many times `concurrency` may be begun while one is slow."""
@@ -46,8 +49,12 @@ def write_each(
     examples: Examples,
     digests: Mapping[str, str],
     work: Callable[[int, Example], Verdict],
+    greet: Callable[[], object],
 ) -> dict[str, int]:
-    """Gives the number of rows written, and of those left out for each reason. `work` gets each row and its index."""
+    """Gives the number of rows written, and of those left out for each reason.
+
+    `work` gets each row and its index. `greet` asks the same models for a reply to `GREETING`.
+    """
     out = config.out.absolute()
     draft, progress = out.with_name(f"{out.name}.partial"), out.with_name(f"{out.name}.progress")
     if out.exists():
@@ -56,7 +63,7 @@ def write_each(
         raise DataError(f"{draft} has lost rows since they were written; delete it and {progress} to begin again")
     digests = {"data": b"".join(part.digest for part in examples.records.parts).hex(), **digests}
     with closing(Folder(replace(config, out=progress), command, config.template_digests() | digests, draft)) as folder:
-        counts = _continue(folder, examples, work, config.concurrency)
+        counts = _continue(folder, examples, partial(_attempt, work, greet), config.concurrency)
     put_in_place(draft, out)
     shutil.rmtree(progress)
     return counts
@@ -79,7 +86,7 @@ def _continue(
             while (done := counts.total()) < len(examples):
                 last = min(done + AHEAD * concurrency, len(examples))
                 for index in sorted(set(range(following, last)) - early.keys()):
-                    begun[index] = threads.submit(_attempt, work, index, examples[index])
+                    begun[index] = threads.submit(work, index, examples[index])
                 following = last
                 ended, _ = wait(begun.values(), SAVE_SECONDS, "FIRST_EXCEPTION")
                 for index in [index for index, each in begun.items() if each in ended and not each.exception()]:
@@ -99,10 +106,13 @@ def _continue(
     return dict(counts)
 
 
-def _attempt(work: Callable[[int, Example], Verdict], index: int, example: Example) -> Verdict:
+def _attempt(
+    work: Callable[[int, Example], Verdict], greet: Callable[[], object], index: int, example: Example
+) -> Verdict:
     try:
         return work(index, example)
     except BadRequestError as error:  # A bad row, such as one that is too long, must not stop the others.
+        greet()  # A wrong setting or an empty account would drop every later row too. Then this raises.
         logging.getLogger("tinsmith").warning("%s: %s", example.record.where, error)
         return "a model refused the row"
 
