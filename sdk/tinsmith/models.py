@@ -138,6 +138,8 @@ class Endpoint(ChatModel):
         self, messages: Sequence[Message], count: int, params: SamplingParams, tools: Sequence[Tool] = ()
     ) -> list[Written]:
         """One request for each, since many endpoints ignore or refuse `n`."""
+        if messages[-1].get("prefix"):  # Some would continue it and others begin a new turn, and none says which.
+            raise BadRequestError(f"{self._shown} cannot be told to continue a prefilled reply")
         written = []
         for place in range(count):
             options = _options(params if params.seed is None else replace(params, seed=params.seed + place))

@@ -133,3 +133,10 @@ def test_a_model_that_refuses_everything_costs_no_row(command, service, model):
         assert "no credit" in command(endpoint.name, rows, "--concurrency=1", fail=True)
         endpoint.answer = lambda body: "No."
         assert [row["completion"] for row in command(endpoint.name, rows)[1]] == ["Yes.", "Yes.", "No.", "No."]
+
+
+def test_an_endpoints_new_turn_is_not_joined_to_a_prefill(command, caplog):
+    asked, begun = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Since"}
+    with scripted_endpoint(lambda body: "Nobody knows.") as endpoint:
+        _, made = command(endpoint.name, [{"prompt": [asked, begun]}, {"prompt": [asked]}])
+    assert [row["prompt"] for row in made] == [[asked]] and "prefilled reply" in caplog.text
