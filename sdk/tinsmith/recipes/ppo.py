@@ -9,6 +9,7 @@ import numpy as np
 
 import tinsmith
 from tinsmith.recipes.parts import Metrics, Outcome, Run, option
+from tinsmith.recipes.parts.models import open_alike
 from tinsmith.recipes.rl import Monitor, Reply, Rewards, RlConfig, Rollouts, metrics
 from tinsmith.recipes.rl.replies import minibatches
 
@@ -88,6 +89,8 @@ def update(
 def train(config: PpoConfig, service: tinsmith.ServiceClient) -> Outcome:
     with Run("ppo", config, service, "prompts", room=config.max_tokens) as run:
         rewards = Rewards(config, service, run.files.examples)
+        if config.critic:
+            open_alike(service, "critic", config.critic, run.base_model, run.renderer)
         reference = run.reference(config.reference, config.temperature)
         monitor, policy = Monitor(run, config, rewards, reference), run.trainer(scalar_head=not config.critic)
         critic = run.trainer("critic", config.critic, scalar_head=True) if config.critic else policy

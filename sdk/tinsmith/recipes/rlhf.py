@@ -10,7 +10,7 @@ from tinsmith.data.preparing import Use
 from tinsmith.recipes import ppo, reward, sft
 from tinsmith.recipes.parts import Config, Outcome, option, scope
 from tinsmith.recipes.parts.folder import saved_in
-from tinsmith.recipes.parts.models import about_model
+from tinsmith.recipes.parts.models import about_model, open_alike
 from tinsmith.recipes.parts.public import public_settings
 from tinsmith.recipes.parts.rows import Files, read_once
 from tinsmith.recipes.rl import Rewards
@@ -39,11 +39,15 @@ def _with_rows(config: RlhfConfig) -> RlhfConfig:
 
 
 def _check(config: RlhfConfig, service: tinsmith.ServiceClient) -> None:
-    """Check all stages up front, so that a later one cannot meet a bad row, a bad function or a changed start."""
+    """Check all stages up front, so that a later one cannot meet a bad row, function or model, or a changed start."""
     needs: dict[Use, int] = {"pairs": 0, "prompts": config.max_tokens}
     for use, room in needs.items():
         files = Files(config, use, lambda note: None)
-        files.rows(*about_model(config, service, room)[1:])
+        base_model, renderer, limit = about_model(config, service, room)
+        files.rows(renderer, limit)
+    for role, model in ("critic", config.critic), ("reference", config.reference):
+        if model:
+            open_alike(service, role, model, base_model, renderer)
     if config.evaluator and not config.votes:
         open_source(config.evaluator, config, service, files.examples)
     if config.reward:

@@ -107,6 +107,14 @@ def test_no_run_starts_unless_all_can(recipe, tenant):
 
 
 @slow
+@pytest.mark.parametrize(("method", "setting"), [("ppo", "critic"), ("rlhf", "critic"), ("rlhf", "reference")])
+def test_no_run_starts_if_a_later_model_is_missing(recipe, tenant, model, method, setting):
+    with pytest.raises(tinsmith.TinsmithError, match="missing"):
+        sweep.train(*recipe(method), tenant.client, {setting: [model, "missing"]})
+    assert runs_of(tenant.rest) == []
+
+
+@slow
 def test_one_failure_does_not_stop_the_others(command, client):
     rewards = ",".join(f"tests.sdk.recipes.rewards:{name}" for name in ("broken", "first_token"))
     flags = ["--steps=2", "--max-tokens=3", "--group-size=2", "--eval-rows=2", f"--sweep=reward={rewards}"]

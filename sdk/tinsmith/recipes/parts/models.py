@@ -16,3 +16,14 @@ def about_model(config: Config, service: tinsmith.ServiceClient, room: int = 0) 
     # The context is that of samples. The service may train on longer rows, and refuses those that it cannot.
     limit = min(config.max_length or context, context - room) if room else config.max_length or context
     return base_model, config.renderer(start.get_tokenizer()), limit
+
+
+def open_alike(
+    service: tinsmith.ServiceClient, role: str, model: str, base_model: str, renderer: Renderer
+) -> tinsmith.SamplingClient:
+    """A sampler on a model that is to read the tokens of a policy with this `base_model` and `renderer`."""
+    sampler = open_sampler(service, model)
+    other = sampler.get_base_model()
+    if other != base_model and sampler.get_tokenizer().get_vocab() != renderer.tokenizer.get_vocab():
+        raise tinsmith.BadRequestError(f"the {role} is of {other}, whose tokens differ from the policy's")
+    return sampler

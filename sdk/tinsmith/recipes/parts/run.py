@@ -11,11 +11,10 @@ from tinsmith.protocol.wire import is_checkpoint
 
 from ...chat import Rendered
 from ...data.preparing import Row, Use
-from ...models import open_sampler
 from . import scope
 from .config import Config
 from .loop import Loop
-from .models import about_model
+from .models import about_model, open_alike
 from .record import fingerprint
 from .reference import Frozen, Reference, Tempered
 from .report import Report
@@ -56,10 +55,8 @@ class Run(Loop):
 
     def reference(self, model: str | None = None, temperature: float = 1, remember: bool = False) -> Reference:
         """Frozen weights: by default those that the run starts from."""
-        sampler = open_sampler(self.service, model := model or self.config.model)
-        other, ours = sampler.get_base_model(), self.renderer.tokenizer
-        if other != self.base_model and sampler.get_tokenizer().get_vocab() != ours.get_vocab():
-            raise tinsmith.BadRequestError(f"the reference is of {other}, whose tokens differ from the policy's")
+        model = model or self.config.model
+        sampler = open_alike(self.service, "reference", model, self.base_model, self.renderer)
         if temperature == 1 and remember:
             # A sweep's runs with one seed take the same rows, whose logprobs the first to ask computes for all.
             return scope.shared(("reference", model, self.config.seed), lambda: _InTurn(Frozen(sampler, remember)))
