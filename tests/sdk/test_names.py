@@ -173,6 +173,28 @@ def test_the_metric_fits_the_method(tenant, made, better, worse, metric):
     assert (found.metric, found.best.record.name, found.warnings) == (f"eval/{metric}", "better", [])
 
 
+def test_a_beta_does_not_win_by_the_scale_of_its_loss(tenant, made):
+    made("sharp", held_out={"loss": 0.3, "accuracy": 0.6}, settings={"beta": 1})
+    made("right", held_out={"loss": 0.6, "accuracy": 0.9}, settings={"beta": 0.01})
+    found = compare(tenant.rest, ["sharp", "right"])
+    assert (found.metric, found.best.record.name, found.warnings) == ("eval/accuracy", "right", [])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "metric", "setting", "said"),
+    [
+        ("distill", "teacher_kl", "replies", "differ in replies"),
+        ("grpo", "reward", "length_penalty", "differ in length_penalty"),
+        ("rlhf", "reward", "seed", "its own reward model"),
+    ],
+)
+def test_unlike_measures_are_not_ranked_in_silence(tenant, made, recipe, metric, setting, said):
+    for value in 0, 1:
+        made(f"s/{value}", held_out={metric: value}, settings={setting: value}, recipe=recipe, sweep="s")
+    [warning] = compare(tenant.rest, "s").warnings
+    assert said in warning
+
+
 def test_any_metric_can_be_chosen(command, made):
     for name, length in ("short", 1), ("long", 2):
         made(name, held_out={"length": length}).log_metrics(10, {"val_loss": -length}).result()

@@ -12,14 +12,18 @@ from ..protocol.wire import HELD_OUT, show
 from ..types import TrainingRun
 from . import names
 
+_LOSS, _ACCURACY, _REWARD = (HELD_OUT + name for name in ("loss", "accuracy", "reward"))
+_SCALING_LOSS = "recipe", "beta", "margin", "center_coeff", "desirable_weight", "undesirable_weight", "train_on_prompt"
 _DEFINED_BY = {
-    f"{HELD_OUT}loss": (
-        *("recipe", "base_model", "beta", "reference"),
-        *("margin", "center_coeff", "desirable_weight", "undesirable_weight"),
+    _LOSS: (*_SCALING_LOSS, "base_model", "reference", "chat_template", "template", "template_option"),
+    _ACCURACY: ("reference",),
+    _REWARD: (
+        *("reward", "judge_question", "ensemble", "disagreement_coeff"),
+        *("length_penalty", "length_normalization", "unfinished_penalty"),
     ),
-    f"{HELD_OUT}reward": ("reward", "rubric", "judge_question"),
+    f"{HELD_OUT}success": ("pass_reward",),
     f"{HELD_OUT}evaluator": ("evaluator",),
-    f"{HELD_OUT}teacher_kl": ("teacher", "hint", "hint_column", "document", "skill", "temperature"),
+    f"{HELD_OUT}teacher_kl": ("teacher", "replies", "top_k", "max_tokens", "hint", "hint_column", "document", "skill"),
 }
 """The settings that change what a metric measures, and not only how well a run does on it."""
 
@@ -117,6 +121,10 @@ def _measure(rest: RestClient, runs: Sequence[TrainingRun], by: str | None) -> t
         # If every run has the same success rate, for example, their rewards may still tell them apart.
         telling = (name for name in fitting if len({own.get(name) for own in finished}) > 1)
         metric = next(telling, fitting[0])
+        # A larger beta lowers DPO's loss by itself, while the share of pairs that are ranked rightly has no scale.
+        rescaled = metric == _LOSS and _differing(runs)[0].keys() & _SCALING_LOSS
+        if rescaled and finished and all(_ACCURACY in own for own in finished):
+            metric = _ACCURACY
         return metric, held_out(metric)
     for name in HELD_OUT + by, by:
         if any(points := held_out(name)):
@@ -167,6 +175,8 @@ def _warnings(entries: Sequence[Entry], metric: str | None) -> Iterator[str]:
         yield f"the runs' held-out sets differ, so their metrics do not measure the same: {groups}"
     if defining := [name for name in _DEFINED_BY.get(metric or "", ()) if name in entries[0].settings]:
         yield f"the runs differ in {' and '.join(defining)}, which changes what {metric} measures"
+    if metric == _REWARD and sum(run.record.recipe == "rlhf" for run in runs) > 1:
+        yield f"each rlhf run trained its own reward model, so {metric} may not measure the same; give --evaluator"
     for name in dict.fromkeys(titles := [title(run) for run in runs]):
         if titles.count(name) > 1:
             yield f"{titles.count(name)} of the runs have the name {name}"
