@@ -57,8 +57,8 @@ def _split(flag: click.Option, text: str) -> list[Any]:
 
 
 def _means_unset(flag: click.Option, value: Any) -> bool:
-    return value == "none" and not flag.required and (flag.multiple or flag.default is None)
+    return value == "none" and not flag.required and (flag.multiple or flag.default in (None, ""))
 
 
-def _unset(flag: click.Option) -> tuple[()] | None:
-    return () if flag.multiple else None
+def _unset(flag: click.Option) -> Any:
+    return () if flag.multiple else flag.default

@@ -136,7 +136,7 @@ def _axis(setting: str, values: Iterable[Any], is_float: bool) -> dict[str, Any]
 def _label(value: Any) -> str:
     """Safe in a file's name on any system, also where case is ignored. A hash stands for whatever had to go."""
     shown = public(value)
-    shown = shown[0] if isinstance(shown, list) and len(shown) == 1 else None if shown == [] else shown
+    shown = shown[0] if isinstance(shown, list) and len(shown) == 1 else None if shown in ([], "") else shown
     text = shown if isinstance(shown, str) else str(shown).lower()
     tail = re.sub(r"[^a-z0-9.+-]+", "-", text.lower())[-MAX_VALUE_CHARACTERS:].strip("-.")
     if tail == text and text:

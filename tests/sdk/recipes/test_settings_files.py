@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 
 import tinsmith
 from tinsmith.cli import main
+from tinsmith.cli._grid import grid_of_flags
 from tinsmith.cli.options import command_for
+from tinsmith.flags import flags_of
 from tinsmith.recipes import sweep
 from tinsmith.recipes.agents.train import AgentConfig
+from tinsmith.recipes.distill import DistillConfig
 from tinsmith.recipes.grpo import GrpoConfig
 from tinsmith.recipes.parts.public import public_settings
 
@@ -183,3 +186,10 @@ def test_recorded_settings_hold_no_secret_and_no_row():
     assert (settings["reward"], settings["data"]) == (["0.5:judge:https://host/v1#big"], "in memory")
     assert settings["agent"].endswith("--token *** --max-tokens 5")
     assert "hunter2" not in str(list(sweep.members(config, {"reward": [judge]})))
+
+
+def test_none_leaves_out_a_text_and_is_not_told_to_the_teacher():
+    flags = {flag.name: flag for flag in flags_of(DistillConfig)}
+    config = DistillConfig(model="m", data="rows.jsonl", out="out")
+    runs = sweep.members(config, grid_of_flags(["hint=none,rhyme"], flags))
+    assert {name: own.hint for name, own in runs.items()} == {"hint-none": "", "hint-rhyme": "rhyme"}
