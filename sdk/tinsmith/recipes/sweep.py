@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
 from ..clients.service import ServiceClient
-from ..errors import BadRequestError, TinsmithError
+from ..errors import BadRequestError, NotFoundError, TinsmithError
 from ..protocol.wire import printable, show
 from ..runs import Comparison, compare
 from ..runs.names import runs_with
@@ -114,7 +114,12 @@ def train(
         raise KeyboardInterrupt
     errors = {name: error for name, future in started.items() if (error := future.exception())}
     outcomes = {name: future.result() for name, future in started.items() if name not in errors}
-    run_ids = [outcome.run_id for outcome in outcomes.values()]
+    run_ids = []
+    for name, outcome in outcomes.items():
+        try:
+            run_ids.append(rest.get_training_run(outcome.run_id).result().training_run_id)
+        except NotFoundError:
+            peers.display.say("its run has been deleted, so it is not compared", name, warning=True)
     return Sweep(sweep, outcomes, errors, compare(rest, run_ids) if run_ids else None)
 
 

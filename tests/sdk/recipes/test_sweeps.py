@@ -91,6 +91,15 @@ def test_the_command_prints_the_best_checkpoint(command, service, tmp_path):
 
 
 @slow
+def test_a_deleted_run_does_not_cost_the_others_result(recipe, tenant, capfd):
+    train, config = recipe("sft", steps=1)
+    [first] = sweep.train(train, config, tenant.client, {"seed": [0]}).outcomes.values()
+    tenant.rest.delete_training_run(first.run_id).result()
+    assert sweep.train(train, config, tenant.client, {"seed": [0, 1]}).best == "seed-1"
+    assert "seed-0: Warning: its run has been deleted" in capfd.readouterr().err
+
+
+@slow
 def test_rows_that_can_be_read_only_once_reach_every_run(recipe, client, pairs):
     train, config = recipe("sft", data=iter(read_rows(pairs)), steps=1)
     swept = sweep.train(train, config, client, {"max_length": [50, 60]})
