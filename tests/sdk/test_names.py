@@ -214,7 +214,7 @@ def test_a_comparison_warns_of_what_makes_it_doubtful(tenant, made, model):
     plain = tenant.client.create_lora_training_client(model, rank=4, user_metadata={"name": "c", "recipe": "dpo"})
     plain.log_metrics(1, {"eval/loss": 2}).result()
     tenant.rest.release_training_run(plain.model_id).result()
-    assert compare(tenant.rest, ["a", "b", "c"]).warnings == [
+    assert compare(tenant.rest, ["c", "b", "a"]).warnings == [
         "the runs' data differ: a | b | c (not recorded)",
         "the runs' held-out sets differ, so their metrics do not measure the same: a, b | c (not recorded)",
         "the runs differ in beta, which changes what eval/loss measures",

@@ -86,6 +86,7 @@ def compare(
             reason = age if any_fresh else None
         entries.append(Entry(run, settings, point.value if point else None, reason))
     sign = -1 if higher_is_better else 1
+    entries.sort(key=lambda entry: title(entry.run))  # Ties must not depend on how the runs were given.
     entries.sort(key=lambda entry: (bool(entry.unranked), entry.value is None, sign * (entry.value or 0)))
     return Comparison(entries, metric, bool(higher_is_better), [*_warnings(entries, metric), *notes])
 
