@@ -102,7 +102,7 @@ def train(
             peers.display.say("it cannot start, so no run of the sweep has", name)
             raise
     # The runs of a killed attempt would keep their places in the quota for minutes. No process has their folders.
-    for old in runs_with(rest, search=sweep):
+    for old in runs_with(rest, search=max(sweep.split(), key=len, default="")):
         if old.record.series == series and not old.ending and runs.keys() & old.record.name.split("/"):
             rest.release_training_run(old.training_run_id).result()
     threads = ThreadPoolExecutor(at_once, "sweep")

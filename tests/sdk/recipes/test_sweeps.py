@@ -101,7 +101,7 @@ def test_a_deleted_run_does_not_cost_the_others_result(recipe, tenant, capfd):
 
 @slow
 def test_rows_that_can_be_read_only_once_reach_every_run(recipe, client, pairs):
-    train, config = recipe("sft", data=iter(read_rows(pairs)), steps=1)
+    train, config = recipe("sft", out="a " * 20 + "name", data=iter(read_rows(pairs)), steps=1)
     swept = sweep.train(train, config, client, {"max_length": [50, 60]})
     assert (len(swept.outcomes), swept.errors) == (2, {})
 
