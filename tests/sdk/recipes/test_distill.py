@@ -113,6 +113,7 @@ def test_a_briefing_is_told_as_optimize_measured_it(tmp_path):
 
 def test_what_cannot_be_distilled_is_refused_before_training(train, tmp_path):
     assert "the teacher is the student" in train("distill", "--max-tokens=4", fail=True)
+    assert "data generate" in train("distill", "--max-tokens=4", "--teacher=http://127.0.0.1:9/v1#m", fail=True)
     assert "the hint clue is missing" in train("distill", "--max-tokens=4", "--hint-column=clue", fail=True)
     assert "of the teacher's context, which has 256" in train(
         "distill", "--max-tokens=4", "--hint", "x" * 250, fail=True

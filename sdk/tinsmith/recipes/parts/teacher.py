@@ -11,11 +11,12 @@ import tinsmith
 from ...chat import Rendered
 from ...data.progress import watched
 from ...data.rows import Row, render_row
-from ...models import open_sampler
+from ...models import is_endpoint, open_sampler
 from .hints import Hints
 from .run import Run
 
 NO_TOKEN = -1
+_THROUGH_TEXT = "Write its replies with tinsmith data generate, and train on those with tinsmith train sft"
 _SCORING = tinsmith.SamplingParams(max_tokens=0)
 
 
@@ -29,12 +30,14 @@ class Likeliest(NamedTuple):
 class Teacher:
     def __init__(self, run: Run, name: str, hints: Hints, room: int) -> None:
         """It keeps its own chat template, with which it was trained. `room` tokens must fit after each row."""
+        if is_endpoint(name):
+            raise tinsmith.BadRequestError(f"an endpoint cannot score the student's tokens. {_THROUGH_TEXT}")
         hints.require_column(run.files.examples)
         self.sampler, self._hints = open_sampler(run.service, name), hints
         if (tokenizer := self.sampler.get_tokenizer()).get_vocab() != run.renderer.tokenizer.get_vocab():
             raise tinsmith.BadRequestError(
                 f"the teacher {name} has other tokens than the student, so their logprobs cannot be compared. "
-                "Write its replies with tinsmith data generate, and train on those with tinsmith train sft"
+                + _THROUGH_TEXT
             )
         self._renderer = run.config.renderer(tokenizer)
         if foreign := set(self._renderer.end_tokens) - set(run.renderer.end_tokens):
