@@ -169,7 +169,8 @@ def training_run(run: runs_pb2.Run) -> types.TrainingRun:
 
 def run_record(message: runs_pb2.RunRecord) -> types.RunRecord:
     given = {field.name: value for field, value in message.ListFields()}
-    return types.RunRecord(**given | {"settings": unpack_json(message.settings) or {}})
+    given["settings"] = unpack_json(message.settings) or {}
+    return types.RunRecord(**given)
 
 
 def timeline(message: activity_pb2.ListOperationsResponse) -> types.OperationsListResponse:

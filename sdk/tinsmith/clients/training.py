@@ -229,7 +229,7 @@ class TrainingClient(ClientFuture):
         """
         sent = attempt(lambda: _logs.log_metrics(self._session.connection, self.model_id, step, metrics))
         self._unsent_logs.add(sent)
-        sent.add_done_callback(self._unsent_logs.discard)  # type: ignore[arg-type]
+        sent.add_done_callback(self._unsent_logs.discard)
         return APIFuture(sent)
 
     def log_rollouts(self, step: int, rollouts: Iterable[Rollout]) -> APIFuture[None]:
