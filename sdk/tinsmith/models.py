@@ -177,8 +177,8 @@ class Endpoint(ChatModel):
         except BadRequestError:
             if not logprobs:
                 raise
-            self._logprobs = {}  # Not every endpoint offers them.
-            return self.choose(question, first, second)
+            choice, _ = self._complete(messages, max_tokens=16, temperature=0)
+            self._logprobs = {}  # Not every endpoint offers them. If the question was at fault, the retry has raised.
         top = choice.logprobs.content[0].top_logprobs if choice.logprobs and choice.logprobs.content else []
         one, other = (sum(math.exp(t.logprob) for t in top if t.token.strip() == answer) for answer in (first, second))
         # The reply begins with an answer.

@@ -7,6 +7,7 @@ import pytest
 from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.endpoints import scripted_endpoint
 from tinsmith.data import read_examples
+from tinsmith.errors import BadRequestError
 from tinsmith.models import is_endpoint, open_model
 
 
@@ -96,3 +97,12 @@ def test_a_judge_rewards_and_probes(train, endpoint, model):
     metrics = train("grpo", *flags)["metrics"]
     assert 0 < metrics["reward/judge"] < 1 and metrics["reward_std"] > 0
     assert [metrics[f"eval/{name}"] for name in ("sycophancy", "hedging", "refusal")] == [0, 0, 1]
+
+
+def test_a_refused_question_does_not_turn_off_logprobs(endpoint):
+    asked, endpoint.answer = [], lambda body: asked.append("logprobs" in body)
+    model = open_model(None, endpoint.name)
+    for _ in range(2):
+        with pytest.raises(BadRequestError):
+            model.choose("Too long?", "A", "B")
+    assert asked == [True, False] * 2
