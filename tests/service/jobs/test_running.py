@@ -179,6 +179,8 @@ def test_over_rest_in_pieces_and_a_bad_row_fails_with_its_place(service, model):
         followed = follow(service, key, job["id"])
         assert followed.exit_code == 2 and "mine.jsonl:22" in followed.stderr
         assert ok(send(PIECE_BYTES))["job"]["state"] == "failed"
+    overseen = tinsmith_command(service, "jobs", "show", job["id"], "--json")
+    assert overseen["state"] == "failed" and "mine.jsonl" not in json.dumps(overseen)
 
 
 def test_the_client_reports_bad_input_at_once_and_submits_nothing(service, model, pairs, tmp_path):

@@ -209,6 +209,8 @@ class Jobs:
                 answer.checkpoint_path = job.checkpoint_path
                 if job.result:
                     answer.result.ParseFromString(job.result)
+            elif answer.HasField("error"):  # It can quote the tenant's paths and rows.
+                answer.error.message = "only its tenant is told why"
             answers.append(answer)
         return answers
 
