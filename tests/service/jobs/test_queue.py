@@ -106,6 +106,14 @@ def test_an_attempt_that_was_replaced_can_do_nothing_more(jobs):
             run(access.authenticate(claim.key))
 
 
+def test_a_resumed_pipeline_keeps_its_last_stages_checkpoint(jobs):
+    jobs.add("a1")
+    claim = jobs.next()
+    for named, latest in (["sft"], "sft"), (["sft"], ""), (["sft", "ppo"], "ppo"), (["sft", "ppo"], "sft"):
+        run(jobs.save(claim, "blob", 1, named, latest))
+    assert jobs.all(Job.checkpoint_path) == ["ppo"]
+
+
 def test_only_crashes_without_progress_count(jobs):
     jobs.add("a1")
     crash = tinsmith.InternalServerError("crash")

@@ -120,7 +120,9 @@ class Queue:
                 job.crashes, job.refused_since = 0, None
             _grow(session, job, size_bytes - job.folder_bytes)
             job.folder_blob, job.folder_bytes = blob, size_bytes
-            job.checkpoints, job.checkpoint_path = list(checkpoints), latest or job.checkpoint_path
+            if latest and latest not in job.checkpoints:  # A resumed pipeline saves its ended stages' folders again.
+                job.checkpoint_path = latest
+            job.checkpoints = list(checkpoints)
 
     @threaded
     def shut_out(self, claim: Claim) -> None:
