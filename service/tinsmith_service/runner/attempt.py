@@ -56,6 +56,8 @@ class Attempt:
         logger.info("%s starts attempt %d", claim.job_id, claim.attempt)
         try:
             ending = await self._watch()
+            if isinstance(ending, TinsmithError) and not self._core.models.offered.issuperset(claim.base_models):
+                ending = None  # It goes on once an operator adds the model again.
             await retry_on_outage(lambda: self._end(ending))
         except LostJobError:
             logger.warning("%s is no longer this runner's", claim.job_id)

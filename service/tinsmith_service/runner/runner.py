@@ -57,7 +57,7 @@ class Runner:
             claim: Claim | None = None
             if len(self._attempts) < self._settings.job_slots:
                 with suppress(*STORAGE_ERRORS):
-                    claim = await self.queue.claim([*self._attempts])
+                    claim = await self.queue.claim([*self._attempts], self._core.models.offered)
             if claim is None or self._stopped:
                 return None
             attempt = Attempt(self._core, self._blobs, self.queue, claim, self._settings.job_mib)

@@ -43,7 +43,7 @@ class Jobs(Queue):
                 session.add(JobPiece(job_id=id_, start=0, blob=blob))
 
     def next(self):
-        return run(self.claim(()))
+        return run(self.claim((), {"offered"}))
 
     def change(self, id_, **values):
         with self.store.db.write() as session:
@@ -76,11 +76,18 @@ def test_with_one_slot_a_long_backlog_does_not_starve_another_tenant(jobs):
     assert order == ["a1", "b1", "a2", "a3"]
 
 
+def test_a_job_whose_model_is_away_is_passed_over(jobs):
+    jobs.add("a1", "a2")
+    jobs.change("a1", base_models=["offered", "away"])
+    jobs.change("a2", base_models=["offered"])
+    assert [claim.job_id for claim in iter(jobs.next, None)] == ["a2"]
+
+
 def test_racing_runners_keep_the_bound(jobs):
     jobs.add(*(f"a{n}" for n in range(8)))
 
     async def race():
-        return await asyncio.gather(*(jobs.claim(()) for _ in range(8)))
+        return await asyncio.gather(*(jobs.claim((), set()) for _ in range(8)))
 
     assert sorted(claim.job_id for claim in run(race()) if claim) == ["a0", "a1"]
 

@@ -218,12 +218,24 @@ def test_a_stop_hands_a_job_back_and_a_backup_carries_it_on(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_that_a_job_waits_for_is_not_removed(model, tmp_path):
-    with Service(model, tmp_path) as service, service.raw() as call:
+def test_a_job_keeps_its_model_and_outlasts_a_forced_removal(model, tmp_path):
+    with Service(model, tmp_path) as service, service.raw() as call, service.client() as client:
         job = call("CreateJob", job_request(model)).job
         assert f"jobs (1, such as {job.id})" in tinsmith_command(service, "models", "remove", model, fail=True)
         tinsmith_command(service, "jobs", "cancel", job.id)
         tinsmith_command(service, "models", "remove", model)
+
+        tinsmith_command(service, "models", "add", model)
+        job_id = start(service, service.key, model, request_id="next", steps=30, save_every=5, rank=2, batch_size=1)
+        jobs = client.create_job_client()
+        wait_for(lambda: jobs.get(job_id).path)
+        (child := child_of(job_id)).suspend()
+        tinsmith_command(service, "models", "remove", model, "--force")
+        child.resume()
+        wait_for(lambda: jobs.get(job_id).state != "running")
+        assert jobs.get(job_id).waiting_for == f"an operator to add the model {model}"
+        tinsmith_command(service, "models", "add", model)
+        assert (jobs.follow(job_id).steps, jobs.get(job_id).attempts) == (30, 2)
 
 
 def test_the_service_checks_settings_models_and_room_itself(service, model, new_run, tmp_path):

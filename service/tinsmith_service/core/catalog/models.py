@@ -43,6 +43,10 @@ class Models:
         """Whether a `waiting_for` text means that the work has no worker, rather than that it is waiting its turn."""
         return any(waiting_for in self.obstacles(role).values() for role in (WorkerRole.TRAIN, WorkerRole.SAMPLE))
 
+    @property
+    def offered(self) -> frozenset[str]:
+        return frozenset(self._workers.models)
+
     def offers(self, name: str) -> bool:
         return name in self._workers.models
 

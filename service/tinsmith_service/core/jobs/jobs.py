@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 
 from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import Session
@@ -198,7 +198,7 @@ class Jobs:
                 recipe=job.recipe,
                 owner=session.get_one(Tenant, job.tenant_id).name,
                 state=_STATES[job.state],
-                waiting_for=_waiting_for(job, now, error, run.waiting_for if run else ""),
+                waiting_for=_waiting_for(job, now, error, self._models.offered, run.waiting_for if run else ""),
                 run=run,
                 error=error if job.state == JobState.FAILED else None,
                 attempts=job.attempt,
@@ -215,9 +215,11 @@ class Jobs:
         return answers
 
 
-def _waiting_for(job: Job, now: float, error: common_pb2.Error | None, of_its_run: str) -> str:
+def _waiting_for(job: Job, now: float, error: common_pb2.Error | None, offered: Set[str], of_its_run: str) -> str:
     if job.state == JobState.UPLOADING:
         return f"{job.data_bytes - job.received_bytes} bytes of its data"
+    if job.ended_at is None and (absent := {*job.base_models} - offered):
+        return f"an operator to add the model {min(absent)}"
     if job.state == JobState.QUEUED:
         return f"another attempt, since {error.message}" if error and job.due_at > now else "a runner with room for it"
     if job.state == JobState.RUNNING:

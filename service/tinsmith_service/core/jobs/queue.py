@@ -5,7 +5,7 @@ Each attempt has a higher number, which every write checks. So a runner that was
 
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field
 
 from sqlalchemy import delete, func, select, update
@@ -44,6 +44,7 @@ class Claim:
     key: str = field(repr=False)
     """It acts for the key that submitted the job, as a member, until this attempt ends."""
     request: bytes
+    base_models: Sequence[str]
     pieces: Sequence[str]
     folder_blob: str | None
     log_lines: int
@@ -61,8 +62,11 @@ class Queue:
             session.execute(update(Job).where(Job.state == JobState.RUNNING).values(due_at=0))
 
     @threaded
-    def claim(self, held: Collection[str]) -> Claim | None:
-        """Take the oldest job of the tenant that runs the fewest, and among those of the one served longest ago."""
+    def claim(self, held: Collection[str], offered: Set[str]) -> Claim | None:
+        """Take the oldest job of the tenant that runs the fewest, and among those of the one served longest ago.
+
+        A job waits while one of its base models is not `offered`.
+        """
         other = aliased(Job)
         alike = other.tenant_id == Job.tenant_id
         busy = (
@@ -77,7 +81,8 @@ class Queue:
         waiting = select(Job.id).join(Tenant).where(*due, has_room)
         while True:
             with self._db.read() as session:
-                if (job_id := session.scalar(waiting.order_by(busy, served, Job.created_at).limit(1))) is None:
+                found = session.execute(waiting.add_columns(Job.base_models).order_by(busy, served, Job.created_at))
+                if (job_id := next((id_ for id_, models in found.all() if offered >= {*models}), None)) is None:
                     return None
             with self._db.write() as session:
                 if job := session.get(Job, job_id, with_for_update=True):
@@ -91,7 +96,9 @@ class Queue:
         job.started_at, job.due_at = time.time(), database_time(session) + self._settings.job_lease_seconds
         pieces = session.scalars(select(JobPiece.blob).filter_by(job_id=job.id).order_by(JobPiece.start)).all()
         runs = frozenset(session.scalars(select(Run.id).filter_by(job_id=job.id, deleted_at=None)))
-        return Claim(job.id, job.attempt, key, job.request, pieces, job.folder_blob, job.log_lines, runs)
+        return Claim(
+            job.id, job.attempt, key, job.request, job.base_models, pieces, job.folder_blob, job.log_lines, runs
+        )
 
     @threaded
     def renew(self, claim: Claim, first: int, lines: Sequence[str]) -> bool:
