@@ -49,6 +49,7 @@ def both_ways(service, model, tmp_path):
         local = tinsmith_command(service, *arguments, "--json")
         assert_same(service, job, tmp_path / "job", local, tmp_path / "mine")
         assert job["name"] == job["run"]["record"]["name"] == "mine"
+        assert tinsmith_command(service, *arguments[:-1], tmp_path / "job") == job["path"]
         return job
 
     return both_ways

@@ -70,7 +70,7 @@ class Folder:
         if version > FORMAT:
             raise BadRequestError(f"{self._state} has format {version}, and this release reads up to {FORMAT}")
         for name, value in self._settings.items():
-            if saved["step"] and settings.get(name, value) != value:
+            if saved["step"] and _decisive(settings.get(name, value)) != _decisive(value):
                 raise BadRequestError(
                     f"{self.path} holds a run whose {name} is {settings[name]}, and now it is {value}; "
                     "resume with the same settings, or give another --out"
@@ -116,6 +116,11 @@ def saved_in(folder: Path) -> dict[str, Any]:
         if (saved := json.loads((folder / "state.json").read_bytes()))["step"]:
             return dict(saved)
     return {}
+
+
+def _decisive(setting: object) -> object:
+    """The raters' file may have moved, as it has when a job's folder is resumed on the user's machine."""
+    return "raters:" if isinstance(setting, str) and setting.startswith("raters:") else setting
 
 
 def _name(value: Any) -> str:
