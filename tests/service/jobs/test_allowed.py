@@ -80,6 +80,15 @@ def test_a_briefing_that_names_indexes_is_refused_before_it_is_read(tmp_path):
         packing.unpack(job_request("m", recipe="distill", files=files), tmp_path / "data", tmp_path)
 
 
+def test_a_text_keeps_enough_of_its_name_for_the_record_and_stays_in_the_folder(tmp_path):
+    (tmp_path / "data").write_bytes(b"\nabcd")
+    names = ["polite.md", "../../a b.md", "..\\\0.gz", "𐐀" * 100]
+    files = [{"setting": "document", "name": name, "size_bytes": 1} for name in names]
+    paths = packing.unpack(job_request("m", recipe="distill", files=files), tmp_path / "data", tmp_path).document
+    assert [(path.parent, path.read_text()) for path in paths] == [(tmp_path, text) for text in "abcd"]
+    assert paths[0].name == "document-1-polite"
+
+
 def test_rows_come_back_with_their_places_and_their_fingerprint(tmp_path):
     rows = [{"Q": f"{n}\u2028é?", "meta": {"gold": n}} for n in range(5)]
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(rows).encode("utf-16")))

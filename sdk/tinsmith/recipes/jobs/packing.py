@@ -6,10 +6,11 @@ the user's format, and still has the same order, held-out split, fingerprint and
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from ...data import Data, DataError, read_records, votes
@@ -27,6 +28,7 @@ from .allowed import ROWS, VOTES
 
 MOST_BYTES = 1000
 """Of a binary cell, such as an image. No recipe of a job can use more."""
+STEM_CHARACTERS = 50
 _OPAQUE = "\0opaque"
 
 
@@ -60,7 +62,7 @@ class Packer:
 
 
 def unpack(request: pb.CreateJobRequest, stream: Path, folder: Path) -> Config:
-    """A job's config, if it is allowed. Its texts and its `out` are in `folder`, under names that no tenant chose."""
+    """A job's config, if it is allowed. Its texts and its `out` are in `folder`, whatever names the tenant gave."""
     allowed.check(request)
     settings: dict[str, Any] = unpack_json(request.settings)
     start = 0
@@ -70,7 +72,8 @@ def unpack(request: pb.CreateJobRequest, stream: Path, folder: Path) -> Config:
             settings.setdefault(file.setting, Opened()).append(source)
             continue
         suffix = ".jsonl" if file.setting == VOTES else ".json" * file.name.lower().endswith(".json")
-        with (path := folder / f"{file.setting}-{number}{suffix}").open("wb") as copy:
+        stem = re.sub(r"\W", "-", PurePosixPath(file.name).stem)[:STEM_CHARACTERS]  # For the run's record.
+        with (path := folder / f"{file.setting}-{number}-{stem}{suffix}").open("wb") as copy:
             copy.writelines(source.lines())
         if file.setting == "skill":
             _require_self_contained(path, file.name)
