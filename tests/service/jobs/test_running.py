@@ -18,6 +18,8 @@ from tests.support.rest import ok, refusal, rest_client
 from tests.support.services import Service, stored_bytes
 from tinsmith.cli import main
 from tinsmith.protocol.jobs import PIECE_BYTES
+from tinsmith.recipes.jobs import submitting
+from tinsmith.recipes.sft import SftConfig
 from tinsmith.v1 import admin_pb2
 from tinsmith.v1 import jobs_pb2 as pb
 from tinsmith_store.tables import Job
@@ -182,6 +184,13 @@ def test_over_rest_in_pieces_and_a_bad_row_fails_with_its_place(service, model):
         assert ok(send(PIECE_BYTES))["job"]["state"] == "failed"
     overseen = tinsmith_command(service, "jobs", "show", job["id"], "--json")
     assert overseen["state"] == "failed" and "mine.jsonl" not in json.dumps(overseen)
+
+
+def test_a_job_says_that_it_does_not_resume_a_local_run(service, client, model, pairs, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(submitting, "_upload", lambda *arguments: None)
+    (tmp_path / "state.json").write_text('{"step": 40}')
+    submitting.submit("sft", SftConfig(model=model, data=pairs, out=tmp_path), client)
+    assert "a run at step 40" in caplog.text and "starts from step 0" in caplog.text
 
 
 def test_the_client_reports_bad_input_at_once_and_submits_nothing(service, model, pairs, tmp_path):

@@ -1,5 +1,6 @@
 """Hands a recipe to the service."""
 
+import logging
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from ...protocol.wire import pack_json, printable
 from ...v1 import jobs_pb2 as pb
 from .. import sweep
 from ..parts import Config, scope
+from ..parts.folder import saved_in
 from ..registry import RECIPES
 from ..rl import RlConfig
 from . import allowed
@@ -70,7 +72,16 @@ def _packed(
             request.files.extend(_pack(config, stream))
         if checker:
             scope.check(RECIPES[method][1], unpack(request, data, Path(folder)), checker)
+            _warn_of_earlier_run(config.out)
         yield request, data
+
+
+def _warn_of_earlier_run(out: Path) -> None:
+    """Whoever adds --detach to a command that was interrupted may expect it to resume, as it would here."""
+    if saved := saved_in(out):
+        logging.getLogger("tinsmith").warning(
+            "%s holds a run at step %d, but a job does not resume it and starts from step 0", out, saved["step"]
+        )
 
 
 def _name(config: Config) -> str:
