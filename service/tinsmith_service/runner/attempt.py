@@ -49,7 +49,7 @@ class Attempt:
         self._child: asyncio.subprocess.Process | None = None
         self._lines: list[str] = []
         """Those that are not stored yet."""
-        self._stored_lines = claim.log_lines
+        self._stored_lines, self._outage = claim.log_lines, ""
 
     async def run(self) -> None:
         claim = self._claim
@@ -109,9 +109,15 @@ class Attempt:
             self._lines.append(f"attempt {self._claim.attempt} goes on from the last save")
         await retry_on_outage(self._clear)
         with scratch_folder() as scratch:
-            await retry_on_outage(lambda: asyncio.to_thread(self._fetch, scratch))
+            await retry_on_outage(lambda: asyncio.to_thread(self._fetch, scratch), self._tell_of_outage)
             async with _private_port(self._core) as port:
                 return await self._run_child(scratch, port)
+
+    async def _tell_of_outage(self, cause: str) -> None:
+        """The job counts as running meanwhile, and a full TMPDIR or a lost blob does not mend itself."""
+        if cause != self._outage:
+            self._outage = cause
+            self._lines.append(printable(f"waiting for the runner to fetch the job's data: {cause}"))
 
     def _fetch(self, scratch: Path) -> None:
         claim = self._claim

@@ -1,7 +1,10 @@
 """The queue's rules, on both databases and with no process."""
 
 import asyncio
+import errno
 import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from sqlalchemy import select, update
@@ -13,6 +16,7 @@ from tinsmith_service.core.housekeeping import JOB_SECONDS, Housekeeping
 from tinsmith_service.core.jobs import LostJobError, Queue, queue
 from tinsmith_service.core.tenancy.access import Access, hash_key
 from tinsmith_service.runner import scratch
+from tinsmith_service.runner.attempt import Attempt
 from tinsmith_store.process.settings import JobSettings, Retention
 from tinsmith_store.storage.quota import stored
 from tinsmith_store.tables import ApiKey, Blob, Job, JobLine, JobPiece, Tenant
@@ -151,6 +155,22 @@ def test_the_log_keeps_its_newest_lines_once_and_counts_them(jobs, monkeypatch):
         run(jobs.renew(claim, first, list(lines)))
     assert sorted(jobs.all(JobLine.text)) == ["c", "d", "é"]
     assert jobs.all(stored("a").c.size_bytes) == [4 + 4]
+
+
+def test_the_log_says_once_why_the_data_cannot_be_fetched(jobs):
+    jobs.add("a1")
+    core, blobs = SimpleNamespace(leftovers=SimpleNamespace(clear=AsyncMock())), Mock()
+    blobs.get.side_effect = OSError(errno.ENOSPC, "No space left on device")
+
+    async def wait_and_stop():
+        attempt = asyncio.create_task(Attempt(core, blobs, jobs, await jobs.claim((), set()), 512).run())
+        while blobs.get.call_count < 3 and not attempt.done():
+            await asyncio.sleep(0.01)
+        attempt.cancel()
+        await asyncio.wait([attempt])
+
+    run(wait_and_stop())
+    assert jobs.all(JobLine.text) == ["waiting for the runner to fetch the job's data: No space left on device"]
 
 
 def test_housekeeping_collects_abandoned_uploads_and_old_jobs(jobs):
