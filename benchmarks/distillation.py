@@ -4,11 +4,12 @@ python -m benchmarks.distillation tools OUT
 python -m benchmarks.distillation skill OUT
 
 Both need a running service. `tools` also needs its `--teacher` there, and `skill` needs `tinsmith env serve terminal`.
-Each prints a line for the student before, for the teacher, and for the student after. The same command resumes.
+Each prints the scores of the student before, of the teacher, and of the student after. The same command resumes.
 """
 
 import json
 import runpy
+from collections.abc import Iterable
 from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,7 +47,8 @@ def accuracy(service: tinsmith.ServiceClient, model: str, rows: list[dict[str, A
         return generate.generate(config, service)["written"] / len(rows)
 
 
-def report(before: float, teacher: float, after: float, run: Path) -> None:
+def report(scored: Iterable[float], run: Path) -> None:
+    before, teacher, after = scored
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
     kl = [round(line["eval/teacher_kl"], 3) for line in lines if "eval/teacher_kl" in line]
     scores = {"before": before, "teacher": teacher, "after": after, "closed": (after - before) / (teacher - before)}
@@ -80,7 +82,7 @@ def tools(out: Path, base: str, **settings: Any) -> None:
         teacher=teacher, data=requests, out=run, max_tokens=CALL_TOKENS, group_size=1, learning_rate=1e-3, **settings
     )
     student = distill.train(config, service).path
-    report(*(accuracy(service, model, tests) for model in (config.model, teacher, student)), run)
+    report((accuracy(service, model, tests) for model in (config.model, teacher, student)), run)
 
 
 @main.command()
@@ -97,7 +99,7 @@ def skill(out: Path, env: str, **settings: Any) -> None:
     config = distill.DistillConfig(skill=found, data=data, out=run, max_tokens=12, **settings)
     sides = [(model, None), (model, found), (distill.train(config, service).path, None)]
     results = (evaluate(EvalConfig(**playing, model=model, skill=skill), service).result for model, skill in sides)
-    report(*(result.scores["pass@1"].mean for result in results), run)
+    report((result.scores["pass@1"].mean for result in results), run)
 
 
 if __name__ == "__main__":

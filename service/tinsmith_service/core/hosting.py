@@ -67,7 +67,7 @@ class Hosting:
 
     def _state(self, name: str) -> pb.ModelState:
         obstacle = self._workers.obstacle(name)
-        return pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle)
+        return pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle or "")
 
     async def _require_idle(self, name: str) -> None:
         runs, jobs = await self._open_runs(name), await self._open_jobs(name)
