@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from .._transport.connection import Connection
 from ..errors import NotFoundError
-from ..protocol.wire import CheckpointPath, unpack_json
+from ..protocol.wire import CheckpointPath, is_checkpoint, unpack_json
 from ..v1 import runs_pb2, service_pb2
 from ._logs import read_metrics
 
@@ -112,9 +112,12 @@ class ModelCard:
 def read_held_out(connection: Connection, checkpoint: runs_pb2.Checkpoint) -> dict[str, tuple[int, float]]:
     """The run's latest values. For a recipe's checkpoint, which is named for its step, the latest up to that step."""
     where = CheckpointPath.parse(checkpoint.path)
-    saved_at = re.fullmatch(r"step-(\d+)", where.name)
+    saved_at = re.fullmatch(r"(?:step|eval)-(\d+)", where.name)
     try:
-        run = connection.call(connection.stub.GetRun, service_pb2.GetRunRequest(run_id=where.run_id)).run
+        run = _run(connection, where)
+        # PPO's results are copies without the critic's head, each in a run that has no metrics.
+        if not run.held_out and run.record.role in ("result", "best") and is_checkpoint(run.user_metadata["from"]):
+            run = _run(connection, CheckpointPath.parse(run.user_metadata["from"]))
         found = {}
         for metric in run.held_out:
             points = [(metric.step, metric.value)]
@@ -126,6 +129,10 @@ def read_held_out(connection: Connection, checkpoint: runs_pb2.Checkpoint) -> di
     except NotFoundError:  # The run was deleted, or is another tenant's.
         return {}
     return found
+
+
+def _run(connection: Connection, of: CheckpointPath) -> runs_pb2.Run:
+    return connection.call(connection.stub.GetRun, service_pb2.GetRunRequest(run_id=of.run_id)).run
 
 
 def _settings(settings: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, str]]:

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import ModelCard as HubCard
 from markdown_it import MarkdownIt
 
+from tests.support.commands import tinsmith_command, write_rows
 from tinsmith.clients._model_card import LEFT_OUT, ModelCard
 from tinsmith.protocol.wire import pack_json
 from tinsmith.v1.runs_pb2 import Checkpoint, LoraConfig, RunRecord
@@ -103,3 +104,13 @@ def test_a_card_has_what_may_be_known(new_run, client, service, tenant, command,
         assert unknown.keys() & {*expected, "loss"} == {"LoRA rank"}
     rest.delete_training_run(trainer.model_id).result()
     assert facts(path).keys() & {*expected, "loss"} == expected.keys()
+
+
+@pytest.mark.slow
+def test_ppos_results_have_the_metrics_of_their_own_steps(service, command, model, tmp_path):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}?"} for n in range(20)])
+    flags = ["--data", prompts, "--reward=length", "--steps=1", "--rank=2", "--max-tokens=2", "--out", tmp_path / "out"]
+    outcome = tinsmith_command(service, "train", "ppo", "--model", model, *flags, "--json")
+    for name, step in ("path", 1), ("best_path", 0):
+        command("export", outcome[name], tmp_path / name)
+        assert shown((tmp_path / name / "README.md").read_text())["length"] == f"2 at {step}"
