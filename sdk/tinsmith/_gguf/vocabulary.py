@@ -8,6 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from gguf import GGUFWriter, Keys, TokenType
@@ -54,6 +55,7 @@ class Tokens:
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
         self._model = rules["model"]
         self._pre_tokenizer = _pre_tokenizer_of(rules)
+        _require_spaces_kept(rules["added_tokens"], prompt)
         texts = {id_: text for text, id_ in self._model["vocab"].items()} | dict(self._vocabulary.added)
         self._texts = [texts.get(id_) for id_ in range(size)]
         self._ends = self._ordered([id_ for id_ in dict.fromkeys(end_tokens) if id_ < size])
@@ -144,6 +146,13 @@ def _pre_tokenizer_of(rules: dict[str, Any]) -> str | None:
             f"pre-tokenizers that Tinsmith converts: SentencePiece's, {', '.join(PRE_TOKENIZERS.values())}"
         )
     return name
+
+
+def _require_spaces_kept(added_tokens: Sequence[dict[str, Any]], prompt: str) -> None:
+    """A GGUF file cannot say that a token swallows the white space beside it, so every chat would get other tokens."""
+    for token, (side, pattern) in product(added_tokens, [("lstrip", r"\s{}"), ("rstrip", r"{}\s")]):
+        if token[side] and re.search(pattern.format(re.escape(token["content"])), prompt):
+            raise ValueError(f"its tokenizer drops the white space beside {token['content']}, and llama.cpp keeps it")
 
 
 def _steps(rule: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

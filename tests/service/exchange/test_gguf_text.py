@@ -142,6 +142,18 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path):
             exported(tokenizer, tmp_path)
 
 
+@pytest.mark.parametrize("side", ["lstrip", "rstrip"])
+def test_a_marker_that_swallows_the_templates_white_space_is_refused(side, tmp_path):
+    tokenizer = learned(splitting(QWEN_2))
+    tokenizer.add_tokens([AddedToken("<|turn|>", special=True, **{side: True})])
+    turns = "{% for m in messages %}{{ m.content + MARK + eos_token }}{% endfor %}"
+    tokenizer.chat_template = turns.replace("MARK", "'<|turn|>'")
+    exported(tokenizer, tmp_path)
+    tokenizer.chat_template = turns.replace("MARK", "' <|turn|> '")
+    with pytest.raises(BadRequestError, match=r"drops the white space beside <\|turn\|>"):
+        exported(tokenizer, tmp_path)
+
+
 def test_llama_cpp_stops_at_every_end_token(tmp_path):
     tokenizer = learned(splitting(QWEN_2))
     tokenizer.add_tokens(names := ["<|done|>", "<|called|>", "<|endoftext|>", "<|other|>"], special_tokens=True)
