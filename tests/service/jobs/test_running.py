@@ -142,6 +142,15 @@ def test_a_job_waits_for_tomorrows_tokens(service, model):
 
 
 @pytest.mark.slow
+def test_a_job_does_not_wait_for_places_that_it_holds_itself(service, model):
+    with service.client(key := service.new_key("cramped", open_runs=1)) as client:
+        jobs = client.create_job_client()
+        job_id = start(service, key, model, recipe="grpo", reward=["length"], temperature=2, max_tokens=2)
+        wait_for(lambda: (job := jobs.get(job_id)).attempts and job.state != "running")
+        assert "this recipe needs more" in (jobs.get(job_id).error or "")
+
+
+@pytest.mark.slow
 def test_a_job_that_keeps_crashing_fails(service, model):
     job_id, child = start(service, key := service.new_key("crasher"), model, **FOREVER), None
     for _ in range(3):

@@ -21,7 +21,14 @@ class OpenRuns:
         """In a sweep, this waits for a place, and the other recipes wait to open theirs until `end_turn`."""
         if self._peers and not self._releases:
             self._turn.enter_context(self._peers.opening)
-        trainer = self._when_there_is_room(create, self._peers) if self._peers else create()
+        try:
+            trainer = self._when_there_is_room(create, self._peers) if self._peers else create()
+        except tinsmith.QuotaExceededError as error:
+            if "open_runs" not in error.message or not 0 < error.limit <= len(self._releases):
+                raise
+            # The service's advice is to wait, which a job would follow for days.
+            message = f"the quota open_runs is {error.limit}, and this recipe needs more; ask an operator to raise it"
+            raise tinsmith.QuotaExceededError(message, limit=error.limit) from None
         self._releases[trainer.model_id] = self._rest.release_training_run if keep else self._rest.delete_training_run
         return trainer
 
