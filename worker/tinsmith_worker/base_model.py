@@ -82,11 +82,7 @@ async def load_and_publish(
 
 async def _neighbour(db: Database, name: str, settings: EngineSettings) -> Neighbour:
     model = await retry_on_outage(lambda: db.call(identities.read_model, db, name))
-    return Neighbour(name, settings, _pinned(model.identity if model else None))
-
-
-def _pinned(identity: dict[str, Any] | None) -> str | None:
-    return identity["revisions"][-1] if identity and identity["revisions"] else None
+    return Neighbour(name, settings, identities.pinned_revision(model.identity if model else None))
 
 
 async def _load(
@@ -99,7 +95,7 @@ async def _load(
 ) -> dict[str, Any]:
     """Load the model into the engine thread, and return its identity."""
     config, group = await thread.call(
-        team.prepare, name, team.settings.revision_of(name) or _pinned(recorded), neighbours
+        team.prepare, name, team.settings.revision_of(name) or identities.pinned_revision(recorded), neighbours
     )
     files, weights = await thread.call(team.survey, name, config.revision, recorded)
     await thread.load(lambda: Engine.load(name, replace(config, kernel_choices=choices), group))

@@ -31,6 +31,11 @@ class Rendered:
     def loss_tokens(self) -> int:
         return int(self.mask.sum())
 
+    @property
+    def scored_tail(self) -> int:
+        """How many tokens there are from the first with loss to the end. Those before may come from a cache."""
+        return len(self.mask) - int(self.mask.argmax())
+
     def spread(self, values: "ArrayLike | float") -> np.ndarray:
         """A per-token loss input: `values` (a scalar, or one per token with loss) where the mask is 1, else 0."""
         row = np.zeros_like(self.mask)

@@ -80,7 +80,7 @@ def _optimize(config: optimize.OptimizeConfig, as_json: bool) -> None:
 
 
 def _train_agent(config: train.AgentConfig, as_json: bool, grid: Grid, at_once: int) -> None:
-    outcome = run_recipe("agent", train.train, config, as_json, grid, at_once)
+    outcome = run_recipe(train.train, config, as_json, grid, at_once)
     for role, path in outcome.roles.items() if outcome and not as_json else ():
         click.echo(printable(f"the role {role}: {path}"), err=True)
 

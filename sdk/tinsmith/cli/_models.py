@@ -8,7 +8,7 @@ import click
 from ..types import ModelState
 from ._clients import admin
 from ._completion import model_names
-from .output import Columns, json_option, print_all, print_result
+from .output import Columns, json_option, list_by_default, print_all, print_result
 
 COLUMNS: Columns[ModelState] = {
     "name": attrgetter("name"),
@@ -28,10 +28,7 @@ def models(context: click.Context, as_json: bool) -> None:
 
     Without a command, it lists them.
     """
-    if context.invoked_subcommand is None:
-        context.invoke(list_models, as_json=as_json)
-    elif as_json:
-        raise click.UsageError(f"put --json after {context.invoked_subcommand}")
+    list_by_default(context, list_models, as_json)
 
 
 @models.command("list")

@@ -29,7 +29,7 @@ AT_ONCE = click.Option(
 
 
 def run_recipe(
-    method: str, recipe: Callable[[Any, ServiceClient], T], config: LoopConfig, as_json: bool, grid: Grid, at_once: int
+    recipe: Callable[[Any, ServiceClient], T], config: LoopConfig, as_json: bool, grid: Grid, at_once: int
 ) -> T | None:
     """Returns the outcome of a lone run."""
     with leaving_at_once(), ServiceClient() as service:
@@ -54,7 +54,7 @@ def _train(method: str, config: Config, detached: bool, as_json: bool, grid: Gri
     if detached:
         detach(method, config, grid, as_json)
     else:
-        run_recipe(method, RECIPES[method][1], config, as_json, grid, at_once)
+        run_recipe(RECIPES[method][1], config, as_json, grid, at_once)
 
 
 def _print_sweep(swept: sweep.Sweep[T], as_json: bool) -> None:

@@ -8,7 +8,7 @@ import click
 from ..types import Worker, WorkerLoad
 from ._clients import admin
 from ._completion import worker_ids
-from .output import Columns, json_option, print_all, print_result
+from .output import Columns, json_option, list_by_default, print_all, print_result
 
 
 def _reading(show: Callable[[WorkerLoad], object]) -> Callable[[Worker], object]:
@@ -39,10 +39,7 @@ def workers(context: click.Context, as_json: bool) -> None:
 
     Without a command, it lists them.
     """
-    if context.invoked_subcommand is None:
-        context.invoke(list_workers, as_json=as_json)
-    elif as_json:
-        raise click.UsageError(f"put --json after {context.invoked_subcommand}")
+    list_by_default(context, list_workers, as_json)
 
 
 @workers.command("list")

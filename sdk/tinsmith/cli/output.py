@@ -69,6 +69,14 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=_plain))
 
 
+def list_by_default(context: click.Context, listing: click.Command, as_json: bool) -> None:
+    """The body of a group that lists its things when it is given no command."""
+    if context.invoked_subcommand is None:
+        context.invoke(listing, as_json=as_json)
+    elif as_json:
+        raise click.UsageError(f"put --json after {context.invoked_subcommand}")
+
+
 def steps_of(run: TrainingRun) -> int | str:
     planned = run.record.planned_steps
     return run.steps if planned is None else f"{run.steps:,}/{planned:,}"

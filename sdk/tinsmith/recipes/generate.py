@@ -20,7 +20,7 @@ from tinsmith.recipes.parts.row_by_row import GREETING, RowByRowConfig, Verdict,
 from tinsmith.recipes.rl import Reply
 from tinsmith.recipes.rl.config import SOURCES, RewardSettings, Source
 from tinsmith.recipes.rl.rewards import Scores, weighted
-from tinsmith.recipes.rl.sources import model_of
+from tinsmith.recipes.rl.sources import models_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class GenerateConfig(HintSettings, RewardSettings, RowByRowConfig):
 
     @property
     def models(self) -> list[str | None]:
-        return [self.model, *(model_of(weighted(source)[1]) for source in self.reward)]
+        return [self.model, *(model for source in self.reward for model in models_of(weighted(source)[1]))]
 
 
 def generate(config: GenerateConfig, service: tinsmith.ServiceClient | None) -> dict[str, float]:

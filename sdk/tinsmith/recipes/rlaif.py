@@ -1,6 +1,5 @@
 """Feedback from a model: replies revised against principles, and pairs labelled by a judge."""
 
-import hashlib
 import logging
 import random
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from tinsmith.data.unshown import unshown_columns
 from tinsmith.models import MODEL_NAMES, ChatModel, open_model
 from tinsmith.protocol.masking import without_secrets
 from tinsmith.recipes.parts.judges import prefers, transcript
+from tinsmith.recipes.parts.public import digest
 from tinsmith.recipes.parts.row_by_row import GREETING, RowByRowConfig, Verdict, asked, write_each
 from tinsmith.recipes.parts.settings import option
 
@@ -151,8 +151,7 @@ def _work(
         for model in critic, writer:  # Briefly, since rows that bring their replies never use max_tokens.
             model.write(GREETING, 16, config.temperature, 0)
 
-    digest = hashlib.sha256(ascii(principles).encode()).hexdigest()
-    return write_each(config, command, examples, {"principles": digest}, work, greet)
+    return write_each(config, command, examples, {"principles": digest(ascii(principles), 64)}, work, greet)
 
 
 def _principles(path: Path) -> list[str]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar, get_args, get_type_hints
@@ -14,7 +14,7 @@ from ..errors import BadRequestError, NotFoundError, TinsmithError
 from ..protocol.wire import printable, show
 from ..runs import Comparison, compare
 from ..runs.names import runs_with
-from ..systems.waiting import in_spells
+from ..systems.waiting import all_done
 from .parts import Outcome, scope
 from .parts.config import LoopConfig
 from .parts.peers import Peers
@@ -109,7 +109,7 @@ def train(
     with peers.display.showing(), peers.interrupt.catching():
         started = {name: threads.submit(run, name) for name in runs}
         threads.shutdown(wait=False)
-        in_spells(lambda seconds: not wait(started.values(), seconds).not_done)
+        all_done(started.values())
     if peers.interrupt.requested:
         raise KeyboardInterrupt
     errors = {name: error for name, future in started.items() if (error := future.exception())}

@@ -4,14 +4,15 @@ On Windows a signal does not wake a thread that waits for a lock, and so neither
 runs only once the wait is over, so the main thread waits there in short spells.
 """
 
+import concurrent.futures
 import math
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -27,6 +28,11 @@ def in_spells(wait: Callable[[float | None], bool], seconds: float | None = None
         if wait(SPELL_SECONDS):
             return True
     return wait(max(left, 0))
+
+
+def all_done(futures: Collection[Future[Any]], seconds: float | None = None) -> bool:
+    """Wait for the futures, and say whether they ended in time."""
+    return in_spells(lambda spell: not concurrent.futures.wait(futures, spell).not_done, seconds)
 
 
 def result_of(future: Future[T]) -> T:

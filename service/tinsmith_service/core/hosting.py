@@ -3,7 +3,7 @@
 from functools import partial
 
 from google.protobuf.json_format import MessageToDict
-from sqlalchemy import exists, or_, select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import BadRequestError, ConflictError, RequestCancelledError
@@ -11,15 +11,13 @@ from tinsmith.protocol.wire import is_checkpoint, show
 from tinsmith.v1 import admin_pb2 as pb
 from tinsmith_store.database import Database
 from tinsmith_store.runs import journal
-from tinsmith_store.tables import Job, Model, Operation, Run, Status
+from tinsmith_store.tables import Job, Model, Run
 
 from .common import threaded
 from .deployment import ModelHost, Workers
 from .sampling.requests import Sampling
 from .tenancy import audit
 from .tenancy.access import Caller
-
-_HAS_WORK = exists().where(Operation.run_id == Run.id, Operation.status == Status.PENDING)
 
 
 class Hosting:
@@ -83,7 +81,7 @@ class Hosting:
     @threaded
     def _open_runs(self, name: str) -> tuple[str, ...]:
         """A loop between two steps has no call waiting, so a run counts until it is released, as for `open_runs`."""
-        is_open = Run.deleted_at.is_(None), or_(Run.released_at.is_(None), _HAS_WORK)
+        is_open = Run.deleted_at.is_(None), or_(Run.released_at.is_(None), journal.HAS_PENDING)
         query = select(Run.id).where(Run.base_model == name, *is_open).order_by(Run.last_request_at.desc())
         with self._db.read() as session:
             return tuple(session.scalars(query))
@@ -110,6 +108,6 @@ def _settle_removal(caller: Caller, request: pb.RemoveModelRequest, session: Ses
         f"an operator removed the base model {request.name}, so this call had no effect; "
         "the run is kept, and can go on once the model is added again"
     )
-    waiting = select(Run).where(Run.base_model == request.name, _HAS_WORK).with_for_update()
+    waiting = select(Run).where(Run.base_model == request.name, journal.HAS_PENDING).with_for_update()
     count = sum(journal.cancel(session, run, None, error) for run in session.scalars(waiting).all())
     audit.record_own(session, caller, "model.remove", request.name, force=request.force, cancelled_operations=count)

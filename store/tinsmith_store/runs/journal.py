@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import bindparam, delete, exists, insert, select, update
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import ConflictError, QuotaExceededError, RateLimitError, RequestFailedError, TinsmithError
@@ -19,6 +19,9 @@ from ..blobs import Payload
 from ..database.statement import Direct, Statement
 from ..storage import garbage
 from ..tables import Checkpoint, Kind, Metric, Operation, Recovery, Rollout, Run, Sampler, Status
+
+HAS_PENDING = exists().where(Operation.run_id == Run.id, Operation.status == Status.PENDING)
+"""For a query of runs: whether one has operations that have not ended."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ def read_model(db: Database, name: str) -> Model | None:
         return session.get(Model, name)
 
 
+def pinned_revision(identity: dict[str, Any] | None) -> str | None:
+    """The hub revision that the model stays at, if it is from the hub."""
+    revisions: list[str] = (identity or {}).get("revisions", [])
+    return revisions[-1] if revisions else None
+
+
 def claim(
     db: Database,
     name: str,

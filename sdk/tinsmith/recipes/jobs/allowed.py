@@ -18,6 +18,7 @@ from ...v1 import jobs_pb2 as pb
 from ..parts import Config
 from ..registry import RECIPES
 from ..rl.rewards import weighted
+from ..rl.sources import models_of
 
 METHODS = ("sft", "reward", "dpo", "ipo", "kto", "orpo", "ppo", "grpo", "rlhf", "distill")
 
@@ -100,12 +101,8 @@ def _models(settings: Mapping[str, Any]) -> Iterator[str]:
 
 def _scorers(setting: str, source: object) -> list[str]:
     """The models behind a source of scores."""
-    if source in ("answer", "length"):
-        return []
-    if isinstance(source, str) and source.startswith("judge:"):
-        return [source.removeprefix("judge:")]
-    if isinstance(source, str) and source.startswith(("tinsmith://", "tinker://")):
-        return source.split(",")
+    if (models := models_of(source)) or source in ("answer", "length"):
+        return models
     raise BadRequestError(
         f"a job runs none of your code and reads none of your paths, so its {setting} cannot be {show(source)}; "
         "give answer, length, judge:MODEL or reward checkpoints"

@@ -1,6 +1,5 @@
 """What a teacher is told and its student is not: a hint, documents, or a skill."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from ...data.files import read_text
 from ...data.index import require_of_each
 from ...data.tables import normalise
 from ...envs import Briefing
+from .public import digest
 from .settings import Settings, option
 
 
@@ -36,7 +36,7 @@ class Hints:
         """A resume needs the same contents, wherever the files now are."""
         return {
             "skill": self._briefing.digest(),
-            "document": hashlib.sha256(ascii(self._documents).encode()).hexdigest(),
+            "document": digest(ascii(self._documents), 64),
         }
 
     def require_column(self, examples: Sequence[Example]) -> None:

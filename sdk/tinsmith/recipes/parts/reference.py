@@ -29,7 +29,7 @@ class Frozen:
 
     def logprobs(self, sequences: Sequence[Rendered]) -> list[np.ndarray]:
         """Only replies are scored, so that a shared prompt can come from the cache."""
-        asks = [(each.tokens, len(each.mask) - int(each.mask.argmax())) for each in sequences]
+        asks = [(each.tokens, each.scored_tail) for each in sequences]
         keys = [hashlib.sha256(np.array([*tokens, scored]).tobytes()).digest() for tokens, scored in asks]
         new = {key: ask for key, ask in zip(keys, asks, strict=True) if key not in self._known}
         found = ChainMap[bytes, np.ndarray]({}, self._known)

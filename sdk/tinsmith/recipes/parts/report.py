@@ -15,29 +15,25 @@ HEADLINE = ("loss", "accuracy", "reward", "success", "kl", "teacher_kl", "length
 
 
 class Report(ExitStack):
-    def __init__(self, method: str, label: str = "") -> None:
-        """A `label` goes before each line, where runs share a terminal. A sweep gives its runs one."""
+    def __init__(self, method: str) -> None:
         super().__init__()
         self.method, self._scope = method, scope.current()
-        self._label = label or self._scope.label
         self._display = self._scope.peers.display if self._scope.peers else Display()
         self._sent: list[tinsmith.APIFuture[None]] = []
 
     def say(self, text: str, warning: bool = False) -> None:
         if not self._scope.checking:  # The run itself will say it.
-            self._display.say(text, self._label, warning)
+            self._display.say(text, self._scope.label, warning)
 
     def begin(self, folder: Folder, trainer: tinsmith.TrainingClient, steps: int, feeds: Feeds, earlier: Steps) -> None:
         """Start reporting. A resumed recipe has a new run on the service, so earlier metrics are sent to it again."""
         self._folder, self._trainer, self._feeds = folder, trainer, feeds
         for step, metrics in earlier:
             self._send_metrics(step, metrics)
-        # Bars of runs that are apart would draw over each other.
-        self._has_bar = self._display.is_live and bool(self._scope.peers or not self._label)
-        if self._has_bar and not self._scope.peers:
+        if not self._scope.peers:  # A sweep shows its runs' bars itself.
             self.enter_context(self._display.showing())
         self._pace, bars = Pace(steps), self._display.bars
-        self._bar = bars.add_task(self._label or self.method, total=steps, pace="starting", headline="")
+        self._bar = bars.add_task(self._scope.label or self.method, total=steps, pace="starting", headline="")
         self.callback(bars.remove_task, self._bar)
 
     def start_clock(self, step: int) -> None:
@@ -51,7 +47,7 @@ class Report(ExitStack):
             pace = self._pace.mark(step)
             headline = "  ".join(f"{name} {metrics[name]:.4g}" for name in HEADLINE if name in metrics)
             self._display.bars.update(self._bar, completed=step, pace=pace, headline=headline)
-            if not self._has_bar:
+            if not self._display.is_live:
                 self.say(pace + (headline and f": {headline}"))
         if held_out := [f"{name[5:]} {value:.4g}" for name, value in metrics.items() if name.startswith("eval/")]:
             self.say(f"step {step}, held out: {'  '.join(held_out)}")

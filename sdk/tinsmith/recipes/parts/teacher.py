@@ -79,10 +79,11 @@ class Teacher:
 
     def likeliest(self, sequences: Sequence[Rendered], count: int) -> list[Likeliest]:
         """For each sequence, the teacher's choices in place of its tokens with loss."""
-        scored = [len(each.mask) - int(each.mask.argmax()) for each in sequences]  # The rest may come from the cache.
         asked = [
-            self.sampler.sample(each.tokens, 1, _SCORING, topk_prompt_logprobs=count, prompt_logprobs_last_n=last)
-            for each, last in zip(sequences, scored, strict=True)
+            self.sampler.sample(
+                each.tokens, 1, _SCORING, topk_prompt_logprobs=count, prompt_logprobs_last_n=each.scored_tail
+            )
+            for each in sequences
         ]
         found = (future.result().topk_prompt_logprobs or [] for future in asked)
         return [

@@ -62,10 +62,10 @@ def open_source(
     source: Source, config: RewardSettings, service: tinsmith.ServiceClient | None, examples: Sequence[Example]
 ) -> tuple[str, Scorer]:
     """Returns the source's name in the metrics, and its scorer. A bad source raises here, before training."""
-    if isinstance(source, str) and source.startswith("judge:"):
-        return "judge", judged(service, source.removeprefix("judge:"), config.judge_question)
-    if isinstance(source, str) and source.startswith(("tinsmith://", "tinker://")):
-        return "model", _reward_models(service, source.split(","), config)
+    if models := models_of(source):
+        if str(source).startswith("judge:"):
+            return "judge", judged(service, models[0], config.judge_question)
+        return "model", _reward_models(service, models, config)
     if source == "answer":
         require_of_each(examples, lambda example: None if example.answers else _no_answer(example, "answer"))
         if not scope.current().checking:  # A job is checked on one machine, and graded on another.
@@ -76,10 +76,13 @@ def open_source(
     return name, _calling(function, name, examples)
 
 
-def model_of(source: Source) -> str | None:
-    """The judge or the reward checkpoints that a source asks, if it does."""
-    asks = isinstance(source, str) and source.startswith(("judge:", "tinsmith://", "tinker://"))
-    return str(source).removeprefix("judge:") if asks else None
+def models_of(source: object) -> list[str]:
+    """The judge or the reward checkpoints that a source asks. Empty for a function or a built-in source."""
+    if not isinstance(source, str):
+        return []
+    if source.startswith("judge:"):
+        return [source.removeprefix("judge:")]
+    return source.split(",") if source.startswith(("tinsmith://", "tinker://")) else []
 
 
 def judged(service: tinsmith.ServiceClient | None, model: str, question: str) -> Scorer:

@@ -16,6 +16,7 @@ from tinsmith_store.database import Database
 from tinsmith_store.storage import garbage
 from tinsmith_store.storage.quota import unexpired
 from tinsmith_store.tables import Checkpoint, Model, Run
+from tinsmith_store.workers.identities import pinned_revision
 
 from ..common import paged, threaded, timestamp
 from ..tenancy import audit
@@ -62,9 +63,8 @@ class Checkpoints:
             described.ClearField("user_metadata")
         elif record := record_of(run):
             described.record.CopyFrom(record)
-        revisions = (identity or {}).get("revisions") or [""]
         return checkpoints_pb2.GetCheckpointResponse(
-            checkpoint=described, chat_format=chat_format, base_revision=revisions[-1]
+            checkpoint=described, chat_format=chat_format, base_revision=pinned_revision(identity) or ""
         )
 
     @threaded

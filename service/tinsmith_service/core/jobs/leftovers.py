@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
-from sqlalchemy import exists, select
+from sqlalchemy import select
 
 from tinsmith.errors import NotFoundError
 from tinsmith.protocol.wire import CheckpointPath
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.database import Database
-from tinsmith_store.tables import Checkpoint, Job, Operation, Role, Run, Status
+from tinsmith_store.runs.journal import HAS_PENDING
+from tinsmith_store.tables import Checkpoint, Job, Role, Run
 
 from ..catalog.checkpoints import Checkpoints
 from ..common import threaded
@@ -45,8 +46,7 @@ class Leftovers:
                 return steps
             # The job's own key may have been revoked.
             caller = Caller(job.tenant_id, "", job.key_id, Role.MEMBER, Quotas(None, None, None, None, None))
-            busy = exists().where(Operation.run_id == Run.id, Operation.status == Status.PENDING)
-            runs = select(Run.id, Run.released_at, busy).where(Run.job_id == job_id, Run.deleted_at.is_(None))
+            runs = select(Run.id, Run.released_at, HAS_PENDING).where(Run.job_id == job_id, Run.deleted_at.is_(None))
             for run_id, released_at, is_busy in session.execute(runs).all():
                 if only_earlier and run_id not in earlier:
                     continue

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, case, exists, func, or_, select
+from sqlalchemy import ColumnElement, Select, bindparam, case, func, or_, select
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import QuotaExceededError, RateLimitError
@@ -11,6 +11,7 @@ from tinsmith_store.database.dialects import Now
 from tinsmith_store.database.statement import Direct, Statement
 from tinsmith_store.process.settings import IdleSettings
 from tinsmith_store.runs import usage
+from tinsmith_store.runs.journal import HAS_PENDING
 from tinsmith_store.tables import Operation, Reservation, Run, Status, Usage
 
 from .access import Caller
@@ -44,7 +45,7 @@ _STANDING = Statement(_standing())
 _OPEN_RUNS = Statement(
     select(func.count().label("count_"), func.min(Run.last_request_at).label("oldest"))
     .where(Run.tenant_id == _TENANT, Run.deleted_at.is_(None), Run.id != bindparam("run"))
-    .where(or_(Run.released_at.is_(None), exists().where(*_PENDING)))
+    .where(or_(Run.released_at.is_(None), HAS_PENDING))
 )
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from ....errors import BadRequestError, TinsmithError
 from ....extras import require_extra
 from ....protocol.masking import without_secrets
-from ....systems.waiting import in_spells
+from ....systems.waiting import all_done
 from ....types import RunEnding
 from ..config import LoopConfig
 from ..public import digest
@@ -61,7 +61,7 @@ class Feeds:
     def end(self, ending: RunEnding, reason: str) -> None:
         feeds, self._feeds = self._feeds, []
         ended = [feed.end(ending, reason) for feed in feeds]
-        in_spells(lambda seconds: not wait(ended, seconds).not_done, END_SECONDS)
+        all_done(ended, END_SECONDS)
         for feed, future in zip(feeds, ended, strict=True):
             if not future.done():
                 self._warn(f"{feed.flag} did not take everything in {END_SECONDS} s")
@@ -140,7 +140,7 @@ def _chosen(config: LoopConfig) -> dict[str, Callable[[], Tracker]]:
 
 def _starting(flag: str, call: Callable[[], T]) -> T:
     future = _in_thread(call)
-    if not in_spells(lambda seconds: bool(wait([future], seconds).done), START_SECONDS):
+    if not all_done([future], START_SECONDS):
         raise TinsmithError(f"{flag} got no answer from its server in {START_SECONDS} s")
     if (error := future.exception()) and not isinstance(error, TinsmithError):
         raise BadRequestError(f"{flag} cannot start: {_shown(error)}") from error
