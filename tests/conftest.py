@@ -23,7 +23,6 @@ LONGEST_FIRST = [
     "test_ranks.py",
     "test_sampler_pool.py",
     "test_quotas.py",
-    "test_browser.py",
 ]
 
 

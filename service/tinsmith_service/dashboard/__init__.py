@@ -6,12 +6,14 @@ refusal leaves what was typed in place.
 
 from fastapi import FastAPI
 
-from . import admin, assets, curves, overview, playground, rollouts, runs, sign_in
+from . import admin, assets, compare, curves, overview, playground, rollouts, runs, sign_in
 from .routing import not_found
+
+PARTS = (sign_in, overview, runs, compare, curves, rollouts, playground, admin)
 
 
 def install(app: FastAPI) -> None:
-    for part in (sign_in, overview, runs, curves, rollouts, playground, admin):
+    for part in PARTS:
         app.include_router(part.router, include_in_schema=False)
     assets.install(app)
     app.add_exception_handler(404, not_found)

@@ -10,9 +10,7 @@ from fastapi.responses import JSONResponse
 from tinsmith.errors import BadRequestError
 from tinsmith.protocol.wire import show
 from tinsmith.v1.runs_pb2 import Run
-from tinsmith.v1.service_pb2 import GetRunRequest
 
-from ..core.validation.checks import in_range
 from ..core.watch.curves import ALARMS, LAST_STEP, SERVICE_METRICS, Point, Span
 from .formats import run_name, run_url
 from .routing import View, Viewing, new_router
@@ -20,7 +18,7 @@ from .routing import View, Viewing, new_router
 router = new_router()
 
 FIRST = ("reward", "success", "loss", "accuracy", "kl", "grad_norm", "sampler_gap")
-MAX_CHARTS, MAX_RUNS = 60, 8
+MAX_CHARTS = 60
 
 
 class Chart(NamedTuple):
@@ -68,12 +66,3 @@ def _span(text: str) -> Span:
     if not (found := re.fullmatch(r"([0-9]{0,19}),([0-9]{0,19}),(.+)", text)):
         raise BadRequestError(f"span is {show(text)}; write it as FIRST,LAST,NAME")
     return Span(found[3], int(found[1] or 0), int(found[2] or LAST_STEP))
-
-
-@router.get("/compare")
-async def compare(view: Viewing) -> Response:
-    ids = list(dict.fromkeys(view.request.query_params.getlist("run")))
-    in_range("the number of runs to compare", len(ids), 1, MAX_RUNS)
-    runs = [(await view.call("GetRun", GetRunRequest(run_id=id_))).run for id_ in ids]
-    ends = [(run, await view.core.curves.ends(view.caller, run.id)) for run in runs]
-    return await view.page("compare.html", runs=runs, curves=charts(view, ends))

@@ -26,6 +26,12 @@ def browser():
 
 
 @pytest.fixture
+def service(request):
+    """The shared embedded service, unless the test is marked `in_both_modes`."""
+    return request.getfixturevalue(getattr(request, "param", "embedded"))
+
+
+@pytest.fixture
 def open_page(browser, service):
     """A signed-in page. Afterwards none may have had a console error or have asked another host."""
     trouble, contexts = [], []
