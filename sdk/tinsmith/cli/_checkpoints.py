@@ -10,12 +10,13 @@ from .._transport import decode
 from .._transport.paging import read_all
 from ..clients import _adapter_files, _export
 from ..clients.rest import RestClient
+from ..protocol.amounts import NO_LIMIT
 from ..runs.names import checkpoints_of
 from ..types import Checkpoint
 from ._clients import connection, rest
 from ._completion import checkpoint_paths, run_ids
 from ._names import CHECKPOINT, ONLY_CHECKPOINT
-from ._values import NO_LIMIT, duration
+from ._values import duration
 from .output import Columns, json_option, print_all, print_fields, print_one, print_result
 
 COLUMNS: Columns[Checkpoint] = {

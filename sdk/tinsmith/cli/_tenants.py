@@ -7,10 +7,11 @@ from typing import Any
 import click
 
 from ..errors import NotFoundError
+from ..protocol.amounts import NO_LIMIT
 from ..protocol.wire import show
 from ..types import Quotas, Tenant
 from ._clients import admin
-from ._values import NO_LIMIT, limit
+from ._values import limit
 from .output import Columns, json_option, print_all, print_one
 
 COLUMNS: Columns[Tenant] = {

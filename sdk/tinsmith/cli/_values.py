@@ -2,18 +2,13 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
 
 import click
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_FACTORS = {"": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("", 1000), ("i", 1024))
-}
+from ..errors import BadRequestError
+from ..protocol.amounts import NO_LIMIT, read_limit
 
-NO_LIMIT = "none"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 tenant_option = click.option("--tenant", help="Only this tenant's. Default: those of every tenant that you manage.")
 
@@ -38,11 +33,8 @@ def moment(text: str) -> datetime:
 
 def limit(text: str) -> int | str:
     """A whole amount, or `NO_LIMIT`."""
-    if text.lower() == NO_LIMIT:
-        return NO_LIMIT
-    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?)(?:([kmgt]i?)b?)?", text.lower())
-    # 5B could be five bytes or five billion tokens, so it is neither.
-    amount = Decimal(match[1]) * _FACTORS[match[2] or ""] if match else None
-    if amount is None or amount != int(amount):
-        raise click.BadParameter(f"{text!r} is not a whole amount such as 8, 500k, 1.5M or 20GiB, nor {NO_LIMIT!r}")
-    return int(amount)
+    try:
+        amount = read_limit(text)
+    except BadRequestError as error:
+        raise click.BadParameter(error.message) from None
+    return NO_LIMIT if amount is None else amount
