@@ -64,6 +64,16 @@ def test_keys(run, tenant):
     assert "Error: " in run("tenants", "list", key=secret, fail=True)
     [event] = table(run("audit", "--tenant", tenant.name, "--limit=1"))
     assert (event["ACTION"], event["TARGET"]) == ("key.revoke", listed["key_id"])
+    assert (event["BY"], event["BY_NAME"], event["TARGET_NAME"]) == ("first-admin", "an operator", "ci")
+
+
+def test_an_operators_key_is_named_as_one(service, run, tenant):
+    def create(*flags):
+        environment = {"TINSMITH_URL": service.url, "TINSMITH_API_KEY": service.key}
+        made = CliRunner().invoke(main, ["keys", "create", "--role=admin", *flags], env=environment)
+        return "an operator's key" in made.stderr, table(run("keys", "list"))[0]["ROLE"]
+
+    assert [create(), create("--tenant", tenant.name)] == [(True, "operator"), (False, "admin")]
 
 
 def test_a_name_stays_text(run, tenant):
@@ -96,6 +106,7 @@ def test_usage_workers_and_runs(service, run, tenant, model):
         ("keys create --tenant=", "tenant is ''"),
         ("tenants quota x --tokens-per-day=5B", "'5B' is not a whole amount"),
         ("tenants quota x --open-runs=1.5", "'1.5' is not a whole amount"),
+        ("tenants quota x --storage-bytes=9999999TiB", "is more than the largest limit"),
         ("usage --since=999999999999w", "is not a time"),
     ],
 )

@@ -95,6 +95,22 @@ def test_the_audit_log_says_who_changed_what(service, client, model, tenant_name
     assert not any(secret.key in str(events) for secret in (key, spare))
 
 
+def test_the_audit_log_names_keys_but_an_operators_only_to_operators(service, client, tenant_name):
+    with service.client(client.create_admin_client().create_api_key(role="admin", name="ops").result().key) as ops:
+        key = ops.create_admin_client().create_api_key(tenant_name, role="admin", name="lead").result()
+    with service.client(key.key) as own:
+        admin = own.create_admin_client()
+        admin.revoke_api_key(admin.create_api_key(name="laptop").result().key_id).result()
+        logs = [each.list_audit_events(tenant_name).result() for each in (admin, client.create_admin_client())]
+    for events, operators_name in zip(logs, ["", "ops"], strict=True):
+        assert [(event.key_name, event.by_operator, event.action, event.target_name) for event in events] == [
+            ("lead", False, "key.revoke", "laptop"),
+            ("lead", False, "key.create", "laptop"),
+            (operators_name, True, "key.create", "lead"),
+            (operators_name, True, "tenant.create", ""),
+        ]
+
+
 @pytest.mark.parametrize(("text", "words"), [("a\0b", "NUL"), ("x" * 5000, "the limit is 4096")], ids=["NUL", "long"])
 def test_every_text_field_of_every_call_refuses_what_a_database_cannot_take(service, text, words):
     with service.raw() as call:

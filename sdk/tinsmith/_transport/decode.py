@@ -225,6 +225,7 @@ def api_key(message: admin_pb2.ApiKey) -> types.ApiKey:
         created_at=message.create_time.ToDatetime(UTC),
         expires_at=_time_if_set(message.expire_time),
         revoked_at=_time_if_set(message.revoke_time),
+        operator=message.operator,
     )
 
 
@@ -248,6 +249,9 @@ def audit_event(message: admin_pb2.AuditEvent) -> types.AuditEvent:
         action=message.action,
         target=message.target,
         details=dict(sorted(message.details.items())),
+        key_name=message.key_name,
+        by_operator=message.by_operator,
+        target_name=message.target_name,
     )
 
 

@@ -35,6 +35,7 @@ COLUMNS: Columns[Job] = {
     **{name: attrgetter(name) for name in ("id", "name", "recipe")},
     "tenant": attrgetter("owner"),
     "state": attrgetter("state"),
+    "place": attrgetter("queue_place"),
     "steps": lambda job: job.run and steps_of(job.run),
     "created": attrgetter("created_at"),
     "waits_for": attrgetter("waiting_for"),

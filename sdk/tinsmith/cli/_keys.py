@@ -22,7 +22,7 @@ def _state(key: ApiKey) -> str:
 COLUMNS: Columns[ApiKey] = {
     "id": attrgetter("key_id"),
     "tenant": attrgetter("tenant"),
-    "role": attrgetter("role"),
+    "role": lambda key: "operator" if key.operator else key.role,
     "state": _state,
     "created": attrgetter("created_at"),
     "expires": attrgetter("expires_at"),
@@ -44,6 +44,8 @@ def keys() -> None:
 def create(tenant: str | None, role: Role, name: str, expires_in: int | None, as_json: bool) -> None:
     """Make a key and print it. It is shown only this once."""
     made = admin().create_api_key(tenant, role=role, name=name, ttl_seconds=expires_in).result()
+    if made.operator:
+        click.echo("This is an operator's key, which manages every tenant. --tenant makes one tenant's key.", err=True)
     print_result(made, made.key, as_json)
 
 

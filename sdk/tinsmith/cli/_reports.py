@@ -16,8 +16,10 @@ AUDIT: Columns[AuditEvent] = {
     "time": attrgetter("time"),
     "tenant": attrgetter("tenant"),
     "by": lambda event: event.key_id or "service",
+    "by_name": lambda event: event.key_name or ("an operator" if event.by_operator else None),
     "action": attrgetter("action"),
     "target": attrgetter("target"),
+    "target_name": attrgetter("target_name"),
     "details": lambda event: ", ".join(f"{name}={value}" for name, value in event.details.items()),
 }
 

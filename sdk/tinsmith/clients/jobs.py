@@ -123,4 +123,5 @@ def _job(job: pb.Job) -> Job:
         attempts=job.attempts,
         created_at=job.create_time.ToDatetime(UTC),
         ended_at=job.end_time.ToDatetime(UTC) if job.HasField("end_time") else None,
+        queue_place=job.queue_place or None,
     )

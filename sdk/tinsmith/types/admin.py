@@ -40,6 +40,8 @@ class ApiKey:
     created_at: datetime
     expires_at: datetime | None
     revoked_at: datetime | None
+    operator: bool = field(default=False, kw_only=True)
+    """Whether it is an admin key of the tenant `admin`, and so manages every tenant."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ class AuditEvent:
     """OBJECT.VERB, such as `key.revoke`."""
     target: str
     details: dict[str, str]
+    key_name: str = ""
+    """The acting key's label. Only operators see that of an operator's key."""
+    by_operator: bool = False
+    target_name: str = ""
+    """The label of a target that is a key."""
 
 
 @dataclass(frozen=True)

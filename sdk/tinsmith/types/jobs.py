@@ -30,3 +30,5 @@ class Job:
     attempts: int
     created_at: datetime
     ended_at: datetime | None
+    queue_place: int | None
+    """A queued job's place among its tenant's queued jobs, from 1."""

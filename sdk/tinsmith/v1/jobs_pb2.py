@@ -27,7 +27,7 @@ from tinsmith.v1 import common_pb2 as tinsmith_dot_v1_dot_common__pb2
 from tinsmith.v1 import runs_pb2 as tinsmith_dot_v1_dot_runs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tinsmith/v1/jobs.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tinsmith/v1/common.proto\x1a\x16tinsmith/v1/runs.proto\"L\n\x07JobFile\x12\x0f\n\x07setting\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06sha256\x18\x04 \x01(\t\"\xa4\x01\n\tJobResult\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x34\n\x07metrics\x18\x02 \x03(\x0b\x32#.tinsmith.v1.JobResult.MetricsEntry\x12\x11\n\tbest_path\x18\x03 \x01(\t\x12\x0f\n\x07stopped\x18\x04 \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xed\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06recipe\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.tinsmith.v1.JobState\x12\x13\n\x0bwaiting_for\x18\x06 \x01(\t\x12\x1d\n\x03run\x18\x07 \x01(\x0b\x32\x10.tinsmith.v1.Run\x12\x17\n\x0f\x63heckpoint_path\x18\x08 \x01(\t\x12&\n\x06result\x18\t \x01(\x0b\x32\x16.tinsmith.v1.JobResult\x12!\n\x05\x65rror\x18\n \x01(\x0b\x32\x12.tinsmith.v1.Error\x12\x10\n\x08\x61ttempts\x18\x0b \x01(\r\x12/\n\x0b\x63reate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9d\x01\n\x10\x43reateJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06recipe\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x08settings\x18\x04 \x01(\x0b\x32\x11.tinsmith.v1.Json\x12#\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x14.tinsmith.v1.JobFile\x12\r\n\x05sweep\x18\x06 \x01(\t\"J\n\x11\x43reateJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\x12\x16\n\x0ereceived_bytes\x18\x02 \x01(\x04\"D\n\x14UploadJobDataRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"6\n\x15UploadJobDataResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\"\x1f\n\rGetJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"/\n\x0eGetJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\"m\n\x0fListJobsRequest\x12\x1f\n\x04page\x18\x01 \x01(\x0b\x32\x11.tinsmith.v1.Page\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.tinsmith.v1.JobState\x12\x13\n\x0b\x61ll_tenants\x18\x03 \x01(\x08\"W\n\x10ListJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.tinsmith.v1.Job\x12#\n\x06\x63ursor\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Cursor\"2\n\x11ReadJobLogRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\"P\n\x12ReadJobLogResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\x12\r\n\x05lines\x18\x02 \x03(\t\x12\x0c\n\x04next\x18\x03 \x01(\r\"%\n\x13GetJobFolderRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\'\n\x14GetJobFolderResponse\x12\x0f\n\x07\x61rchive\x18\x01 \x01(\x0c\"\"\n\x10\x43\x61ncelJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"2\n\x11\x43\x61ncelJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\"\"\n\x10\x44\x65leteJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x13\n\x11\x44\x65leteJobResponse*\xb2\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13JOB_STATE_UPLOADING\x10\x01\x12\x14\n\x10JOB_STATE_QUEUED\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x16\n\x12JOB_STATE_FINISHED\x10\x04\x12\x14\n\x10JOB_STATE_FAILED\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tinsmith/v1/jobs.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tinsmith/v1/common.proto\x1a\x16tinsmith/v1/runs.proto\"L\n\x07JobFile\x12\x0f\n\x07setting\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06sha256\x18\x04 \x01(\t\"\xa4\x01\n\tJobResult\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x34\n\x07metrics\x18\x02 \x03(\x0b\x32#.tinsmith.v1.JobResult.MetricsEntry\x12\x11\n\tbest_path\x18\x03 \x01(\t\x12\x0f\n\x07stopped\x18\x04 \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x82\x03\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06recipe\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.tinsmith.v1.JobState\x12\x13\n\x0bwaiting_for\x18\x06 \x01(\t\x12\x1d\n\x03run\x18\x07 \x01(\x0b\x32\x10.tinsmith.v1.Run\x12\x17\n\x0f\x63heckpoint_path\x18\x08 \x01(\t\x12&\n\x06result\x18\t \x01(\x0b\x32\x16.tinsmith.v1.JobResult\x12!\n\x05\x65rror\x18\n \x01(\x0b\x32\x12.tinsmith.v1.Error\x12\x10\n\x08\x61ttempts\x18\x0b \x01(\r\x12/\n\x0b\x63reate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bqueue_place\x18\x0e \x01(\r\"\x9d\x01\n\x10\x43reateJobRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06recipe\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x08settings\x18\x04 \x01(\x0b\x32\x11.tinsmith.v1.Json\x12#\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x14.tinsmith.v1.JobFile\x12\r\n\x05sweep\x18\x06 \x01(\t\"J\n\x11\x43reateJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\x12\x16\n\x0ereceived_bytes\x18\x02 \x01(\x04\"D\n\x14UploadJobDataRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"6\n\x15UploadJobDataResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\"\x1f\n\rGetJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"/\n\x0eGetJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\"m\n\x0fListJobsRequest\x12\x1f\n\x04page\x18\x01 \x01(\x0b\x32\x11.tinsmith.v1.Page\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.tinsmith.v1.JobState\x12\x13\n\x0b\x61ll_tenants\x18\x03 \x01(\x08\"W\n\x10ListJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.tinsmith.v1.Job\x12#\n\x06\x63ursor\x18\x02 \x01(\x0b\x32\x13.tinsmith.v1.Cursor\"2\n\x11ReadJobLogRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\"P\n\x12ReadJobLogResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\x12\r\n\x05lines\x18\x02 \x03(\t\x12\x0c\n\x04next\x18\x03 \x01(\r\"%\n\x13GetJobFolderRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\'\n\x14GetJobFolderResponse\x12\x0f\n\x07\x61rchive\x18\x01 \x01(\x0c\"\"\n\x10\x43\x61ncelJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"2\n\x11\x43\x61ncelJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.tinsmith.v1.Job\"\"\n\x10\x44\x65leteJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x13\n\x11\x44\x65leteJobResponse*\xb2\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13JOB_STATE_UPLOADING\x10\x01\x12\x14\n\x10JOB_STATE_QUEUED\x10\x02\x12\x15\n\x11JOB_STATE_RUNNING\x10\x03\x12\x16\n\x12JOB_STATE_FINISHED\x10\x04\x12\x14\n\x10JOB_STATE_FAILED\x10\x05\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOBRESULT_METRICSENTRY']._loaded_options = None
   _globals['_JOBRESULT_METRICSENTRY']._serialized_options = b'8\001'
-  _globals['_JOBSTATE']._serialized_start=1739
-  _globals['_JOBSTATE']._serialized_end=1917
+  _globals['_JOBSTATE']._serialized_start=1760
+  _globals['_JOBSTATE']._serialized_end=1938
   _globals['_JOBFILE']._serialized_start=122
   _globals['_JOBFILE']._serialized_end=198
   _globals['_JOBRESULT']._serialized_start=201
@@ -45,37 +45,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBRESULT_METRICSENTRY']._serialized_start=319
   _globals['_JOBRESULT_METRICSENTRY']._serialized_end=365
   _globals['_JOB']._serialized_start=368
-  _globals['_JOB']._serialized_end=733
-  _globals['_CREATEJOBREQUEST']._serialized_start=736
-  _globals['_CREATEJOBREQUEST']._serialized_end=893
-  _globals['_CREATEJOBRESPONSE']._serialized_start=895
-  _globals['_CREATEJOBRESPONSE']._serialized_end=969
-  _globals['_UPLOADJOBDATAREQUEST']._serialized_start=971
-  _globals['_UPLOADJOBDATAREQUEST']._serialized_end=1039
-  _globals['_UPLOADJOBDATARESPONSE']._serialized_start=1041
-  _globals['_UPLOADJOBDATARESPONSE']._serialized_end=1095
-  _globals['_GETJOBREQUEST']._serialized_start=1097
-  _globals['_GETJOBREQUEST']._serialized_end=1128
-  _globals['_GETJOBRESPONSE']._serialized_start=1130
-  _globals['_GETJOBRESPONSE']._serialized_end=1177
-  _globals['_LISTJOBSREQUEST']._serialized_start=1179
-  _globals['_LISTJOBSREQUEST']._serialized_end=1288
-  _globals['_LISTJOBSRESPONSE']._serialized_start=1290
-  _globals['_LISTJOBSRESPONSE']._serialized_end=1377
-  _globals['_READJOBLOGREQUEST']._serialized_start=1379
-  _globals['_READJOBLOGREQUEST']._serialized_end=1429
-  _globals['_READJOBLOGRESPONSE']._serialized_start=1431
-  _globals['_READJOBLOGRESPONSE']._serialized_end=1511
-  _globals['_GETJOBFOLDERREQUEST']._serialized_start=1513
-  _globals['_GETJOBFOLDERREQUEST']._serialized_end=1550
-  _globals['_GETJOBFOLDERRESPONSE']._serialized_start=1552
-  _globals['_GETJOBFOLDERRESPONSE']._serialized_end=1591
-  _globals['_CANCELJOBREQUEST']._serialized_start=1593
-  _globals['_CANCELJOBREQUEST']._serialized_end=1627
-  _globals['_CANCELJOBRESPONSE']._serialized_start=1629
-  _globals['_CANCELJOBRESPONSE']._serialized_end=1679
-  _globals['_DELETEJOBREQUEST']._serialized_start=1681
-  _globals['_DELETEJOBREQUEST']._serialized_end=1715
-  _globals['_DELETEJOBRESPONSE']._serialized_start=1717
-  _globals['_DELETEJOBRESPONSE']._serialized_end=1736
+  _globals['_JOB']._serialized_end=754
+  _globals['_CREATEJOBREQUEST']._serialized_start=757
+  _globals['_CREATEJOBREQUEST']._serialized_end=914
+  _globals['_CREATEJOBRESPONSE']._serialized_start=916
+  _globals['_CREATEJOBRESPONSE']._serialized_end=990
+  _globals['_UPLOADJOBDATAREQUEST']._serialized_start=992
+  _globals['_UPLOADJOBDATAREQUEST']._serialized_end=1060
+  _globals['_UPLOADJOBDATARESPONSE']._serialized_start=1062
+  _globals['_UPLOADJOBDATARESPONSE']._serialized_end=1116
+  _globals['_GETJOBREQUEST']._serialized_start=1118
+  _globals['_GETJOBREQUEST']._serialized_end=1149
+  _globals['_GETJOBRESPONSE']._serialized_start=1151
+  _globals['_GETJOBRESPONSE']._serialized_end=1198
+  _globals['_LISTJOBSREQUEST']._serialized_start=1200
+  _globals['_LISTJOBSREQUEST']._serialized_end=1309
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1311
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1398
+  _globals['_READJOBLOGREQUEST']._serialized_start=1400
+  _globals['_READJOBLOGREQUEST']._serialized_end=1450
+  _globals['_READJOBLOGRESPONSE']._serialized_start=1452
+  _globals['_READJOBLOGRESPONSE']._serialized_end=1532
+  _globals['_GETJOBFOLDERREQUEST']._serialized_start=1534
+  _globals['_GETJOBFOLDERREQUEST']._serialized_end=1571
+  _globals['_GETJOBFOLDERRESPONSE']._serialized_start=1573
+  _globals['_GETJOBFOLDERRESPONSE']._serialized_end=1612
+  _globals['_CANCELJOBREQUEST']._serialized_start=1614
+  _globals['_CANCELJOBREQUEST']._serialized_end=1648
+  _globals['_CANCELJOBRESPONSE']._serialized_start=1650
+  _globals['_CANCELJOBRESPONSE']._serialized_end=1700
+  _globals['_DELETEJOBREQUEST']._serialized_start=1702
+  _globals['_DELETEJOBREQUEST']._serialized_end=1736
+  _globals['_DELETEJOBRESPONSE']._serialized_start=1738
+  _globals['_DELETEJOBRESPONSE']._serialized_end=1757
 # @@protoc_insertion_point(module_scope)

@@ -173,6 +173,7 @@ class Job(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    QUEUE_PLACE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """For the other calls."""
     name: _builtins.str
@@ -189,6 +190,8 @@ class Job(_message.Message):
     """The result of a finished job, and otherwise its latest checkpoint. Only for its own tenant."""
     attempts: _builtins.int
     """How often its recipe has been started."""
+    queue_place: _builtins.int
+    """A queued job's place among its tenant's queued jobs, from 1. Tenants take turns."""
     @_builtins.property
     def run(self) -> _runs_pb2.Run:
         """Its latest run, which has the progress and the metrics. Each attempt goes on in a new one."""
@@ -225,10 +228,11 @@ class Job(_message.Message):
         attempts: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        queue_place: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "error", b"error", "result", b"result", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "checkpoint_path", b"checkpoint_path", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "name", b"name", "owner", b"owner", "recipe", b"recipe", "result", b"result", "run", b"run", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "checkpoint_path", b"checkpoint_path", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "name", b"name", "owner", b"owner", "queue_place", b"queue_place", "recipe", b"recipe", "result", b"result", "run", b"run", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, func, select, true
+from sqlalchemy import ColumnElement, Select, func, select, true
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import BadRequestError, ConflictError, NotFoundError, QuotaExceededError
 from tinsmith.protocol.jobs import JOB_STATES, PIECE_BYTES
 from tinsmith.protocol.wire import is_checkpoint, show
-from tinsmith.v1 import common_pb2
+from tinsmith.v1 import common_pb2, runs_pb2
 from tinsmith.v1 import jobs_pb2 as pb
 from tinsmith_store.runs import usage
 from tinsmith_store.storage import jobs, quota
@@ -23,6 +24,7 @@ from ..common import MAX_PAGE, fingerprint, paged, threaded, timestamp
 from ..deployment import Workers
 from ..tenancy import audit
 from ..tenancy.access import Caller
+from ..tenancy.ownership import overseen
 from ..training.activity import Activity
 from ..training.runs import describe_runs
 from ..validation.checks import check_request_id, check_text
@@ -33,6 +35,15 @@ MAX_JOBS = 1000
 """How many jobs a tenant may have that have not ended."""
 UPLOAD_SECONDS = 3600
 _STATES = {name: code for code, name in JOB_STATES.items()}
+
+
+class Contents(NamedTuple):
+    """What only a job's own tenant may read."""
+
+    request: pb.CreateJobRequest
+    last_lines: Sequence[str]
+    all_lines: int
+    """How many its recipe has printed."""
 
 
 class Jobs:
@@ -139,6 +150,28 @@ class Jobs:
                 next=lines[-1].number + 1 if lines else request.start,
             )
 
+    @threaded
+    def contents(self, caller: Caller, job_id: str, lines: int) -> Contents:
+        with self._db.read() as session:
+            job = _find(session, _own(caller), job_id)
+            tail = select(JobLine.text).where(JobLine.job_id == job.id, JobLine.number >= job.log_lines - lines)
+            last_lines = session.scalars(tail.order_by(JobLine.number)).all()
+            return Contents(pb.CreateJobRequest.FromString(job.request), last_lines, job.log_lines)
+
+    @threaded
+    def runs(self, caller: Caller, job_ids: Sequence[str]) -> Mapping[str, Sequence[runs_pb2.Run]]:
+        """Each job's runs, oldest first. A recipe can have several, and each attempt has its own."""
+        with self._db.read() as session:
+            found = session.scalars(_runs_of(job_ids).where(overseen(caller))).all()
+            described = [*zip(found, self._describe_runs(session, caller, found), strict=True)]
+            return {id_: [each for run, each in described if run.job_id == id_] for id_ in job_ids}
+
+    @threaded
+    def of_run(self, caller: Caller, run_id: str) -> str | None:
+        """The id of the job that made a run, unless that job has been deleted."""
+        with self._db.read() as session:
+            return session.scalar(select(Job.id).where(_overseen(caller), Job.id == Run.job_id, Run.id == run_id))
+
     async def folder(self, caller: Caller, request: pb.GetJobFolderRequest) -> pb.GetJobFolderResponse:
         blob = await self._folder_blob(caller, request.job_id)
         return pb.GetJobFolderResponse(archive=await asyncio.to_thread(self._blobs.get, blob))
@@ -184,44 +217,64 @@ class Jobs:
         return self._describe_all(session, caller, [job])[0]
 
     def _describe_all(self, session: Session, caller: Caller, found: Sequence[Job]) -> Sequence[pb.Job]:
-        theirs = select(Run).where(Run.job_id.in_([job.id for job in found]), Run.deleted_at.is_(None))
-        runs = session.scalars(theirs.order_by(Run.created_at))
+        runs = session.scalars(_runs_of([job.id for job in found]))
         latest = {run.job_id: run for run in runs if run.user_metadata.get("role") in ("policy", "reward")}
-        activity = Activity(session, self._workers, Run.id.in_([run.id for run in latest.values()]))
-        described = dict(zip(latest, describe_runs(session, caller, activity, [*latest.values()]), strict=True))
-        now, answers = database_time(session), []
+        described = dict(zip(latest, self._describe_runs(session, caller, [*latest.values()]), strict=True))
+        now, places, answers = database_time(session), _queue_places(session, found), []
         for job in found:
             run, error = described.get(job.id), common_pb2.Error.FromString(job.error) if job.error else None
+            own = job.tenant_id == caller.tenant_id
+            why = error.message if error and own else ""  # It can quote the tenant's paths and rows.
             answer = pb.Job(
                 id=job.id,
                 name=job.name,
                 recipe=job.recipe,
                 owner=session.get_one(Tenant, job.tenant_id).name,
                 state=_STATES[job.state],
-                waiting_for=_waiting_for(job, now, error, self._models.offered, run.waiting_for if run else ""),
+                waiting_for=_waiting_for(job, now, why, self._models.offered, run.waiting_for if run else ""),
                 run=run,
                 error=error if job.state == JobState.FAILED else None,
                 attempts=job.attempt,
+                queue_place=places.get(job.id),
                 create_time=timestamp(job.created_at),
                 end_time=timestamp(job.ended_at),
             )
-            if job.tenant_id == caller.tenant_id:
+            if own:
                 answer.checkpoint_path = job.checkpoint_path
                 if job.result:
                     answer.result.ParseFromString(job.result)
-            elif answer.HasField("error"):  # It can quote the tenant's paths and rows.
+            elif answer.HasField("error"):
                 answer.error.message = "only its tenant is told why"
             answers.append(answer)
         return answers
 
+    def _describe_runs(self, session: Session, caller: Caller, runs: Sequence[Run]) -> Sequence[runs_pb2.Run]:
+        activity = Activity(session, self._workers, Run.id.in_([run.id for run in runs]))
+        return describe_runs(session, caller, activity, runs)
 
-def _waiting_for(job: Job, now: float, error: common_pb2.Error | None, offered: Set[str], of_its_run: str) -> str:
+
+def _runs_of(job_ids: Sequence[str]) -> Select[Run]:
+    return select(Run).where(Run.job_id.in_(job_ids), Run.deleted_at.is_(None)).order_by(Run.created_at)
+
+
+def _queue_places(session: Session, found: Sequence[Job]) -> dict[str, int]:
+    """A place counts only the tenant's own jobs, since the order among tenants depends on whose jobs end first."""
+    if not (tenants := {job.tenant_id for job in found if job.state == JobState.QUEUED}):
+        return {}
+    place = func.row_number().over(partition_by=Job.tenant_id, order_by=Job.created_at)
+    queued = select(Job.id, place).where(Job.tenant_id.in_(tenants), Job.state == JobState.QUEUED)
+    return dict(session.execute(queued).all())
+
+
+def _waiting_for(job: Job, now: float, why: str, offered: Set[str], of_its_run: str) -> str:
     if job.state == JobState.UPLOADING:
         return f"{job.data_bytes - job.received_bytes} bytes of its data"
     if job.ended_at is None and (absent := {*job.base_models} - offered):
         return f"an operator to add the model {min(absent)}"
     if job.state == JobState.QUEUED:
-        return f"another attempt, since {error.message}" if error and job.due_at > now else "a runner with room for it"
+        if not job.error or job.due_at <= now:
+            return "a runner with room for it"
+        return f"another attempt, since {why}" if why else "another attempt"
     if job.state == JobState.RUNNING:
         if job.due_at <= now:
             return "a runner to take over from one that is silent"

@@ -62,7 +62,7 @@ class Caller:
 
     @property
     def is_operator(self) -> bool:
-        return self.is_admin and self.tenant_name == OPERATORS
+        return is_operator(self.tenant_name, self.role)
 
     def owns(self, run: Run) -> bool:
         """An operator also watches other tenants' runs, but reads none of their weights or rollouts."""
@@ -139,6 +139,10 @@ class Access:
             if (row := _JOB.first(direct, hash=key_hash)) is None:
                 raise AuthenticationError("the key's attempt at its job is over")
         return replace(self.caller_of(row.key_sha256), role=Role.MEMBER, job_id=row.id)
+
+
+def is_operator(tenant_name: str, role: str) -> bool:
+    return role == Role.ADMIN and tenant_name == OPERATORS
 
 
 def hash_key(key: str) -> str:

@@ -17,7 +17,7 @@ from tinsmith_store.tables import ApiKey, Role, Tenant
 from ..common import paged, threaded, timestamp
 from ..validation.checks import MAX_NAME, MAX_TTL_SECONDS, in_range
 from . import audit
-from .access import OPERATORS, Caller, hash_key
+from .access import OPERATORS, Caller, hash_key, is_operator
 from .ownership import find_tenant, tenants_in_view
 from .tenants import ensure_tenant
 
@@ -119,9 +119,11 @@ def _find(session: Session, caller: Caller, key_id: str) -> ApiKey:
 
 
 def _describe(session: Session, key: ApiKey) -> pb.ApiKey:
+    tenant = session.get_one(Tenant, key.tenant_id).name
     return pb.ApiKey(
         id=key.id,
-        tenant=session.get_one(Tenant, key.tenant_id).name,
+        tenant=tenant,
+        operator=is_operator(tenant, key.role),
         role=next(number for number, role in _ROLES.items() if role == key.role),
         name=key.name,
         create_time=timestamp(key.created_at),

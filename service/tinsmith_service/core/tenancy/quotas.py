@@ -1,9 +1,10 @@
 """Checks a tenant's token and run quotas. A save's storage is checked by the run's lease, which knows its size."""
 
 import time
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, case, func, or_, select
+from sqlalchemy import ColumnElement, bindparam, case, func, select
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import QuotaExceededError, RateLimitError
@@ -27,25 +28,43 @@ def _sum(name: str, value: Any, *where: ColumnElement[bool]) -> Any:
     return select(func.coalesce(func.sum(value), 0)).where(*where).scalar_subquery().label(name)
 
 
-def _standing() -> "Select[*tuple[Any, ...]]":
-    """The tenant's used and queued tokens.
+def token_sums(tenant_id: Any) -> list[Any]:
+    """The columns that `TokenCount.of` takes. Their query needs the parameter `midnight`.
 
     They are read in one statement, so that work which ends meanwhile is seen either as queued or as used.
     """
     used = Usage.prefill_tokens + Usage.sampled_tokens + Usage.trained_tokens
-    return select(
-        _sum("used", used, Usage.tenant_id == _TENANT, Usage.hour >= bindparam("midnight")),
-        _sum("journalled", Operation.tokens, *_PENDING, Run.tenant_id == _TENANT),
-        _sum("tokenless", case((Operation.tokens == 0, 1), else_=0), *_PENDING, Run.tenant_id == _TENANT),
-        _sum("reserved", Reservation.tokens, Reservation.tenant_id == _TENANT, Reservation.expires_at > Now()),
-    )
+    return [
+        _sum("used", used, Usage.tenant_id == tenant_id, Usage.hour >= bindparam("midnight")),
+        _sum("journalled", Operation.tokens, *_PENDING, Run.tenant_id == tenant_id),
+        _sum("tokenless", case((Operation.tokens == 0, 1), else_=0), *_PENDING, Run.tenant_id == tenant_id),
+        _sum("reserved", Reservation.tokens, Reservation.tenant_id == tenant_id, Reservation.expires_at > Now()),
+    ]
 
 
-_STANDING = Statement(_standing())
+def last_midnight() -> int:
+    return int(time.time()) // DAY * DAY
+
+
+class TokenCount(NamedTuple):
+    spent: int
+    """Tokens used today, plus those of pending operations."""
+    reserved: int
+    """Tokens reserved by open samples, which may end up using fewer."""
+    queued: int
+
+    @classmethod
+    def of(cls, sums: Iterable[Any]) -> "TokenCount":
+        used, journalled, tokenless, reserved = map(int, sums)
+        return cls(used + journalled, reserved, journalled + tokenless + reserved)
+
+
+IS_OPEN = Run.deleted_at.is_(None) & (Run.released_at.is_(None) | HAS_PENDING)
+_TOKENS = Statement(select(*token_sums(_TENANT)))
 _OPEN_RUNS = Statement(
-    select(func.count().label("count_"), func.min(Run.last_request_at).label("oldest"))
-    .where(Run.tenant_id == _TENANT, Run.deleted_at.is_(None), Run.id != bindparam("run"))
-    .where(or_(Run.released_at.is_(None), HAS_PENDING))
+    select(func.count().label("count_"), func.min(Run.last_request_at).label("oldest")).where(
+        Run.tenant_id == _TENANT, IS_OPEN, Run.id != bindparam("run")
+    )
 )
 
 
@@ -55,11 +74,8 @@ class QuotaCheck:
     def __init__(self, via: Direct | Session, caller: Caller, idle: IdleSettings) -> None:
         self._via, self._tenant_id, self._quotas, self._idle = via, caller.tenant_id, caller.quotas, idle
         self._counted = False
-        self._spent = 0
-        """Tokens used today, plus those of pending operations."""
-        self._reserved = 0
-        """Tokens reserved by open samples, which may end up using fewer."""
-        self._queued = 0
+        self._spent = self._reserved = self._queued = 0
+        """As in `TokenCount`."""
 
     def open_run(self, run_id: str) -> None:
         if (limit := self._quotas.open_runs) is None:
@@ -117,9 +133,9 @@ class QuotaCheck:
 
     def _count(self) -> None:
         usage.lock_tenant(self._via, self._tenant_id)
-        [row] = _STANDING.run(self._via, tenant=self._tenant_id, midnight=int(time.time()) // DAY * DAY)
-        used, journalled, tokenless, self._reserved = map(int, row)
-        self._spent, self._queued, self._counted = used + journalled, journalled + tokenless + self._reserved, True
+        [sums] = _TOKENS.run(self._via, tenant=self._tenant_id, midnight=last_midnight())
+        self._spent, self._reserved, self._queued = TokenCount.of(sums)
+        self._counted = True
 
 
 def _wait_for_room(name: str, limit: int, because: str) -> RateLimitError:

@@ -1,6 +1,7 @@
 """Making tenants and setting their quotas."""
 
 import uuid
+from collections.abc import Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -27,7 +28,17 @@ class Tenants:
     def create(self, caller: Caller, request: pb.CreateTenantRequest) -> pb.CreateTenantResponse:
         caller.require_operator("create tenants")
         with self._db.write() as session:
-            return pb.CreateTenantResponse(tenant=_describe(ensure_tenant(session, caller.key_id, request.name)))
+            created = _add_if_new(session, caller.key_id, request.name)
+            tenant = find_tenant(session, caller, request.name)
+            return pb.CreateTenantResponse(tenant=_describe(tenant), created=created)
+
+    @threaded
+    def names(self, caller: Caller) -> Sequence[str]:
+        """All the tenants that an operator can choose from. Other callers have no choice, and get none."""
+        if not caller.is_operator:
+            return []
+        with self._db.read() as session:
+            return session.scalars(select(Tenant.name).order_by(Tenant.name)).all()
 
     @threaded
     def list(self, caller: Caller, request: pb.ListTenantsRequest) -> pb.ListTenantsResponse:
@@ -64,11 +75,16 @@ class Tenants:
 
 def ensure_tenant(session: Session, by_key_id: str, name: str) -> Tenant:
     """Find or create the tenant, and lock its row."""
+    _add_if_new(session, by_key_id, name)
+    return session.scalars(select(Tenant).where(Tenant.name == name).with_for_update(key_share=True)).one()
+
+
+def _add_if_new(session: Session, by_key_id: str, name: str) -> bool:
     check_name("tenant", name)
     insert = upsert(session.connection().dialect, Tenant).values(id=uuid.uuid4().hex, name=name)
     if id_ := session.scalar(insert.on_conflict_do_nothing().returning(Tenant.id)):
         audit.record(session, by_key_id, id_, "tenant.create", name)
-    return session.scalars(select(Tenant).where(Tenant.name == name).with_for_update(key_share=True)).one()
+    return id_ is not None
 
 
 def _describe(tenant: Tenant) -> pb.Tenant:
