@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from . import formats
+from .labels import label
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__),
@@ -15,7 +16,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters |= {name: getattr(formats, name) for name in formats.__all__}
+_TEMPLATES.filters |= {name: getattr(formats, name) for name in formats.__all__} | {"label": label}
 
 
 def render(template: str, values: Mapping[str, Any]) -> str:

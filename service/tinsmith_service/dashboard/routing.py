@@ -13,11 +13,12 @@ from tinsmith.errors import AuthenticationError, BadRequestError, TinsmithError
 from tinsmith.protocol.wire import show
 from tinsmith.v1.common_pb2 import Page
 
-from ..api.failures import status_of, unrouted
+from ..api.failures import describe_error, status_of, unrouted
 from ..api.gate import Gate
 from ..api.rpcs import PLAIN
 from ..api.web import ReportingRoute, RequestContext, read_body
 from . import cookies
+from .labels import in_page_words
 from .rendering import render
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -42,6 +43,15 @@ class View(RequestContext):
     def text(self, name: str) -> str:
         return self.fields.get(name, "").strip()
 
+    def texts(self, name: str) -> list[str]:
+        """The distinct values of a query parameter that may be repeated."""
+        return list(dict.fromkeys(filter(None, self.request.query_params.getlist(name))))
+
+    @property
+    def request_id(self) -> str:
+        """It stays the same when a form that has not succeeded is sent again."""
+        return self.text("request_id")
+
     def whole(self, name: str, most: int = 2**63 - 1) -> int | None:
         """Parses a field as a whole number. Returns None if the field is empty."""
         if not (text := self.text(name)):
@@ -56,7 +66,8 @@ class View(RequestContext):
     def link(self, **changes: object) -> str:
         """Returns a link to this page with the given query values changed."""
         kept = [(name, value) for name, value in self.request.query_params.multi_items() if name not in changes]
-        return "?" + urlencode(kept + [(name, value) for name, value in changes.items() if value not in (None, "")])
+        given = [(name, value) for name, value in changes.items() if value not in (None, "")]
+        return "?" + urlencode(kept + given, doseq=True)
 
     async def page(self, template: str, status: int = 200, **values: Any) -> Response:
         values |= {"view": self, "me": self.caller, "csrf": cookies.form_token(cookies.read(self.request))}
@@ -106,13 +117,17 @@ class SignedInRoute(OpenRoute):
             request.scope["view"] = View(gate, caller, request, place, key_name, fields)
             return await handler(request)
 
+    def error_response(self, error: TinsmithError) -> Response:
+        described = describe_error(error) | {"message": in_page_words(error.message)}
+        return JSONResponse({"error": described}, status_of(error))
+
     async def failure(self, request: Request, error: TinsmithError) -> Response:
         if request.method != "GET" or request.headers.get("accept") == "application/json":
             return await super().failure(request, error)
         if isinstance(error, AuthenticationError):
             here = request.scope["raw_path"].partition(b"?")[0] + b"?" + request.scope["query_string"]
             return RedirectResponse(f"/sign-in?{urlencode({'next': here.rstrip(b'?')})}", 303)
-        about = {"code": status_of(error), "message": error.message}
+        about = {"code": status_of(error), "message": in_page_words(error.message)}
         if view := request.scope.get("view"):
             response: Response = await view.page("error.html", status_of(error), **about)
             return response

@@ -10,7 +10,7 @@ from tests.support.visitor import Visitor
 
 HURRY = """{
   const later = window.setTimeout;
-  window.setTimeout = (work, ms, ...rest) => later(work, work.name === "refresh" ? ms / 10 : ms, ...rest);
+  window.setTimeout = (work, ms, ...rest) => later(work, work.name === "refreshIfSeen" ? ms / 10 : ms, ...rest);
 }"""
 """Live pages refresh ten times as often, since tests would spend most of their time waiting for that."""
 
@@ -49,9 +49,7 @@ def open_page(browser, service):
         context.on("console", on_console)
         context.on("weberror", lambda error: trouble.append(error.error))
         page = context.new_page()
-        page.on(
-            "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else trouble.append(dialog.message)
-        )
+        page.on("dialog", lambda dialog: trouble.append(dialog.message) if dialog.type == "alert" else dialog.accept())
         if key:
             sign_in(page, url, key, path)
         return page

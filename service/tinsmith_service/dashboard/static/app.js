@@ -1,5 +1,6 @@
+import { handleAddress } from "./address.js";
 import { drawCharts, redrawCharts } from "./charts.js";
-import { handleForms } from "./forms.js";
+import { handleForms, markEdits } from "./forms.js";
 import { keepLive } from "./live.js";
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -11,5 +12,18 @@ document.getElementById("theme").addEventListener("click", () => {
   redrawCharts();
 });
 
-handleForms(keepLive(drawCharts));
+// The demo's link carries its throwaway key after the #, which is never sent. It only fills the field in.
+const key = new URLSearchParams(location.hash.slice(1)).get("key");
+if (key) {
+  history.replaceState(null, "", location.pathname + location.search);
+  const field = document.getElementById("key");
+  if (field) field.value = key;
+}
+
+const refresh = keepLive(() => {
+  markEdits();
+  drawCharts();
+});
+handleAddress(refresh);
+handleForms(refresh);
 drawCharts();
