@@ -119,7 +119,7 @@ def test_a_runs_state_timeline_and_metrics(run, tenant):
     for step in (1, 2):
         trainer.log_metrics(step, {"reward": step / 4}).result()
     [row] = table(run("runs", "list", "--state=running", f"--tenant={tenant.name}"))
-    assert (row["ID"], row["STEPS"], row["REWARD"]) == (trainer.model_id, "2", "0.5")
+    assert (row["ID"], row["STEPS"], row["BATCH_REWARD"]) == (trainer.model_id, "2", "0.5")
     assert [row["KIND"] for row in table(run("runs", "operations", trainer.model_id))] == [
         "optim_step",
         "forward_backward",

@@ -122,6 +122,54 @@ def test_an_ending_that_cannot_be_sent_hides_no_error(tenant, caplog):
     assert "could not record" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("record", "rewards", "losses", "steps"),
+    [
+        ({}, [0], [], 6),
+        ({"planned_steps": 9}, [0], [], 6),
+        ({}, [0, 4], [], 6),
+        ({}, [0], [1, 2, 3], 3),
+        ({"planned_steps": 9}, [2], [], 2),
+        ({"planned_steps": 3, "start_step": 3}, [3], [], 3),
+        ({}, [8], [], 8),
+    ],
+    ids=["a baseline", "with a plan", "sparse", "each step", "its own count", "recorded late", "skipped updates"],
+)
+def test_six_updates_are_six_steps_unless_the_loop_keeps_its_own_count(tenant, record, rewards, losses, steps):
+    trainer = tenant.new_run()
+    trainer.record(**record)
+    for name, logged in ("reward", rewards), ("loss", losses):
+        for step in logged:
+            trainer.log_metrics(step, {name: 1}).result()
+    run = described(tenant, train(trainer, range(6)))
+    assert (run.steps, run.updates) == (steps, 6)
+
+
+def test_a_resumed_loop_counts_on_from_its_step_and_not_from_its_optimizers(tenant):
+    path = train(tenant.new_run(), range(4)).save_state("step-1").result().path
+    trainer = tenant.client.create_training_client_from_state_with_optimizer(path)
+    trainer.record(planned_steps=3, start_step=1)
+    assert described(tenant, trainer).steps == 1
+    run = described(tenant, train(trainer, [0]))
+    assert (run.steps, run.updates) == (2, 5)
+
+
+def test_search_finds_values_in_any_case_but_no_keys_and_no_chance_parts_of_ids(tenant, service):
+    def new_run(**metadata):
+        return tenant.client.create_lora_training_client(service.model, 4, user_metadata=metadata)
+
+    trainers = [new_run(name="Étain", note="a\0b"), new_run(name="other", colour="Renamed"), new_run()]
+    trainers[2].record(recipe="own-method")
+    ids = [trainer.model_id for trainer in trainers]
+
+    def found(words):
+        runs = tenant.rest.list_training_runs(search=words).result().training_runs
+        return [ids.index(run.training_run_id) for run in runs]
+
+    searches = {"name": [1], "colour": [], "éTAIN": [0], '": "': [], "run-": [], ids[1][-6:]: [1], "own-method": [2]}
+    assert {words: found(words) for words in searches} == searches
+
+
 def test_the_rate_leaves_out_the_steps_of_earlier_runs(service, tenant):
     trainer = tenant.new_run()
     trainer.record(planned_steps=100, start_step=40)
@@ -131,6 +179,8 @@ def test_the_rate_leaves_out_the_steps_of_earlier_runs(service, tenant):
     change(service, trainer, recorded_at=time.time() - 10_000)
     run = described(tenant, trainer)
     assert (run.seconds_per_step, run.seconds_left) == pytest.approx((1000, 50_000), rel=0.01)
+    change(service, trainer, last_request_at=time.time() - 5000)
+    assert described(tenant, trainer).seconds_per_step == pytest.approx(500, rel=0.01)
     assert trainer.record().record.start_step == 50
 
 

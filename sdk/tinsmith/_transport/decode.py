@@ -164,6 +164,8 @@ def training_run(run: runs_pb2.Run) -> types.TrainingRun:
         ended_at=_time_if_set(run.end_time),
         seconds_per_step=run.seconds_per_step if run.HasField("seconds_per_step") else None,
         seconds_left=run.seconds_left if run.HasField("seconds_left") else None,
+        updates=run.updates,
+        job_id=run.job_id or None,
     )
 
 

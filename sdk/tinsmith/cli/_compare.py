@@ -6,16 +6,14 @@ from operator import attrgetter
 
 import click
 
-from ..protocol.metrics import higher_is_better
+from ..protocol.settings import in_full
 from ..protocol.wire import printable
 from ..runs import Comparison, compare
 from ..runs.comparison import Entry, title
 from ..runs.names import label
 from ._clients import rest
 from ._completion import runs_and_sweeps
-from .output import Columns, in_full, json_option, print_all, print_json, steps_of
-
-MOST_METRICS = 6
+from .output import Columns, json_option, print_all, print_json, steps_of
 
 
 @click.command("compare")
@@ -55,12 +53,9 @@ def print_comparison(comparison: Comparison, as_json: bool) -> None:
 def _columns(comparison: Comparison) -> Columns[Entry]:
     entries, metric = comparison.entries, comparison.metric
     first: Columns[Entry] = {"name": lambda entry: label(entry.run), "id": lambda entry: entry.run.training_run_id}
-    others = {name for entry in entries for name in entry.run.held_out if name != metric}
-    # Metrics that judge a run go before those that only describe it. --json has them all.
-    shown = sorted(others, key=lambda name: (higher_is_better(name) is None, len(name), name))[: MOST_METRICS - 1]
     results: Columns[Entry] = {
         **({metric: attrgetter("value")} if metric else {}),
-        **{name: partial(_held_out, name) for name in shown},
+        **{name: partial(_held_out, name) for name in comparison.other_metrics},
         "step": lambda entry: steps_of(entry.run),
         "ending": lambda entry: entry.run.ending or entry.run.state,
     }

@@ -11,6 +11,7 @@ from .._transport.paging import read_all
 from ..clients.rest import RestClient
 from ..errors import BadRequestError, NotFoundError
 from ..protocol.metrics import fitting
+from ..protocol.settings import in_full
 from ..protocol.wire import HELD_OUT, printable, show
 from ..runs.names import find_run, is_id, label, lead_of, listing, runs_named
 from ..types import OperationRecord, RunState, TrainingRun
@@ -19,7 +20,6 @@ from ._compare import compare_runs
 from ._completion import model_names, run_ids
 from .output import (
     Columns,
-    in_full,
     json_option,
     print_all,
     print_fields,
@@ -43,8 +43,8 @@ COLUMNS: Columns[TrainingRun] = {
     "steps": steps_of,
     "rate": lambda run: _rate(run.seconds_per_step),
     "left": lambda run: _clock(run.seconds_left),
-    "loss": attrgetter("loss"),
-    "reward": attrgetter("reward"),
+    "batch_loss": attrgetter("loss"),
+    "batch_reward": attrgetter("reward"),
     "held_out": lambda run: _headline(run),
     "last_request": attrgetter("last_request_time"),
     "waits_for": attrgetter("waiting_for"),
@@ -64,7 +64,7 @@ def runs() -> None:
 
 
 @runs.command("list")
-@click.option("--search", help="Words to find in the id, name, base model or metadata.")
+@click.option("--search", help="Words to find in the id, name, base model or metadata's values.")
 @click.option("--name", help="Only those with exactly this name.", shell_complete=run_ids)
 @click.option("--sweep", help="Only this sweep's.")
 @click.option("--state", type=click.Choice(get_args(RunState)))

@@ -82,13 +82,6 @@ def steps_of(run: TrainingRun) -> int | str:
     return run.steps if planned is None else f"{run.steps:,}/{planned:,}"
 
 
-def in_full(setting: object) -> str:
-    """A setting without rounding, which could hide how two differ. Empty for None."""
-    if setting is None:
-        return ""
-    return setting if setting and isinstance(setting, str) else json.dumps(setting, ensure_ascii=False)
-
-
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%dT%H:%M:%SZ}"

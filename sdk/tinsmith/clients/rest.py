@@ -76,7 +76,7 @@ class RestClient:
         tenant: str | None = None,
         all_tenants: bool = False,
     ) -> APIFuture[TrainingRunsResponse]:
-        """`search` finds words in a run's id, name, base model or metadata, while `name` and `sweep` match exactly.
+        """`search` finds words in a run's id, name, base model or metadata's values. `name` and `sweep` match exactly.
 
         `tenant` and `all_tenants` are for operators.
         """

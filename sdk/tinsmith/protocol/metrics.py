@@ -9,6 +9,19 @@ _FITTING = "teacher_kl", "evaluator", "success", "reward", "loss"
 """In order of preference. An evaluator goes before the reward, which training can have exploited."""
 _LOWER = "loss", "kl", "nll", "perplexity", "ppl", "error"
 _HIGHER = "reward", "success", "evaluator", "accuracy", "acc", "score", "margin"
+SCALING_LOSS = "recipe", "beta", "margin", "center_coeff", "desirable_weight", "undesirable_weight", "train_on_prompt"
+DEFINED_BY = {
+    f"{HELD_OUT}loss": (*SCALING_LOSS, "base_model", "reference", "chat_template", "template", "template_option"),
+    f"{HELD_OUT}accuracy": ("reference",),
+    f"{HELD_OUT}reward": (
+        *("reward", "judge_question", "ensemble", "disagreement_coeff"),
+        *("length_penalty", "length_normalization", "unfinished_penalty"),
+    ),
+    f"{HELD_OUT}success": ("pass_reward",),
+    f"{HELD_OUT}evaluator": ("evaluator",),
+    f"{HELD_OUT}teacher_kl": ("teacher", "replies", "top_k", "max_tokens", "hint", "hint_column", "document", "skill"),
+}
+"""The settings that change what a metric measures, and not only how well a run does on it."""
 
 
 def fitting(runs: Sequence[Collection[str]]) -> list[str]:

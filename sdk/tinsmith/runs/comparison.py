@@ -1,31 +1,22 @@
 """Runs side by side: the settings that differ, and which run did best."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._transport import decode
 from ..clients.rest import RestClient
 from ..errors import BadRequestError, NotFoundError
 from ..protocol import metrics
+from ..protocol.settings import all_settings, differing
 from ..protocol.wire import HELD_OUT, show
 from ..types import TrainingRun
+from ..v1 import runs_pb2
 from . import names
 
 _LOSS, _ACCURACY, _REWARD = (HELD_OUT + name for name in ("loss", "accuracy", "reward"))
-_SCALING_LOSS = "recipe", "beta", "margin", "center_coeff", "desirable_weight", "undesirable_weight", "train_on_prompt"
-_DEFINED_BY = {
-    _LOSS: (*_SCALING_LOSS, "base_model", "reference", "chat_template", "template", "template_option"),
-    _ACCURACY: ("reference",),
-    _REWARD: (
-        *("reward", "judge_question", "ensemble", "disagreement_coeff"),
-        *("length_penalty", "length_normalization", "unfinished_penalty"),
-    ),
-    f"{HELD_OUT}success": ("pass_reward",),
-    f"{HELD_OUT}evaluator": ("evaluator",),
-    f"{HELD_OUT}teacher_kl": ("teacher", "replies", "top_k", "max_tokens", "hint", "hint_column", "document", "skill"),
-}
-"""The settings that change what a metric measures, and not only how well a run does on it."""
+MOST_METRICS = 6
 
 
 @dataclass(frozen=True)
@@ -52,10 +43,21 @@ class Comparison:
     def best(self) -> TrainingRun | None:
         return None if self.entries[0].unranked else self.entries[0].run
 
+    @property
+    def other_metrics(self) -> list[str]:
+        """The held-out metrics to show beside `metric`. Those that judge a run go before those that describe it."""
+        others = {name for entry in self.entries for name in entry.run.held_out if name != self.metric}
+        ordered = sorted(others, key=lambda name: (metrics.higher_is_better(name) is None, len(name), name))
+        return ordered[: MOST_METRICS - 1]
+
 
 class _Point(NamedTuple):
     step: int
     value: float
+
+
+_Points = list[_Point | None]
+"""Each run's latest point of one metric."""
 
 
 def compare(
@@ -71,9 +73,20 @@ def compare(
     found = list({run.training_run_id: run for each in given for run in _find(rest, each)}.values())
     if not found:
         raise BadRequestError("there is nothing to compare; give runs or a sweep")
-    metric, points = _measure(rest, found, by)
+    metric, points = _measure(rest, found, by) if by is not None else _fitting(found)
     if metric and higher_is_better is None and (higher_is_better := metrics.higher_is_better(metric)) is None:
         raise BadRequestError(f"the name of {show(metric)} does not tell which is better; give --highest or --lowest")
+    return _ranked(found, metric, points, bool(higher_is_better))
+
+
+def compare_messages(messages: Iterable[runs_pb2.Run], by: str | None = None) -> Comparison:
+    """Compare runs as the API describes them. `by` is a held-out metric whose name tells which way is better."""
+    runs = list(map(decode.training_run, messages))
+    metric, points = (by, _held_out(runs, by)) if by else _fitting(runs)
+    return _ranked(runs, metric, points, bool(metric and metrics.higher_is_better(metric)))
+
+
+def _ranked(found: Sequence[TrainingRun], metric: str | None, points: _Points, higher_is_better: bool) -> Comparison:
     # A run that diverged has no last value, since metrics must be finite, and an earlier one would flatter it.
     stale = [point is not None and point.step < run.steps for run, point in zip(found, points, strict=True)]
     reasons = [_unranked(run, point, metric) for run, point in zip(found, points, strict=True)]
@@ -88,7 +101,7 @@ def compare(
     sign = -1 if higher_is_better else 1
     entries.sort(key=lambda entry: title(entry.run))  # Ties must not depend on how the runs were given.
     entries.sort(key=lambda entry: (bool(entry.unranked), entry.value is None, sign * (entry.value or 0)))
-    return Comparison(entries, metric, bool(higher_is_better), [*_warnings(entries, metric), *notes])
+    return Comparison(entries, metric, higher_is_better, [*_warnings(entries, metric), *notes])
 
 
 def title(run: TrainingRun) -> str:
@@ -109,26 +122,29 @@ def _find(rest: RestClient, text: str) -> list[TrainingRun]:
     return found
 
 
-def _measure(rest: RestClient, runs: Sequence[TrainingRun], by: str | None) -> tuple[str | None, list[_Point | None]]:
-    """The metric to rank by, and each run's latest point of it."""
+def _held_out(runs: Sequence[TrainingRun], name: str) -> _Points:
+    return [_Point(run.held_out_steps[name], run.held_out[name]) if name in run.held_out else None for run in runs]
 
-    def held_out(name: str) -> list[_Point | None]:
-        return [_Point(run.held_out_steps[name], run.held_out[name]) if name in run.held_out else None for run in runs]
 
-    if by is None:
-        finished = [run.held_out for run in runs if _has_finished(run)]
-        if not (fitting := metrics.fitting(finished) or metrics.fitting([run.held_out for run in runs])):
-            return None, [None] * len(runs)
-        # If every run has the same success rate, for example, their rewards may still tell them apart.
-        telling = (name for name in fitting if len({own.get(name) for own in finished}) > 1)
-        metric = next(telling, fitting[0])
-        # A larger beta lowers DPO's loss by itself, while the share of pairs that are ranked rightly has no scale.
-        rescaled = metric == _LOSS and _differing(runs)[0].keys() & _SCALING_LOSS
-        if rescaled and finished and all(_ACCURACY in own for own in finished):
-            metric = _ACCURACY
-        return metric, held_out(metric)
+def _fitting(runs: Sequence[TrainingRun]) -> tuple[str | None, _Points]:
+    """The held-out metric to rank these runs by."""
+    finished = [run.held_out for run in runs if _has_finished(run)]
+    if not (fitting := metrics.fitting(finished) or metrics.fitting([run.held_out for run in runs])):
+        return None, [None] * len(runs)
+    # If every run has the same success rate, for example, their rewards may still tell them apart.
+    telling = (name for name in fitting if len({own.get(name) for own in finished}) > 1)
+    metric = next(telling, fitting[0])
+    # A larger beta lowers DPO's loss by itself, while the share of pairs that are ranked rightly has no scale.
+    rescaled = metric == _LOSS and _differing(runs)[0].keys() & metrics.SCALING_LOSS
+    if rescaled and finished and all(_ACCURACY in own for own in finished):
+        metric = _ACCURACY
+    return metric, _held_out(runs, metric)
+
+
+def _measure(rest: RestClient, runs: Sequence[TrainingRun], by: str) -> tuple[str, _Points]:
+    """The metric that `by` means, which need not be a held-out one."""
     for name in HELD_OUT + by, by:
-        if any(points := held_out(name)):
+        if any(points := _held_out(runs, name)):
             return name, points
     curves = [rest.get_metrics(run.training_run_id, by).result().get(by) if by else None for run in runs]
     if not any(curves):
@@ -152,19 +168,9 @@ def _unranked(run: TrainingRun, point: _Point | None, metric: str | None) -> str
 
 
 def _differing(runs: Sequence[TrainingRun]) -> list[dict[str, Any]]:
-    settings = [
-        {"recipe": run.record.recipe or None, "base_model": run.base_model, "rank": run.lora_rank}
-        | dict(_flat(run.record.settings))
-        for run in runs
-    ]
-    every = dict.fromkeys(name for own in settings for name in own)
-    differing = [name for name in every if any(own.get(name) != settings[0].get(name) for own in settings)]
-    return [{name: own.get(name) for name in differing} for own in settings]
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+    own = [all_settings(run.record.recipe, run.base_model, run.lora_rank, run.record.settings) for run in runs]
+    differ = differing(own)
+    return [{name: each.get(name) for name in differ} for each in own]
 
 
 def _warnings(entries: Sequence[Entry], metric: str | None) -> Iterator[str]:
@@ -174,7 +180,7 @@ def _warnings(entries: Sequence[Entry], metric: str | None) -> Iterator[str]:
         yield f"the runs' data differ: {groups}"
     if groups := _groups(runs, "held_out_fingerprint"):
         yield f"the runs' held-out sets differ, so their metrics do not measure the same: {groups}"
-    if defining := [name for name in _DEFINED_BY.get(metric or "", ()) if name in entries[0].settings]:
+    if defining := [name for name in metrics.DEFINED_BY.get(metric or "", ()) if name in entries[0].settings]:
         yield f"the runs differ in {' and '.join(defining)}, which changes what {metric} measures"
     if metric == _REWARD and sum(run.record.recipe == "rlhf" for run in runs) > 1:
         yield f"each rlhf run trained its own reward model, so {metric} may not measure the same; give --evaluator"

@@ -124,6 +124,7 @@ class TrainingRun:
     loss: float | None = None
     """The latest loss that the run's client logged, or else the `loss:sum` of the run's latest update."""
     reward: float | None = None
+    """The latest that the client logged. Like `loss`, it is of one training batch, so judge a run by `held_out`."""
     created_at: datetime | None = None
     record: RunRecord = field(default_factory=RunRecord)
     held_out: dict[str, float] = field(default_factory=dict)
@@ -137,6 +138,10 @@ class TrainingRun:
     ended_at: datetime | None = None
     seconds_per_step: float | None = None
     seconds_left: float | None = None
+    updates: int = 0
+    """Its optimizer's count. One of its loop's `steps` can be several updates, or none."""
+    job_id: str | None = None
+    """The job that created it."""
 
 
 @dataclass(frozen=True)

@@ -423,6 +423,10 @@ class Run(_message.Message):
     END_TIME_FIELD_NUMBER: _builtins.int
     SECONDS_PER_STEP_FIELD_NUMBER: _builtins.int
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    LOSS_STEP_FIELD_NUMBER: _builtins.int
+    REWARD_STEP_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Given by the service."""
     base_model: _builtins.str
@@ -436,11 +440,13 @@ class Run(_message.Message):
     waiting_for: _builtins.str
     """If it has any, or samples that have been open for seconds: what the first waits for, in words."""
     steps: _builtins.int
-    """The step of the latest `reward` or `loss` that its client logged, or else its optimizer's count of updates."""
+    """The latest step at which its client logged `reward` or `loss`, if the client plans its steps or logs each one.
+    Otherwise `updates`, where that is higher.
+    """
     loss: _builtins.float
-    """The latest `loss` that its client logged, or else the latest `service/loss`."""
+    """Of one training batch: the latest `loss` that its client logged, or else the latest `service/loss`."""
     reward: _builtins.float
-    """The latest `reward` that its client logged."""
+    """Of one training batch: the latest `reward` that its client logged. To judge a run, use `held_out`."""
     ending: Global___RunEnding.ValueType
     """How its work ended."""
     ending_reason: _builtins.str
@@ -449,6 +455,14 @@ class Run(_message.Message):
     """The mean since RecordRun, with the time for evaluations and saves."""
     seconds_left: _builtins.float
     """Until its planned steps are done at that rate, while it is running."""
+    updates: _builtins.int
+    """Its optimizer's count of updates, as of the latest in this run. A step of its loop can be several, or none."""
+    loss_step: _builtins.int
+    """The step of `loss`, if its client logged that."""
+    reward_step: _builtins.int
+    """The step of `reward`."""
+    job_id: _builtins.str
+    """The job that created it, if any. The job may have been deleted since."""
     @_builtins.property
     def lora(self) -> Global___LoraConfig:
         """With every default filled in."""
@@ -520,15 +534,23 @@ class Run(_message.Message):
         end_time: _timestamp_pb2.Timestamp | None = ...,
         seconds_per_step: _builtins.float | None = ...,
         seconds_left: _builtins.float | None = ...,
+        updates: _builtins.int = ...,
+        loss_step: _builtins.int | None = ...,
+        reward_step: _builtins.int | None = ...,
+        job_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_reward", b"_reward", "_seconds_left", b"_seconds_left", "_seconds_per_step", b"_seconds_per_step", "create_time", b"create_time", "end_time", b"end_time", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "record", b"record", "release_time", b"release_time", "reward", b"reward", "seconds_left", b"seconds_left", "seconds_per_step", b"seconds_per_step", "waiting_since", b"waiting_since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_loss_step", b"_loss_step", "_reward", b"_reward", "_reward_step", b"_reward_step", "_seconds_left", b"_seconds_left", "_seconds_per_step", b"_seconds_per_step", "create_time", b"create_time", "end_time", b"end_time", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "loss_step", b"loss_step", "record", b"record", "release_time", b"release_time", "reward", b"reward", "reward_step", b"reward_step", "seconds_left", b"seconds_left", "seconds_per_step", b"seconds_per_step", "waiting_since", b"waiting_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_reward", b"_reward", "_seconds_left", b"_seconds_left", "_seconds_per_step", b"_seconds_per_step", "base_model", b"base_model", "create_time", b"create_time", "end_time", b"end_time", "ending", b"ending", "ending_reason", b"ending_reason", "held_out", b"held_out", "id", b"id", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "owner", b"owner", "pending_operations", b"pending_operations", "record", b"record", "release_time", b"release_time", "reward", b"reward", "seconds_left", b"seconds_left", "seconds_per_step", b"seconds_per_step", "state", b"state", "steps", b"steps", "user_metadata", b"user_metadata", "waiting_for", b"waiting_for", "waiting_since", b"waiting_since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "_loss_step", b"_loss_step", "_reward", b"_reward", "_reward_step", b"_reward_step", "_seconds_left", b"_seconds_left", "_seconds_per_step", b"_seconds_per_step", "base_model", b"base_model", "create_time", b"create_time", "end_time", b"end_time", "ending", b"ending", "ending_reason", b"ending_reason", "held_out", b"held_out", "id", b"id", "job_id", b"job_id", "last_checkpoint", b"last_checkpoint", "last_request_time", b"last_request_time", "last_sampler_checkpoint", b"last_sampler_checkpoint", "lora", b"lora", "loss", b"loss", "loss_step", b"loss_step", "owner", b"owner", "pending_operations", b"pending_operations", "record", b"record", "release_time", b"release_time", "reward", b"reward", "reward_step", b"reward_step", "seconds_left", b"seconds_left", "seconds_per_step", b"seconds_per_step", "state", b"state", "steps", b"steps", "updates", b"updates", "user_metadata", b"user_metadata", "waiting_for", b"waiting_for", "waiting_since", b"waiting_since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    _WhichOneofReturnType__loss_step: _TypeAlias = _typing.Literal["loss_step"]  # noqa: Y015
+    _WhichOneofArgType__loss_step: _TypeAlias = _typing.Literal["_loss_step", b"_loss_step"]  # noqa: Y015
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
+    _WhichOneofReturnType__reward_step: _TypeAlias = _typing.Literal["reward_step"]  # noqa: Y015
+    _WhichOneofArgType__reward_step: _TypeAlias = _typing.Literal["_reward_step", b"_reward_step"]  # noqa: Y015
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
     _WhichOneofReturnType__seconds_per_step: _TypeAlias = _typing.Literal["seconds_per_step"]  # noqa: Y015
@@ -536,7 +558,11 @@ class Run(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loss_step) -> _WhichOneofReturnType__loss_step | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_step) -> _WhichOneofReturnType__reward_step | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
     @_typing.overload

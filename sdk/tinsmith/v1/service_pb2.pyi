@@ -405,7 +405,9 @@ class ListRunsRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SWEEP_FIELD_NUMBER: _builtins.int
     search: _builtins.str
-    """Only runs that have each of these words in their id, name, base model or metadata."""
+    """Only runs that have each of these words, in any case, in their name, sweep, recipe, role, base model or
+    metadata's values. A word of at least 6 characters may also be part of the run's id or its job's.
+    """
     state: _runs_pb2.RunState.ValueType
     """Default: in any state."""
     base_model: _builtins.str

@@ -3,20 +3,19 @@
 import time
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, case, exists, func, literal, null, select, true
+from sqlalchemy import ColumnElement, case, exists, func, literal, null, select, true
 from sqlalchemy.orm import Session
 
 from tinsmith.v1 import runs_pb2 as pb
-from tinsmith_store.database.statement import Statement
-from tinsmith_store.tables import SERVICE_METRICS, Metric, Operation, Run, Sampler, Status, WorkerRole
+from tinsmith_store.tables import Operation, Run, Sampler, Status, WorkerRole
 from tinsmith_store.workers import reports
 
 from ..common import timestamp
 from ..deployment import Workers
 from ..fleet import ailment
+from .progress import progress_of
 
 RUNNING_SECONDS = 60
-_NORM = f"{SERVICE_METRICS}grad_norm"
 
 
 class Backlog(NamedTuple):
@@ -28,25 +27,6 @@ class Backlog(NamedTuple):
     since: float
     waiting_for: str
     stuck: bool
-
-
-def _last(name: str, column: str = "value") -> ColumnElement[float]:
-    points = select(getattr(Metric, column)).where(Metric.run_id == bindparam("run"), Metric.name == name)
-    return points.order_by(Metric.step.desc()).limit(1).scalar_subquery()
-
-
-_HEADLINE = Statement(
-    select(
-        # Prefer the step that the client logged: one step of its loop can be several optimizer updates, or none.
-        func.coalesce(*(_last(name, "step") for name in ("reward", "loss", _NORM))).label("steps"),
-        func.coalesce(_last("loss"), _last(f"{SERVICE_METRICS}loss")).label("loss"),
-        _last("reward").label("reward"),
-    )
-)
-
-
-def latest_step(session: Session, run_id: str) -> int:
-    return int(_HEADLINE.run(session, run=run_id)[0].steps or 0)
 
 
 class Activity:
@@ -68,11 +48,12 @@ class Activity:
         )
         """A run's state as an SQL expression, so that queries can filter and count by state."""
 
-    def describe(self, run_ids: list[str]) -> dict[str, pb.Run]:
-        """Each run's live fields: its state, latest step, loss and reward, and what it waits for."""
-        described = {}
-        for id_, state in self._session.execute(select(Run.id, self.state).where(Run.id.in_(run_ids))).all():
-            described[id_] = run = pb.Run(state=state, **_HEADLINE.run(self._session, run=id_)[0]._asdict())
+    def describe(self, which: ColumnElement[bool]) -> dict[str, pb.Run]:
+        """The live fields of the runs that match: their state and progress, and what they wait for."""
+        described = progress_of(self._session, which)
+        for id_, state in self._session.execute(select(Run.id, self.state).where(which)).all():
+            run = described[id_]
+            run.state = state
             if backlog := self.backlogs.get(id_):
                 waiting = {"waiting_for": backlog.waiting_for, "waiting_since": timestamp(backlog.since)}
                 run.MergeFrom(pb.Run(pending_operations=backlog.operations, **waiting))  # type: ignore[arg-type]

@@ -92,7 +92,9 @@ def explain(described: pb.Run, run: Run, own: bool) -> None:
         described.record.CopyFrom(record)
     ended_at = _add_ending(described, run)
     if run.recorded_at is not None:
-        _add_pace(described, (ended_at or time.time()) - run.recorded_at)
+        # The silence of a client that may be dead is no part of its rate.
+        now = run.last_request_at if described.state == pb.RUN_STATE_IDLE else time.time()
+        _add_pace(described, (ended_at or now) - run.recorded_at)
     if not own:  # Settings and errors can quote the tenant's paths and data.
         described.ClearField("ending_reason")
         if record:

@@ -1,12 +1,11 @@
 """Creating, attaching to, recording, listing, releasing and deleting runs."""
 
-import json
 import logging
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from sqlalchemy import ColumnElement, String, cast, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, func, select, true
 from sqlalchemy.orm import Session, aliased
 
 from tinsmith.errors import BadRequestError, ConflictError
@@ -32,15 +31,18 @@ from ..tenancy.access import Caller
 from ..tenancy.ownership import Whereabouts, earlier_run, find_overseen_run, find_run, find_tenant, new_run_id, overseen
 from ..tenancy.quotas import QuotaCheck
 from ..text import Texts
-from ..validation.checks import check_metadata, check_request_id, in_range
+from ..validation.checks import check_metadata, check_request, check_request_id
 from ..validation.training import complete_lora
 from . import records
-from .activity import Activity, latest_step
+from .activity import Activity
 from .lora import fit_lora
+from .progress import progress_of
+from .search import having_words, one_of
 
 logger = logging.getLogger(__name__)
 
-MAX_SEARCH_WORDS = 16
+_Newest = Mapping[tuple[str, str], Checkpoint]
+"""The newest checkpoints, by their run's id and their kind."""
 
 
 class Runs:
@@ -142,9 +144,17 @@ class Runs:
     def list(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
         with self._db.read() as session:
             activity = Activity(session, self._workers, overseen(caller))
-            query = select(Run).where(overseen(caller), *_filters(session, caller, request, activity))
-            runs, cursor = paged(session, query.order_by(Run.created_at.desc(), Run.id), request.page)
+            runs, cursor = paged(session, _matching(session, caller, request, activity), request.page)
             return pb.ListRunsResponse(runs=describe_runs(session, caller, activity, runs), cursor=cursor)
+
+    @threaded
+    def list_all(self, caller: Caller, request: pb.ListRunsRequest) -> Sequence[runs_pb2.Run]:
+        """Every run that matches, whatever the request's page, and without its checkpoints."""
+        check_request(request)
+        with self._db.read() as session:
+            activity = Activity(session, self._workers, overseen(caller))
+            runs = session.scalars(_matching(session, caller, request, activity)).all()
+            return _describe_runs(session, caller, activity, runs, newest={})
 
     @threaded
     def record(self, caller: Caller, request: runs_pb2.RecordRunRequest) -> runs_pb2.RecordRunResponse:
@@ -159,7 +169,7 @@ class Runs:
                 QuotaCheck(session, caller, self._idle).open_run(run.id)
                 run.released_at = None
             run.last_request_at = time.time()
-            records.begin(run, request.record, latest_step(session, run.id))
+            records.begin(run, request.record, progress_of(session, Run.id == run.id)[run.id].steps)
             return runs_pb2.RecordRunResponse(record=record_of(run))
 
     @threaded
@@ -204,6 +214,13 @@ class Runs:
         return describe_runs(session, caller, Activity(session, self._workers, Run.id == run.id), [run])[0]
 
 
+def _matching(session: Session, caller: Caller, request: pb.ListRunsRequest, activity: Activity) -> Select[Run]:
+    filters = [overseen(caller), *_filters(session, caller, request, activity)]
+    if request.search.strip():
+        filters = [having_words(session, request.search, filters)]
+    return select(Run).where(*filters).order_by(Run.created_at.desc(), Run.id)
+
+
 def _filters(
     session: Session, caller: Caller, request: pb.ListRunsRequest, activity: Activity
 ) -> Iterator[ColumnElement[bool]]:
@@ -216,12 +233,6 @@ def _filters(
         if request.state not in runs_pb2.RunState.values():
             raise BadRequestError(f"state is {request.state}; it must be running, stuck, idle, released or cancelled")
         yield activity.state == request.state
-    in_range("the number of words in search", len(words := request.search.split()), 0, MAX_SEARCH_WORDS)
-    for word in words:
-        # The metadata is stored as JSON, so the word needs the same escapes for quotes and non-ASCII letters.
-        in_metadata = cast(Run.user_metadata, String).icontains(json.dumps(word)[1:-1], autoescape=True)
-        texts = Run.id, Run.name, Run.sweep, Run.base_model
-        yield or_(in_metadata, *(text.icontains(word, autoescape=True) for text in texts))
 
 
 def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -> Run:
@@ -256,8 +267,15 @@ def _continued(session: Session, caller: Caller, request: pb.CreateRunRequest) -
 
 def describe_runs(session: Session, caller: Caller, activity: Activity, runs: Sequence[Run]) -> list[runs_pb2.Run]:
     """Describe the runs with a few queries, however many runs there are."""
+    newest = _newest_checkpoints(session, caller, [run.id for run in runs])
+    return _describe_runs(session, caller, activity, runs, newest)
+
+
+def _describe_runs(
+    session: Session, caller: Caller, activity: Activity, runs: Sequence[Run], newest: _Newest
+) -> list[runs_pb2.Run]:
     ids = [run.id for run in runs]
-    described, newest = activity.describe(ids), _newest_checkpoints(session, caller, ids)
+    described = activity.describe(one_of(ids))
     tenants = select(Tenant.id, Tenant.name).where(Tenant.id.in_({run.tenant_id for run in runs}))
     owners = dict(session.execute(tenants).all())
     for run in runs:
@@ -266,12 +284,13 @@ def describe_runs(session: Session, caller: Caller, activity: Activity, runs: Se
     return [described[id_] for id_ in ids]
 
 
-def _facts(run: Run, owner: str, newest: Mapping[tuple[str, str], Checkpoint]) -> runs_pb2.Run:
+def _facts(run: Run, owner: str, newest: _Newest) -> runs_pb2.Run:
     state, sampler = (newest.get((run.id, kind)) for kind in ("weights", "sampler_weights"))
     return runs_pb2.Run(
         id=run.id,
         base_model=run.base_model,
         owner=owner,
+        job_id=run.job_id,
         lora=runs_pb2.LoraConfig(seed=run.seed, **run.lora),
         user_metadata=run.user_metadata,
         create_time=timestamp(run.created_at),
@@ -282,7 +301,7 @@ def _facts(run: Run, owner: str, newest: Mapping[tuple[str, str], Checkpoint]) -
     )
 
 
-def _newest_checkpoints(session: Session, caller: Caller, run_ids: list[str]) -> dict[tuple[str, str], Checkpoint]:
+def _newest_checkpoints(session: Session, caller: Caller, run_ids: list[str]) -> _Newest:
     age = func.row_number().over(
         partition_by=(Checkpoint.run_id, Checkpoint.kind), order_by=Checkpoint.created_at.desc()
     )
