@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0015"
+REVISION = "0016"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -172,6 +172,38 @@ class CountedSample(Base):
     created_at: Mapped[float]
 
 
+class SampleFailure(Base):
+    """Samples that failed alike on one API replica within a minute."""
+
+    __tablename__ = "sample_failures"
+    __table_args__ = (Index(None, "tenant_id", "error_code", "last_at"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    tenant_id: Mapped[str]
+    base_model: Mapped[str]
+    """Empty if the sampler is unknown."""
+    run_id: Mapped[str | None] = mapped_column(index=True)
+    """None for a base model, and for another tenant's public checkpoint."""
+    error_code: Mapped[int]
+    error_message: Mapped[str]
+    samples: Mapped[int]
+    last_at: Mapped[float] = mapped_column(index=True)
+
+
+class SampleWait(Base):
+    """A tenant's samples of one model on one API replica, of which the oldest has been open for several seconds."""
+
+    __tablename__ = "sample_waits"
+
+    replica: Mapped[str] = mapped_column(primary_key=True)
+    tenant_id: Mapped[str] = mapped_column(primary_key=True)
+    base_model: Mapped[str] = mapped_column(primary_key=True)
+    samples: Mapped[int]
+    since: Mapped[float]
+    expires_at: Mapped[float]
+    """By the database's clock. The replica renews the row, so it expires if the replica dies."""
+
+
 class Model(Base):
     """What a worker found when it loaded a base model, so that the service can validate without it."""
 
@@ -233,6 +265,8 @@ class Worker(Base):
     drain_asked: Mapped[bool] = mapped_column(default=False, server_default=false())
     role: Mapped[str] = mapped_column(server_default=WorkerRole.BOTH.value)
     ranks: Mapped[int] = mapped_column(server_default=text("1"))
+    load_error: Mapped[str | None]
+    """Why the worker left without having loaded its model."""
 
 
 class WorkerReport(Base):
@@ -349,6 +383,8 @@ class Run(Base):
     """The stored size of the operations up to `state_position`."""
     metric_points: Mapped[int] = mapped_column(default=0, server_default="0")
     """How many metric points the run's client has logged."""
+    metric_rewrites: Mapped[int] = mapped_column(default=0, server_default="0")
+    """How often the client has logged at or before a curve's last step, so that open charts know to read it again."""
     rollout_bytes: Mapped[int] = mapped_column(default=0, server_default="0")
 
 
