@@ -91,7 +91,7 @@ async def read_form(request: Request, limit: int = PLAIN.max_bytes) -> dict[str,
     cookies.require_own_origin(request)
     body = await read_body(request, limit)
     try:
-        return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=100))
+        return dict(parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=100))
     except ValueError:
         raise BadRequestError("the body is not a form in UTF-8") from None
 

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 import tinsmith
 from tests.support.pages import MARKUP, plot
 from tests.support.services import batch, train
+from tinsmith_service.dashboard.labels import in_page_words
 
 
 def test_signing_in_and_out(service, open_page, team):
@@ -64,10 +65,78 @@ def test_the_theme_follows_the_system_until_one_is_chosen(open_page, team):
     assert brightness() > 200
 
 
-def test_a_page_says_when_it_is_out_of_date_and_recovers(open_page, team):
+def test_a_page_says_in_sight_when_it_is_out_of_date_and_recovers(open_page, team):
     open_page.refusals.append("ERR_INTERNET_DISCONNECTED")
-    page = open_page(team.key)
+    page = open_page(team.key, viewport={"width": 380, "height": 300})
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_contain_text("out of date")
+    page.keyboard.press("End")
+    expect(page.get_by_role("heading", name="Overview")).not_to_be_in_viewport()
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     page.context.set_offline(False)
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_what_was_typed_does_not_outlive_a_sign_in_that_another_tab_replaces(service, open_page, team):
+    page = open_page(team.key, "/playground")
+    page.get_by_label("Prompt").fill("A draft")
+    other = page.context.new_page()
+    other.goto("/sign-in")
+    other.get_by_label("API key").fill(service.new_key(team.name))
+    other.keyboard.press("Enter")
+    expect(page.get_by_role("banner")).to_contain_text("member")
+    expect(page.get_by_label("Prompt")).to_have_value("")
+    assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+
+
+def test_the_focus_stays_on_its_run_while_rows_come_and_go(open_page, team):
+    first, _ = team.new_run("first"), team.new_run("second")
+    page = open_page(team.key, "/runs")
+    (link := page.get_by_role("link", name="first")).focus()
+    team.new_run("third")
+    expect(page.get_by_role("link", name="third")).to_be_visible()
+    expect(link).to_be_focused()
+    team.rest.delete_training_run(first.model_id).result()
+    expect(link).to_be_hidden()
+    assert page.evaluate("document.activeElement.closest('table') !== null")
+
+
+MORPH = """async (html) => {
+  const { morphPage } = await import("/static/morph.js");
+  const fresh = Object.assign(document.createElement("main"), { innerHTML: html });
+  const wanted = fresh.cloneNode(true);
+  morphPage(document.querySelector("main"), fresh);
+  return document.querySelector("main").textContent === wanted.textContent;
+}"""
+
+
+def test_a_refresh_keeps_what_is_the_users_and_takes_the_rest_from_the_server(open_page):
+    def form(served, options):
+        choices = "".join(f"<option {'selected' * (each == served)}>{each}</option>" for each in options)
+        texts = f'<input name="typed" value="{served}"><input name="untouched" value="{served}">'
+        return f'<div>{texts}<select name="chosen">{choices}</select><select name="left">{choices}</select></div>'
+
+    page, details = open_page(None), "<details><summary>More</summary>Text</details>"
+    page.goto("/sign-in")
+    assert page.evaluate(MORPH, f"{form('a', 'abc')} {details}")
+    page.get_by_text("More").click()
+    page.locator("[name=chosen]").select_option("c")
+    page.locator("[name=typed]").fill("mine")
+    page.keyboard.press("ArrowLeft")
+    for html in (f"<div>News</div> text {form('b', 'zabc')}{details}", f"{details}{form('b', 'cb')}<p>Last</p>"):
+        assert page.evaluate(MORPH, html)
+        assert [each.input_value() for each in page.locator("main [name]").all()] == ["mine", "b", "c", "b"]
+        assert page.evaluate("[document.activeElement.name, document.activeElement.selectionStart]") == ["typed", 3]
+        assert page.evaluate("document.querySelector('details').open")
+
+
+@pytest.mark.parametrize(
+    ("message", "worded"),
+    [
+        ("the quota open_runs is 0", "the quota “Open runs” is 0"),
+        ("the run's max_tokens is 'max_tokens'", "the run's “Most tokens” is 'max_tokens'"),
+        ("no checkpoint tinsmith://run/weights/open_runs", "no checkpoint tinsmith://run/weights/open_runs"),
+    ],
+)
+def test_messages_use_the_pages_words_but_leave_the_users_own(message, worded):
+    assert in_page_words(message) == worded

@@ -20,6 +20,8 @@ function served(field) {
 
 export const isEdited = (field) => shown(field) !== served(field) || field.validity.badInput;
 
+export const hasUnsavedEdits = () => Boolean(document.querySelector("form[data-edited]"));
+
 export const revert = (field) => show(field, served(field));
 
 /** Returns a function that reverts the fields, except those that the user has changed again meanwhile. */

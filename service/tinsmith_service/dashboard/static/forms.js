@@ -1,6 +1,6 @@
 // Posts forms without leaving the page, and shows the answer or the refusal beside them. All of it is set as text.
 
-import { FIELDS, isEdited, revertLater } from "./fields.js";
+import { FIELDS, hasUnsavedEdits, isEdited, revertLater } from "./fields.js";
 
 const TOAST_MS = 5000;
 const sending = new WeakSet();
@@ -28,7 +28,7 @@ export function handleForms(refresh) {
   });
   document.addEventListener("input", markEdits);
   document.addEventListener("reset", () => setTimeout(markEdits));
-  addEventListener("beforeunload", (event) => document.querySelector("form[data-edited]") && event.preventDefault());
+  addEventListener("beforeunload", (event) => hasUnsavedEdits() && event.preventDefault());
 }
 
 export function markEdits() {
