@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0016"
+REVISION = "0017"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -662,12 +662,35 @@ class Comparison(Base):
     """Two models' replies to one prompt of the playground."""
 
     __tablename__ = "comparisons"
+    # Every refresh of the page counts all of a tenant's comparisons. This index spares it reading their large rows.
+    __table_args__ = (
+        Index(
+            "ix_comparisons_counted",
+            *("tenant_id", "created_at", "id", "comparable", "texts_sha256"),
+            *("model_a", "position_a", "model_b", "position_b"),
+        ),
+        Index(None, "key_id", "created_at"),
+    )
 
     id: Mapped[str] = mapped_column(primary_key=True)
-    tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"), index=True)
+    tenant_id: Mapped[str] = mapped_column(ForeignKey("tenants.id"))
     created_at: Mapped[float] = mapped_column(default=time.time)
     body: Mapped[dict[str, Any]]
-    """`prompt`, and `models` and `replies` in the order shown. As JSON, since a reply can hold a NUL."""
+    """`prompt`, `settings`, and `replies` with their `details` in the order shown. As JSON, which can hold a NUL.
+
+    A comparison from before revision 0017 has no `details` and no `settings`, and its `key_id` is empty.
+    """
+    key_id: Mapped[str] = mapped_column(server_default=_NO_TEXT)
+    """The key that asked."""
+    comparable: Mapped[bool] = mapped_column(server_default=false())
+    """Whether the replies differ and neither is empty, so that one can be preferred."""
+    texts_sha256: Mapped[str] = mapped_column(server_default=_NO_TEXT)
+    """Of the prompt and the replies, in whichever order they were shown."""
+    model_a: Mapped[str] = mapped_column(server_default=_NO_TEXT)
+    position_a: Mapped[int] = mapped_column(server_default=text("0"))
+    """The checkpoint's position, since a later save can take over its path. It is 0 for a base model, or if unknown."""
+    model_b: Mapped[str] = mapped_column(server_default=_NO_TEXT)
+    position_b: Mapped[int] = mapped_column(server_default=text("0"))
 
 
 class Vote(Base):
@@ -676,6 +699,7 @@ class Vote(Base):
     comparison_id: Mapped[str] = mapped_column(ForeignKey("comparisons.id", ondelete="CASCADE"), primary_key=True)
     key_id: Mapped[str] = mapped_column(primary_key=True)
     rater: Mapped[str]
+    """A name for people to read. Only the key tells raters apart."""
     choice: Mapped[str | None]
     """a, b or tie. None if the rater only asked which model wrote which."""
     at: Mapped[float] = mapped_column(default=time.time)

@@ -43,6 +43,8 @@ def test_every_row_of_an_earlier_schema_comes_through_an_upgrade(empty_database,
         rows = {}
         for table in first.sorted_tables:
             rows[table.name] = {c.name: samples.get(c.type.python_type, {"a": "b"}) for c in table.columns}
+            if table.name == "comparisons":  # A migration reads this body.
+                rows[table.name]["body"] = {"prompt": "Tin?", "models": ["m", "n"], "replies": ["a", "b"]}
             session.execute(table.insert().values(rows[table.name]))
     empty_database.upgrade()
     assert empty_database.revision() == REVISION
