@@ -13,11 +13,22 @@ from tinsmith.protocol.wire import CheckpointPath, pack_json
 from tinsmith.v1 import jobs_pb2
 from tinsmith_store.tables import Checkpoint
 
+ROWS = b"".join(b'{"prompt": "%d?", "completion": "Tin"}\n' % n for n in range(20))
+FOREVER = {"steps": 10**6, "save_every": 10**6, "rank": 2, "batch_size": 1}
+
 
 def job_request(model, size=1, request_id="r", recipe="sft", files=(), **settings):
     files = [{"setting": "data", "name": "rows.jsonl", "size_bytes": size}, *files]
     settings = pack_json({"model": model} | settings)
     return jobs_pb2.CreateJobRequest(request_id=request_id, recipe=recipe, settings=settings, files=files)
+
+
+def start(service, key, model, data=ROWS, **settings):
+    """As any client could, without the SDK's checks."""
+    with service.raw(key) as call:
+        job = call("CreateJob", job_request(model, len(data), **settings)).job
+        call("UploadJobData", jobs_pb2.UploadJobDataRequest(job_id=job.id, data=data))
+    return job.id
 
 
 def child_of(job_id, but=None):

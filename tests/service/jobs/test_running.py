@@ -12,7 +12,7 @@ import tinsmith
 from tests.support import manual
 from tests.support.commands import read_rows, tinsmith_command, write_rows
 from tests.support.deployment import wait_for
-from tests.support.jobs import assert_same, child_of, finish, job_request
+from tests.support.jobs import FOREVER, ROWS, assert_same, child_of, finish, job_request, start
 from tests.support.models import CHAT_TEMPLATE
 from tests.support.rest import ok, refusal, rest_client
 from tests.support.services import Service, stored_bytes
@@ -23,17 +23,6 @@ from tinsmith.recipes.sft import SftConfig
 from tinsmith.v1 import admin_pb2
 from tinsmith.v1 import jobs_pb2 as pb
 from tinsmith_store.tables import Job
-
-ROWS = b"".join(b'{"prompt": "%d?", "completion": "Tin"}\n' % n for n in range(20))
-FOREVER = {"steps": 10**6, "save_every": 10**6, "rank": 2, "batch_size": 1}
-
-
-def start(service, key, model, data=ROWS, **settings):
-    """As any client could, without the SDK's checks."""
-    with service.raw(key) as call:
-        job = call("CreateJob", job_request(model, len(data), **settings)).job
-        call("UploadJobData", pb.UploadJobDataRequest(job_id=job.id, data=data))
-    return job.id
 
 
 def follow(service, key, job_id):

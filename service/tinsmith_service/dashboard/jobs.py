@@ -1,0 +1,51 @@
+"""The list of detached jobs, and a job's page."""
+
+from fastapi import Response
+
+from tinsmith.errors import BadRequestError
+from tinsmith.protocol.jobs import JOB_STATES
+from tinsmith.protocol.settings import in_full
+from tinsmith.protocol.wire import show, unpack_json
+from tinsmith.v1 import jobs_pb2 as pb
+
+from .routing import Viewing, done, new_router
+
+router = new_router()
+
+STATES = {name: code for code, name in JOB_STATES.items()}
+LOG_LINES = 200
+
+
+@router.get("/jobs")
+async def list_jobs(view: Viewing) -> Response:
+    if (state := view.text("state")) and state not in STATES:
+        raise BadRequestError(f"the state is {show(state)}; it must be {' or '.join(STATES)}")
+    found = await view.call(
+        "ListJobs", pb.ListJobsRequest(page=view.paging(), state=STATES.get(state), all_tenants=True)
+    )
+    runs = await view.core.jobs.runs(view.caller, [job.id for job in found.jobs])
+    return await view.page("jobs.html", found=found, runs=runs, states=JOB_STATES)
+
+
+@router.get("/jobs/{job_id}")
+async def job_page(view: Viewing, job_id: str) -> Response:
+    job = (await view.call("GetJob", pb.GetJobRequest(job_id=job_id))).job
+    own = job.owner == view.caller.tenant_name
+    contents = await view.core.jobs.contents(view.caller, job.id, LOG_LINES) if own else None
+    settings = unpack_json(contents.request.settings) if contents else {}
+    return await view.page(
+        "job.html",
+        job=job,
+        runs=(await view.core.jobs.runs(view.caller, [job.id]))[job.id],
+        contents=contents,
+        settings={name: in_full(value) for name, value in settings.items() if value is not None},
+        states=JOB_STATES,
+    )
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel(view: Viewing, job_id: str) -> Response:
+    job = (await view.call("CancelJob", pb.CancelJobRequest(job_id=job_id))).job
+    if job.state == pb.JOB_STATE_RUNNING:
+        return done("The job stops once it has saved.")
+    return done("The job is cancelled." if job.state == pb.JOB_STATE_CANCELLED else "The job had already ended.")
