@@ -14,6 +14,7 @@ from tinsmith_store.storage.quota import stored
 from tinsmith_store.tables import ApiKey, Run, Tenant, Usage
 
 from ..common import threaded
+from ..validation.checks import check_text
 from .access import Caller, Quotas
 from .ownership import tenants_in_view
 from .quotas import IS_OPEN, TokenCount, last_midnight, token_sums
@@ -89,6 +90,7 @@ class UsageReports:
     @threaded
     def standings(self, caller: Caller, name: str = "") -> list[Standing]:
         """For the named tenant or all that the caller may see, by name. They count what the quotas' checks count."""
+        check_text("tenant", name)
         with self._db.read() as session:
             in_view, kept = (
                 tenants_in_view(session, caller, name),
