@@ -27,7 +27,10 @@ export function handleForms(refresh) {
     if (event.repeat && event.key === "Enter" && !event.target.matches("textarea")) event.preventDefault();
   });
   document.addEventListener("input", markEdits);
-  document.addEventListener("reset", () => setTimeout(markEdits));
+  document.addEventListener("reset", ({ target }) => {
+    target.querySelector("output").textContent = "";
+    setTimeout(markEdits); // The fields change only after this event.
+  });
   addEventListener("beforeunload", (event) => hasUnsavedEdits() && event.preventDefault());
 }
 
@@ -51,8 +54,11 @@ async function submit(form, submitter, refresh) {
   if (answer.error) return say("refused", answer.error.message.replace(/^./, (first) => first.toUpperCase()));
   attempts.delete(form);
   if (answer.go) return location.assign(answer.go);
-  if (answer.secret) say("secret", "Copy it now. It is not shown again: ", element("code", answer.secret));
-  else say("links", ...Object.entries(answer.links ?? {}).map(([name, href]) => element("a", name, { href })));
+  if (answer.secret) {
+    say("secret", `${answer.message} Copy it now, since it is not shown again: `, element("code", answer.secret));
+  } else {
+    say("links", ...Object.entries(answer.links ?? {}).map(([name, href]) => element("a", name, { href })));
+  }
   await refresh();
   revertSent();
   markEdits();
