@@ -17,15 +17,25 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "Runs cannot go on. The dashboard says what each waits for."}
+      - alert: TinsmithSamplesStuck
+        expr: max by (model) (tinsmith_stuck_samples) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Samples cannot go on. The dashboard says what they wait for."}
       - alert: TinsmithQueueSlow
         expr: max by (model) (tinsmith_queue_wait_seconds) > 600
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "An operation has been in the queue for over ten minutes. Add workers."}
+        annotations: {summary: "An operation or a sample has been in the queue for over ten minutes. Add workers."}
       - alert: TinsmithWorkersDying
         expr: max by (model) (tinsmith_recent_worker_deaths) >= 3
         labels: {severity: warning}
         annotations: {summary: "Three workers have died within an hour. Memory may be short."}
+      - alert: TinsmithWorkerSilent
+        expr: max by (model) (tinsmith_workers{state="silent"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "A worker has stopped reporting. If it is frozen, kill it, and its runs recover."}
       - alert: TinsmithPassHung
         expr: max by (model) (tinsmith_worker_pass_seconds) > 600
         labels: {severity: critical}
@@ -40,6 +50,15 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Operations keep failing, by a client's fault or a worker's. The dashboard has the errors."}
+      - alert: TinsmithSamplesFailing
+        expr: max by (model) (tinsmith_recent_sample_failures{state="failed"}) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The service accepted samples and could not finish them. The dashboard lists them."}
+      - alert: TinsmithSamplesRefused
+        expr: max by (model) (tinsmith_recent_sample_failures{state="refused"}) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "A client keeps sending bad samples, or is out of quota. The dashboard names its tenant."}
       - alert: TinsmithDiskFull
         expr: max(tinsmith_disk_full) > 0
         for: 1m

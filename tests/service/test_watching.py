@@ -3,20 +3,21 @@
 import random
 import re
 import threading
-import time
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from sqlalchemy import update
+from sqlalchemy import select, update
 
 import tinsmith
+from tests.support.commands import tinsmith_command
 from tests.support.deployment import wait_for
 from tests.support.services import ADAM, PROBE, batch, probe, train
-from tinsmith_store.tables import Run, WorkerReport
+from tinsmith_store.tables import Run, SampleFailure, Tenant, WorkerReport
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +38,6 @@ def scrape(url, key=""):
 
 def total(samples, name, **labels):
     return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
-
-
-def date_reports(service, seconds):
-    with service.store.db.write() as session:
-        session.execute(update(WorkerReport).values(at=time.time() + seconds))
 
 
 def test_each_update_adds_points_for_its_own_batches(new_run, rest):
@@ -79,10 +75,10 @@ def test_a_frozen_worker_shows_as_waiting_and_then_as_stuck(service, new_run, re
         return rest.get_training_run(trainer.model_id).result()
 
     with service.worker_frozen():
-        date_reports(service, 0)
+        service.date_reports(0)
         waiting = trainer.forward_backward(batch(1), "cross_entropy")
         assert wait_for(lambda: (now := run()).pending_operations and now.state) == "running"
-        date_reports(service, -100)
+        service.date_reports(-100)
         assert "has not reported" in run().waiting_for
         assert trainer.model_id in [
             each.training_run_id for each in rest.list_training_runs(state="stuck").result().training_runs
@@ -107,10 +103,10 @@ def test_a_run_that_waits_for_samples_can_be_stuck_and_stopping_it_ends_them(ser
         return rest.get_training_run(trainer.model_id).result()
 
     with service.worker_frozen():
-        date_reports(service, 0)
+        service.date_reports(0)
         served, waiting = saved.sample(PROBE, 1, params), unsaved.sample(PROBE, 1, params)
         assert "generate its samples" in wait_for(lambda: run().waiting_for)
-        date_reports(service, -100)
+        service.date_reports(-100)
         assert (run().state, run().pending_operations) == ("stuck", 0)
         rest.cancel_training_run(trainer.model_id, stop=True).result()
         with pytest.raises(tinsmith.ConflictError, match="was cancelled"):
@@ -119,6 +115,82 @@ def test_a_run_that_waits_for_samples_can_be_stuck_and_stopping_it_ends_them(ser
     with pytest.raises(tinsmith.ConflictError, match="was cancelled"):
         unsaved.sample(PROBE, 1, params).result()
     assert run().state == "cancelled"
+
+
+def test_a_frozen_or_hung_worker_is_not_ready_anywhere(service, client, model):
+    admin, sampler = client.create_admin_client(), client.create_sampling_client(base_model=model)
+    sampler.compute_logprobs(PROBE).result()
+
+    def states():
+        return [worker.state for worker in admin.list_workers().result()]
+
+    with service.worker_frozen():
+        waiting = sampler.compute_logprobs(PROBE)
+        service.date_reports(-11)
+        assert [worker["state"] for worker in tinsmith_command(service, "workers", "--json")] == states() == ["silent"]
+        assert "has not reported" in tinsmith_command(service, "models", "list", "--json")[0]["reason"]
+        for url in service.http_urls:
+            wait_for(lambda url=url: total(scrape(url, service.key), "tinsmith_stuck_samples") == 1)
+            samples = scrape(url, service.key)
+            assert [total(samples, "tinsmith_workers", state=state) for state in ("ready", "silent")] == [0, 1]
+            assert total(samples, "tinsmith_model_ready") == 0 < total(samples, "tinsmith_queue_wait_seconds")
+        service.date_reports(0)
+        with service.store.db.write() as session:
+            for report in session.scalars(select(WorkerReport)):
+                report.body = report.body | {"pass_seconds": 700}
+        assert states() == ["hung"]
+    waiting.result()
+    wait_for(lambda: states() == ["ready"])
+
+
+def test_samples_that_fail_are_counted_and_logged_through_every_front_end(service, model):
+    key = service.new_key(tenant := f"t-{uuid.uuid4().hex[:8]}")
+    http = httpx.Client(base_url=service.http_urls[-1], headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+    with service.client(key) as client, http:
+        trainer = client.create_lora_training_client(model, 4)
+        path = service.damage(trainer.save_state("spoiled").result().path)
+        with pytest.raises(tinsmith.InternalServerError):
+            client.create_sampling_client(path).compute_logprobs(PROBE).result()
+        with pytest.raises(tinsmith.BadRequestError, match="987654"):
+            client.create_sampling_client(base_model=model).compute_logprobs([1, 987654]).result()
+        chat = {"model": path, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        for route, body in [
+            ("/v1/completions", {"model": path, "prompt": "Hi", "stream": True}),
+            ("/v1/messages", chat),
+            ("/v1/samples", {"model": path, "prompt": PROBE.tolist()}),
+        ]:
+            assert "damaged" in http.post(route, json=body).text
+        assert "context length" in http.post("/v1/chat/completions", json=chat | {"max_tokens": 10**6}).text
+
+    def stored():
+        rows = select(SampleFailure).join(Tenant, Tenant.id == SampleFailure.tenant_id).where(Tenant.name == tenant)
+        with service.store.db.read() as session:
+            return Counter(
+                (row.run_id, row.base_model, row.error_code)
+                for row in session.scalars(rows)
+                for _ in range(row.samples)
+            )
+
+    run, failed, refused = trainer.model_id, tinsmith.InternalServerError.code, tinsmith.BadRequestError.code
+    wait_for(lambda: stored().total() >= 6)
+    assert stored() == {(run, model, failed): 4, (run, model, refused): 1, (None, model, refused): 1}
+    samples = scrape(service.http_url, service.key)
+    assert total(samples, "tinsmith_recent_sample_failures", model=model, state="failed") >= 4
+    assert total(samples, "tinsmith_recent_sample_failures", model=model, state="refused") >= 2
+    log = "".join(log.read_text() for log in service.home.glob("*.log"))
+    assert re.search(rf"a sample failed \(internal\) tenant={tenant} .* run_id={run}", log)
+    assert f"a sample was refused (bad_request) tenant={tenant}" in log and "987654" not in log
+
+
+def test_an_operator_gets_the_code_of_another_tenants_error_but_not_its_text(service, model, rest):
+    with service.tenant(f"t-{uuid.uuid4().hex[:8]}") as client:
+        trainer = client.create_lora_training_client(model, 4)
+        with pytest.raises(tinsmith.BadRequestError):
+            trainer.save_state("a private name").result()
+        [own] = client.create_rest_client().list_operations(trainer.model_id).result().operations
+    [overseen] = rest.list_operations(trainer.model_id).result().operations
+    assert "a private name" in str(own.error)
+    assert "a private name" not in str(overseen) and "only its tenant" in str(overseen.error)
 
 
 def test_runs_are_found_by_words_and_state(service, model):

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import grpc
 import psutil
+from sqlalchemy import select, update
 
 import tinsmith
+from tinsmith.protocol.wire import CheckpointPath
 from tinsmith.v1 import admin_pb2
 from tinsmith.v1.service_pb2_grpc import TinsmithServiceStub
+from tinsmith_store.tables import Checkpoint, WorkerReport
 from tinsmith_worker.host.allocator import TUNABLES
 
 FAULTS = Path(__file__).with_name("faults")
@@ -49,6 +52,18 @@ class Deployment:
             yield
         finally:
             (self.faults / name).unlink(missing_ok=True)
+
+    def date_reports(self, seconds):
+        """Make the workers' reports as if written that many seconds from now. A frozen worker's stays so."""
+        with self.store.db.write() as session:
+            session.execute(update(WorkerReport).values(at=time.time() + seconds))
+
+    def damage(self, path):
+        """Make a checkpoint's weights unreadable."""
+        with self.store.db.read() as session:
+            blob = session.scalar(select(Checkpoint.blob).filter_by(**CheckpointPath.parse(path)._asdict()))
+        self.overwrite_blob(blob, b"damaged")
+        return path
 
     def client(self, key=None):
         return tinsmith.ServiceClient(base_url=self.url, api_key=key or self.key)

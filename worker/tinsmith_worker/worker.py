@@ -95,8 +95,9 @@ class Worker:
         failures = [error for task in done if (error := task.exception())]
         turned_away = next((error for error in failures if isinstance(error, OtherBaseError)), None)
         if turned_away or not (self._serving and failures):
+            load_error = str(turned_away or failures[0]) if failures else None
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._membership.leave(), LEAVE_SECONDS)
+                await asyncio.wait_for(self._membership.leave(load_error), LEAVE_SECONDS)
         if turned_away:
             raise LoadError(turned_away.message)
         for task in done:

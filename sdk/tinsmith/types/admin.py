@@ -139,7 +139,7 @@ class Worker:
     worker_id: str
     base_model: str
     state: str
-    """`loading`, `ready`, `draining`, or `silent` once its lease has run out."""
+    """`loading`, `ready` or `draining`; `silent` if it seems frozen or dead, or `hung` after ten minutes in a pass."""
     runs: int
     started_at: datetime
     load: WorkerLoad | None = None

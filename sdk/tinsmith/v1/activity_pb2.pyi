@@ -55,7 +55,7 @@ class OperationRecord(_message.Message):
 
     @_builtins.property
     def error(self) -> _common_pb2.Error:
-        """If it failed or was refused."""
+        """If it failed or was refused. An operator of another tenant gets its code, but not its message."""
 
     def __init__(
         self,

@@ -340,7 +340,9 @@ class Worker(_message.Message):
     base_model: _builtins.str
     """The one that it holds."""
     state: _builtins.str
-    """loading, ready, draining, or silent once its lease has run out."""
+    """loading, ready or draining. It is silent without a report for 10 seconds or once its lease has run out, and hung
+    after ten minutes in one pass.
+    """
     runs: _builtins.int
     """The runs placed on it."""
     role: _builtins.str

@@ -12,9 +12,8 @@ from starlette.exceptions import HTTPException
 from tinsmith import errors
 from tinsmith.errors import BadRequestError, QuotaExceededError, TinsmithError
 from tinsmith.protocol.wire import show
-from tinsmith.v1.common_pb2 import ErrorCode
 
-from ..core.errors import SampleLostError
+from ..core.errors import SampleLostError, code_name
 
 MAX_FIELD_LENGTH = 200
 
@@ -78,7 +77,7 @@ def error_headers(error: TinsmithError) -> dict[str, str]:
 
 
 def describe_error(error: TinsmithError) -> dict[str, Any]:
-    described = {"code": ErrorCode.Name(error.code).removeprefix("ERROR_CODE_").lower(), "message": error.message}
+    described = {"code": code_name(error.code), "message": error.message}
     if isinstance(error, QuotaExceededError):
         return described | {"limit": error.limit, "retry_after_seconds": error.retry_after}
     return described

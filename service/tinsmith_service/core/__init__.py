@@ -31,6 +31,7 @@ from .training.runs import Runs
 from .training.sessions import Sessions
 from .training.wakeups import Wakeups
 from .watch.curves import Curves
+from .watch.failures import Failures
 from .watch.overview import Overview
 from .watch.timelines import Timelines
 from .watch.vitals import Vitals
@@ -77,5 +78,6 @@ class Core:
         self.hosting = Hosting(db, workers, self.sampling, host)
         self.timelines = Timelines(db)
         self.curves = Curves(db)
-        self.overview = Overview(db, self.models, workers, self.sampling)
+        self.failures = Failures(db)
+        self.overview = Overview(db, self.models, workers, self.sampling.long)
         self.vitals = Vitals(db, workers, self.sampling)

@@ -5,12 +5,15 @@ import logging
 import time
 
 from tinsmith.errors import APIConnectionError, BadRequestError, InternalServerError, NotFoundError, TinsmithError
+from tinsmith.v1.common_pb2 import ErrorCode
 from tinsmith_store.database.outage import STORAGE_ERRORS, cause_of
 
 logger = logging.getLogger(__name__)
 
 QUIET_SECONDS = 10
 PASSING_ERRORS = (APIConnectionError, *STORAGE_ERRORS)
+WITHHELD = "only its tenant is told why"
+"""What an operator reads in place of another tenant's error message, which can quote that tenant's data."""
 
 
 class ContextLengthError(BadRequestError):
@@ -19,6 +22,10 @@ class ContextLengthError(BadRequestError):
 
 class SampleLostError(NotFoundError):
     """The service no longer has the sample, so its request must be sent again."""
+
+
+def code_name(code: int) -> str:
+    return ErrorCode.Name(ErrorCode.ValueType(code)).removeprefix("ERROR_CODE_").lower()
 
 
 def public_error(error: Exception) -> TinsmithError:

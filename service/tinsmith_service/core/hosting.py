@@ -15,6 +15,7 @@ from tinsmith_store.tables import Job, Model, Run
 
 from .common import threaded
 from .deployment import ModelHost, Workers
+from .fleet import Health
 from .sampling.requests import Sampling
 from .tenancy import audit
 from .tenancy.access import Caller
@@ -26,7 +27,7 @@ class Hosting:
         self._db, self._workers, self._sampling, self._host = db, workers, sampling, host
 
     async def list(self, caller: Caller, request: pb.ListModelStatesRequest) -> pb.ListModelStatesResponse:
-        states = {name: self._state(name) for name in self._workers.models}
+        states = await self._states()
         for held in self._host.states() if self._host else ():
             if not caller.is_operator:
                 held.ClearField("options")
@@ -63,9 +64,15 @@ class Hosting:
         named = await self._host.remove(request.name, partial(_settle_removal, caller, request))
         return pb.RemoveModelResponse(named_at_start=named)
 
-    def _state(self, name: str) -> pb.ModelState:
-        obstacle = self._workers.obstacle(name)
-        return pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle or "")
+    @threaded
+    def _states(self) -> dict[str, pb.ModelState]:
+        with self._db.read() as session:
+            health = Health(session, self._workers)
+        obstacles = {name: health.obstacle(name) for name in self._workers.models}
+        return {
+            name: pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle)
+            for name, obstacle in obstacles.items()
+        }
 
     async def _require_idle(self, name: str) -> None:
         runs, jobs = await self._open_runs(name), await self._open_jobs(name)

@@ -15,12 +15,13 @@ from ..core.common import MAX_PAGE
 from ..core.watch.curves import ALARMS
 from .curves import charts
 from .formats import state_name
+from .overview import run_errors
 from .routing import View, Viewing, done, new_router
 
 router = new_router()
 
 STATES = {state_name(state): state for state in RunState.values() if state}
-OPERATIONS, ERRORS, CHECKPOINTS = 15, 5, 10
+OPERATIONS, CHECKPOINTS = 15, 10
 WARNINGS = {
     "parted": "the reward rose while the held-out evaluator fell",
     "kl": "the policy is further from its reference than allowed",
@@ -49,7 +50,6 @@ async def list_runs(view: Viewing) -> Response:
 async def run_page(view: Viewing, run_id: str) -> Response:
     run, ends = await get_run(view, run_id), await view.core.curves.ends(view.caller, run_id)
     timeline = ListOperationsRequest(run_id=run_id, page=view.paging("operations", OPERATIONS))
-    errors = ListOperationsRequest(run_id=run_id, failed=True, page=view.paging("errors", ERRORS))
     checkpoints = pb.ListCheckpointsRequest(run_id=run_id, page=view.paging("checkpoints", CHECKPOINTS))
     alarms = {name.removeprefix(ALARMS): end.step for name, end in ends.items() if name.startswith(ALARMS)}
     return await view.page(
@@ -58,7 +58,7 @@ async def run_page(view: Viewing, run_id: str) -> Response:
         curves=charts(view, [(run, ends)]),
         warnings=[(step, WARNINGS.get(kind, f"{kind} rose with the reward")) for kind, step in alarms.items()],
         timeline=await view.call("ListOperations", timeline),
-        errors=await view.call("ListOperations", errors),
+        errors=await run_errors(view, run_id),
         checkpoints=await view.call("ListCheckpoints", checkpoints) if view.caller.owns(run) else None,
     )
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from tinsmith.errors import (
@@ -115,7 +116,11 @@ class ModelHost:
 
     def _prepare(self, name: str, options: Options | None) -> _Hosted:
         arguments = {"home": str(self._home), **model_options.settings_for(name, options, *self._own)}
-        return _Hosted(WorkerProcess(name, arguments, self._workers.wakeups), options)
+        return _Hosted(WorkerProcess(name, arguments, self._workers.wakeups, partial(self._bury, name)), options)
+
+    async def _bury(self, name: str) -> None:
+        with suppress(*STORAGE_ERRORS):  # The model's next worker does it then.
+            await self._db.call(model_rows.bury, self._db, name)
 
     async def _load(self, hosted: _Hosted) -> None:
         """Added models load last and in turn, so that each is checked against the memory that the others need."""
@@ -145,8 +150,6 @@ class ModelHost:
             self._fail(error)
             return
         logger.error("%s. The service goes on without it; add it again, or remove it", error)
-        with suppress(*STORAGE_ERRORS):
-            await self._db.call(model_rows.bury, self._db, name)
         self._failures[name] = str(error)
         del self._hosted[name]
         self._workers.withdraw(name)

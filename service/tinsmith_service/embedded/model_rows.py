@@ -40,7 +40,7 @@ def undo_load(db: Database, name: str, since: float, was_known: bool) -> None:
 
 
 def bury(db: Database, name: str) -> None:
-    """A worker that was killed is declared dead by its model's next worker, and this model will have none."""
+    """Declare the model's worker dead, unless it has left in order. Its process must have ended."""
     roster.reap(db, Worker.base_model == name)
 
 

@@ -31,8 +31,10 @@ KILL_FIRST = "1000"
 
 
 class WorkerProcess:
-    def __init__(self, model: str, arguments: Mapping[str, Any], wakeups: Wakeups) -> None:
-        self.model, self._arguments, self._wakeups = model, arguments, wakeups
+    def __init__(
+        self, model: str, arguments: Mapping[str, Any], wakeups: Wakeups, on_exit: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.model, self._arguments, self._wakeups, self._on_exit = model, arguments, wakeups, on_exit
         self._loaded, self._withdrawn = asyncio.Event(), False
         self._supervising: asyncio.Task[None] | None = None
         self.obstacle: str | None = f"the worker for {model} to load it"
@@ -118,6 +120,7 @@ class WorkerProcess:
         failures, most_loads = 0, 1 if neighbours else MAX_FIRST_LOADS
         while True:
             loaded, load_error, code = await self._run_once(on_change, {} if self.has_loaded else neighbours)
+            await self._on_exit()
             failures = 0 if loaded else failures + 1
             cause = load_error or (f"signal {-code}" if code < 0 else f"exit code {code}")
             if not self.has_loaded and (load_error or code > 0):

@@ -13,8 +13,8 @@ from ..database.dialects import Now, upsert
 from ..tables import Worker, WorkerReport
 from .roster import PRESENT
 
-LONGEST_PAUSE_SECONDS = 10
-"""The longest time between two reports, even if nothing has changed."""
+LONGEST_PAUSE_SECONDS = 3
+"""After this long a worker reports even if nothing has changed, since a lack of reports shows that it is frozen."""
 
 
 def _gauge(about: str) -> Any:

@@ -26,6 +26,8 @@ _PRESENT_STATES = WorkerState.LOADING, WorkerState.READY, WorkerState.DRAINING
 PRESENT = Worker.state.in_([literal_column(f"'{state}'") for state in _PRESENT_STATES])
 """True even after the lease has expired: a worker keeps its runs until it is declared dead."""
 
+FAILED = (Worker.state == WorkerState.DEAD) | Worker.load_error.is_not(None)
+
 UNPLACED = or_(Run.worker_id.is_(None), Run.worker_id.not_in(select(Worker.id).where(PRESENT)))
 
 PENDING = select(Operation.run_id).where(Operation.status == Status.PENDING)
@@ -118,9 +120,10 @@ def free_runs(db: Database, worker_id: str) -> None:
         _free_runs(session, worker_id, DRAINED)
 
 
-def leave(db: Database, worker_id: str) -> None:
+def leave(db: Database, worker_id: str, load_error: str | None = None) -> None:
     with db.write() as session:
         if worker := session.scalar(select(Worker).where(Worker.id == worker_id, PRESENT).with_for_update()):
+            worker.load_error = load_error
             _remove(session, worker, WorkerState.LEFT)
 
 

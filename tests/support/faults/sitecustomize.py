@@ -4,6 +4,7 @@ Files in the folder `$FAULTS` say what to do:
 
 | `full-disk`  | Every blob write fails half way with ENOSPC |
 | `PID.POINT`  | That process kills itself when it next gets to the point, and removes the file |
+| `slow-join`  | A starting worker does not join the service |
 | `slow-load`  | A starting worker does not get its engine ready |
 | `deadly`     | A worker kills itself on any training or sampling job that starts with the token in the file |
 | `fastest`    | A starting worker chooses a kernel, of which this one is faster, and adds it to `chosen` |
@@ -52,6 +53,11 @@ def wrap(owner, name, before=None, after=None):
     setattr(owner, name, functools.wraps(method)(awaited if inspect.iscoroutinefunction(method) else plain))
 
 
+def linger(fault):
+    while (FOLDER / fault).exists():
+        time.sleep(0.02)
+
+
 def in_blobs(module):
     put = module.Blobs.put
 
@@ -83,12 +89,12 @@ def in_engine(module):
         if (path := FOLDER / "deadly").exists() and str(tokens[0]) == path.read_text():
             die()
 
-    def linger(*_):
-        while (FOLDER / "slow-load").exists():
-            time.sleep(0.02)
-
     wrap(module.Engine, "submit", check)
-    wrap(module.Engine, "__init__", linger)
+    wrap(module.Engine, "__init__", lambda *_: linger("slow-load"))
+
+
+def in_membership(module):
+    wrap(module.Membership, "join", lambda *_: linger("slow-join"))
 
 
 def in_registry(module):
@@ -123,6 +129,7 @@ PATCHES = {
     "tinsmith_store.blobs.base": in_blobs,
     "tinsmith_store.runs.lease": in_lease,
     "tinsmith_worker.engine.engine": in_engine,
+    "tinsmith_worker.recovery.membership": in_membership,
     "tinsmith_worker.engine.kernels.registry": in_registry,
     "tinsmith_worker.engine.training.trainer": in_trainer,
     "tinsmith_worker.engine.sampling.sampler": in_sampler,

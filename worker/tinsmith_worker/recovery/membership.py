@@ -68,8 +68,8 @@ class Membership:
         async with self._writing:
             await retry_on_outage(lambda: self._db.call(roster.set_alone, self._db, self.id, work))
 
-    async def leave(self) -> None:
-        await retry_on_outage(lambda: self._db.call(roster.leave, self._db, self.id))
+    async def leave(self, load_error: str | None) -> None:
+        await retry_on_outage(lambda: self._db.call(roster.leave, self._db, self.id, load_error))
 
     async def _declare_dead(self, db: Database, only_silent: bool) -> None:
         for id_ in await db.call(roster.reap_peers, db, self.model, self.id, only_silent):

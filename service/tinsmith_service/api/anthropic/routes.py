@@ -47,5 +47,5 @@ async def create_message(context: Context, body: MessageBody) -> Response:
 @takes(BULKY_JSON)
 async def count_message_tokens(context: Context, body: CountBody) -> TokenCount:
     """The length of the prompt that these messages make."""
-    _, order = await read_order(context, body.as_chat(), chat_order)
+    order = await read_order(context, body.as_chat(), chat_order)
     return {"input_tokens": len(order.prompts[0].tokens)}

@@ -63,10 +63,10 @@ async def start_sample(context: RequestContext) -> Response:
             request.params.stop_tokens.extend(prompt.end_tokens)
         return request, prompt.chat.SerializeToString()
 
-    held, texts = context.core.held_samples, context.core.texts
-    sample_id = await held.start(
-        context.caller, *await texts.in_turn(context.caller, len(body), read, "messages" in given)
-    )
+    with context.core.sampling.failed.noting_refusal(context.caller, sampler_id):
+        request, chat = await context.core.texts.in_turn(context.caller, len(body), read, "messages" in given)
+    held = context.core.held_samples
+    sample_id = await held.start(context.caller, request, chat)
     try:
         return await _reply(context, sample_id, await context.wait(held.wait(context.caller, sample_id, seconds)))
     except ClientDisconnect:

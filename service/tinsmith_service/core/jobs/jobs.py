@@ -22,6 +22,7 @@ from ..catalog.checkpoints import find_usable
 from ..catalog.models import Models
 from ..common import MAX_PAGE, fingerprint, paged, threaded, timestamp
 from ..deployment import Workers
+from ..errors import WITHHELD
 from ..tenancy import audit
 from ..tenancy.access import Caller
 from ..tenancy.ownership import overseen
@@ -244,7 +245,7 @@ class Jobs:
                 if job.result:
                     answer.result.ParseFromString(job.result)
             elif answer.HasField("error"):
-                answer.error.message = "only its tenant is told why"
+                answer.error.message = WITHHELD
             answers.append(answer)
         return answers
 

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from tinsmith.errors import APIConnectionError
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
+from tinsmith.v1.common_pb2 import Error
 from tinsmith.v1.sampling_pb2 import SampledSequence, SampleOutcome, SampleResponse
 from tinsmith_store.messaging.messages import SampleProgress
 
@@ -25,6 +26,8 @@ class Feed:
         self._parts: deque[tuple[int, SampledSequence]] = deque()
         self._news = asyncio.Event()
         self._diverged = False
+        self.on_divergence: Callable[[Error], None] = lambda _: None
+        """Told of the one failure that the sample's outcome does not show."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -84,7 +87,9 @@ class Feed:
 
     def _require_one_story(self) -> None:
         if self._diverged:
-            raise APIConnectionError("a worker died, and the next drew other tokens than those sent; ask again")
+            error = APIConnectionError("a worker died, and the next drew other tokens than those sent; ask again")
+            self.on_divergence(error.to_proto())
+            raise error
 
 
 def _from_row(part: SampledSequence, start: int) -> SampledSequence:

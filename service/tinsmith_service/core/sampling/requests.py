@@ -26,9 +26,11 @@ from tinsmith_store.workers.roster import MAX_ATTEMPTS
 
 from ..common import fingerprint, in_thread_if_large
 from ..deployment import SampleOrder, WorkerLostError, Workers
+from ..errors import public_error
 from ..tenancy.access import Caller
 from ..validation.checks import in_range
 from ..validation.sampling import MAX_BUNDLE, complete_sample, most_drawn_bytes
+from .failed_samples import FailedSamples
 from .feed import Feed
 from .ledger import Charge, Ledger
 from .long_samples import LongSamples
@@ -95,10 +97,9 @@ class Sampling:
     def __init__(self, db: Database, samplers: Samplers, workers: Workers, idle: IdleSettings, room_bytes: int) -> None:
         self._db, self._samplers, self._workers, self._ledger = db, samplers, workers, Ledger(db, idle)
         self._queue, self.room = Room(room_bytes // 2), Room(room_bytes)
-        self._open: Counter[str] = Counter()
         self.open_tokens: Counter[str] = Counter()
         """By model, the sum of `most_tokens` over this replica's open requests, even those not yet at a worker."""
-        self._long = LongSamples(db)
+        self.long, self.failed = LongSamples(db), FailedSamples(db, workers)
 
     async def sample(self, caller: Caller, request: sampling_pb2.SampleRequest) -> sampling_pb2.SampleResponse:
         [started] = await self.start_all(caller, [request])
@@ -120,6 +121,7 @@ class Sampling:
         for index, feed in enumerate(feeds):
             order = replace(admitted[index].order, on_progress=feed.add)
             admitted[index] = admitted[index]._replace(order=order, feed=feed)
+            feed.on_divergence = partial(self.failed.note, order)
         return list(map(self._start, admitted))
 
     async def start(self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]) -> list[StartedSample]:
@@ -127,6 +129,7 @@ class Sampling:
         started = []
         for request, verdict in zip(requests, await self._verdicts(caller, requests), strict=True):
             if isinstance(verdict, TinsmithError):
+                self.failed.note_refusal(caller, request.sampler_id, verdict)
                 started.append(refused(request, verdict))
             elif self._queue.fits(verdict.party, verdict.queued_bytes):
                 started.append(self._start(verdict._replace(kept_bytes=0)))
@@ -134,10 +137,6 @@ class Sampling:
                 self._ledger.close(verdict.charge)
                 started.append(replace(refused(request, self._crowded()), crowded_out=True))
         return started
-
-    def open_counts(self) -> Counter[str]:
-        """The number of open requests on this replica, by tenant id."""
-        return self._open.copy()
 
     def waiting_for(self, sample: StartedSample) -> str:
         obstacle = self._workers.obstacle(sample.base_model, role=WorkerRole.SAMPLE)
@@ -157,7 +156,11 @@ class Sampling:
             return admitted
         for each in admitted:
             self._ledger.close(each.charge)
-        raise _for_all(refusal, caller, requests) if refusal else self._crowded()
+        if refusal is None:
+            raise self._crowded()
+        error = _for_all(refusal, caller, requests)
+        self.failed.note_refusal(caller, requests[verdicts.index(refusal)].sampler_id, error)
+        raise error
 
     async def _verdicts(
         self, caller: Caller, requests: Sequence[sampling_pb2.SampleRequest]
@@ -180,7 +183,6 @@ class Sampling:
         size = REQUEST_BYTES + WORKER_COPIES * len(order.body) + admitted.response_bytes + (admitted.kept_bytes or 0)
         claim = self.room.request(admitted.party, size)
         task = asyncio.create_task(self._run(admitted, claim))
-        self._open[order.tenant_id] += 1
         self.open_tokens[order.model] += order.most_tokens
         task.add_done_callback(partial(self._close, admitted, place, claim))
         if admitted.feed:
@@ -190,14 +192,13 @@ class Sampling:
     def _close(
         self, admitted: _Admitted, place: Claim, claim: Claim, task: asyncio.Task[sampling_pb2.SampleOutcome]
     ) -> None:
-        self._open[admitted.order.tenant_id] -= 1
         self.open_tokens[admitted.order.model] -= admitted.order.most_tokens
         self._ledger.close(admitted.charge, admitted.feed.sampled_tokens if admitted.feed else 0)
         place.release()
         if admitted.kept_bytes is None:
             claim.release()
         else:
-            response = None if task.cancelled() or task.exception() else task.result().response
+            response = None if task.cancelled() else task.result().response
             claim.shrink(REQUEST_BYTES + admitted.kept_bytes + (size_of(response) if response else 0))
 
     async def _run(self, admitted: _Admitted, claim: Claim) -> sampling_pb2.SampleOutcome:
@@ -206,10 +207,15 @@ class Sampling:
             return await dispatch(self._db, self._workers, order)
 
         order = admitted.order
-        outcome = await (self._long.watch(order.sampler_id, work()) if order.run_id else work())
-        if outcome.HasField("response"):
-            sampled = sum(sequence.tokens.shape[0] for sequence in outcome.response.sequences)
-            await self._ledger.count(admitted.charge, sampled)
+        try:
+            outcome = await self.long.watch(order, work())
+            if outcome.HasField("response"):
+                sampled = sum(sequence.tokens.shape[0] for sequence in outcome.response.sequences)
+                await self._ledger.count(admitted.charge, sampled)
+                return outcome
+        except Exception as error:
+            outcome = sampling_pb2.SampleOutcome(error=public_error(error).to_proto())
+        self.failed.note(order, outcome.error)
         return outcome
 
     async def _admit(

@@ -8,11 +8,10 @@ from sqlalchemy.orm import Session
 
 from tinsmith.v1 import runs_pb2 as pb
 from tinsmith_store.tables import Operation, Run, Sampler, Status, WorkerRole
-from tinsmith_store.workers import reports
 
 from ..common import timestamp
 from ..deployment import Workers
-from ..fleet import ailment
+from ..fleet import Health
 from .progress import progress_of
 
 RUNNING_SECONDS = 60
@@ -74,14 +73,11 @@ def _backlogs(session: Session, workers: Workers, which: ColumnElement[bool]) ->
         .group_by(Run.id)
     )
     rows: list[Any] = [*session.execute(sampling), *session.execute(query)]
-    latest = reports.latest(session) if rows else {}
-    ailing = {id_: ail for id_, (report, age) in latest.items() if (ail := ailment(report.pass_seconds, age))}
-    backlogs = {}
+    if not rows:
+        return {}
+    health, backlogs = Health(session, workers), {}
     for id_, model, worker_id, count, tokens, since, delay in rows:
-        # A run that is not placed yet can go to any worker, so it is stuck only if all workers are unhealthy.
-        holder = worker_id or (next(iter(ailing), None) if len(ailing) == len(latest) else None)
-        cause = workers.obstacle(model, worker_id, WorkerRole.TRAIN if count else WorkerRole.SAMPLE) or delay
-        cause = cause or (f"its worker, which {ailing[holder]}" if holder in ailing else None)
+        cause = health.obstacle(model, worker_id, WorkerRole.TRAIN if count else WorkerRole.SAMPLE) or delay
         reason = cause or f"the worker for {model} to {'compute it' if count else 'generate its samples'}"
         backlogs[id_] = Backlog(model, count, int(tokens), since, reason, stuck=bool(cause))
     return backlogs

@@ -1,33 +1,35 @@
 """An overview of the service: one tenant's work, or for an operator all tenants' work."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import Session
 
-from tinsmith.v1 import activity_pb2, admin_pb2, common_pb2, runs_pb2
+from tinsmith.v1 import admin_pb2, runs_pb2
 from tinsmith_store.database import Database
 from tinsmith_store.runs.usage import SLICE_SECONDS, Tokens
-from tinsmith_store.tables import Operation, Run, Throughput, Worker, WorkerState
+from tinsmith_store.tables import Operation, Run, Tenant, Throughput, WorkerRole
 from tinsmith_store.workers import reports
 
 from ..catalog.models import Models
 from ..common import threaded
 from ..deployment import Workers
-from ..fleet import ailment, describe_workers
-from ..sampling.requests import Sampling
+from ..fleet import Health, describe_workers
+from ..sampling.long_samples import LOOK_SECONDS, LongSamples, Wait
 from ..tenancy.access import Caller
 from ..tenancy.ownership import overseen
 from ..training.activity import Activity
 from ..training.runs import describe_runs
-from .timelines import FAILED, bare_operations, describe_operation
 
-HISTORY_SECONDS, RATE_SECONDS, RECENT_SECONDS, FAILURE_SECONDS = 900, 60, 300, 24 * 3600
-RECENT_OPERATIONS, SHOWN_RUNS, SHOWN_FAILURES = 200, 10, 8
+HISTORY_SECONDS, RATE_SECONDS, RECENT_SECONDS = 900, 60, 300
+RECENT_OPERATIONS, SHOWN_RUNS = 200, 10
+SLOW_SECONDS = 30
+"""Samples that have been open for this long are pointed out, even if nothing seems wrong with their workers."""
 
 
 class Rate(NamedTuple):
@@ -39,10 +41,19 @@ class Rate(NamedTuple):
     trained: float
 
 
-class Death(NamedTuple):
-    worker_id: str
+class WaitingSamples(NamedTuple):
+    """The open samples of one model."""
+
     base_model: str
-    time: float
+    samples: int
+    seconds: float
+    """The age of the oldest."""
+    tenants: list[str]
+    obstacle: str | None
+
+    @property
+    def slow(self) -> bool:
+        return self.seconds >= SLOW_SECONDS
 
 
 @dataclass(frozen=True)
@@ -56,55 +67,77 @@ class Glance:
     queued_operations: int
     queued_tokens: int
     open_samples: int
+    waiting: list[WaitingSamples]
     longest_wait: float | None
-    """The age in seconds of the oldest pending operation, or open sample of a run."""
+    """The age in seconds of the oldest pending operation or open sample."""
     recent_waits: list[float]
     """The waiting times in seconds of the latest successful operations, sorted."""
-    failures: list[activity_pb2.OperationRecord]
     workers: list[admin_pb2.Worker]
-    """Empty unless the caller is an operator. The same holds for `deaths`."""
-    deaths: list[Death]
+    """Empty unless the caller is an operator. The same holds for `ailments`."""
+    ailments: dict[str, str]
 
-    @cached_property
-    def ailments(self) -> dict[str, str | None]:
-        return {each.id: ailment(each.load.pass_seconds, each.load.age_seconds) for each in self.workers}
+    @property
+    def held_up(self) -> bool:
+        return (self.longest_wait or 0) >= LOOK_SECONDS
+
+    @property
+    def stuck_samples(self) -> int:
+        return sum(each.samples for each in self.waiting if each.obstacle)
 
 
 class Overview:
-    def __init__(self, db: Database, models: Models, workers: Workers, sampling: Sampling) -> None:
-        self._db, self._models, self._workers, self._sampling = db, models, workers, sampling
+    def __init__(self, db: Database, models: Models, workers: Workers, long_samples: LongSamples) -> None:
+        self._db, self._models, self._workers, self._long_samples = db, models, workers, long_samples
 
     async def glance(self, caller: Caller) -> Glance:
-        return await self._glance(caller, self._sampling.open_counts())
+        return await self._glance(caller, self._long_samples.waits_here())
 
     @threaded
-    def _glance(self, caller: Caller, open_here: Counter[str]) -> Glance:
+    def _glance(self, caller: Caller, waits_here: list[Wait]) -> Glance:
         now, in_view = time.time(), overseen(caller)
         with self._db.read() as session:
-            activity = Activity(session, self._workers, in_view)
+            activity, health = Activity(session, self._workers, in_view), Health(session, self._workers)
             backlogs, state = activity.backlogs.values(), activity.state.label("state")
             runs = select(Run).where(
                 in_view, activity.state.in_([runs_pb2.RUN_STATE_STUCK, runs_pb2.RUN_STATE_RUNNING])
             )
             runs = runs.order_by(activity.state != runs_pb2.RUN_STATE_STUCK, Run.created_at.desc()).limit(SHOWN_RUNS)
             counts = select(state, func.count()).where(in_view).group_by("state")
-            # Workers know every replica's samples, but only a replica knows those that wait for a worker.
-            at_workers = sum((Counter(each.samples) for each, _ in reports.latest(session).values()), Counter[str]())
-            samples = at_workers | open_here
+            waits = [*waits_here, *self._long_samples.waits_elsewhere(session)]
+            waits = [wait for wait in waits if caller.is_operator or wait.tenant_id == caller.tenant_id]
+            obstacles = {model: obstacle for model in self._workers.models if (obstacle := health.obstacle(model))}
             return Glance(
-                obstacles=self._models.obstacles(),
+                obstacles=self._models.obstacles() | obstacles,
                 states=Counter(dict(session.execute(counts).all())),
                 active=describe_runs(session, caller, activity, list(session.scalars(runs))),
                 rates=_rates(session, true() if caller.is_operator else Throughput.tenant_id == caller.tenant_id),
                 queued_operations=sum(backlog.operations for backlog in backlogs),
                 queued_tokens=sum(backlog.tokens for backlog in backlogs),
-                open_samples=samples.total() if caller.is_operator else samples[caller.tenant_id],
-                longest_wait=max((now - backlog.since for backlog in backlogs), default=None),
+                # Only workers know of other replicas' young samples, and only replicas of those without a worker.
+                open_samples=max(_at_workers(session, caller), sum(wait.samples for wait in waits)),
+                waiting=waiting_samples(session, health, waits),
+                longest_wait=max((now - each.since for each in chain(backlogs, waits)), default=None),
                 recent_waits=recent_waits(session, in_view),
-                failures=_failures(session, in_view),
                 workers=describe_workers(session) if caller.is_operator else [],
-                deaths=deaths(session) if caller.is_operator else [],
+                ailments=health.ailments if caller.is_operator else {},
             )
+
+
+def waiting_samples(session: Session, health: Health, waits: Sequence[Wait]) -> list[WaitingSamples]:
+    tenants = select(Tenant.id, Tenant.name).where(Tenant.id.in_({wait.tenant_id for wait in waits}))
+    names, by_model = dict(session.execute(tenants).all()), defaultdict[str, list[Wait]](list)
+    for wait in waits:
+        by_model[wait.base_model].append(wait)
+    return [
+        WaitingSamples(
+            base_model=model,
+            samples=sum(wait.samples for wait in own),
+            seconds=time.time() - min(wait.since for wait in own),
+            tenants=sorted({names[wait.tenant_id] for wait in own}),
+            obstacle=health.obstacle(model, role=WorkerRole.SAMPLE),
+        )
+        for model, own in sorted(by_model.items())
+    ]
 
 
 def recent_waits(session: Session, which: ColumnElement[bool]) -> list[float]:
@@ -116,23 +149,9 @@ def recent_waits(session: Session, which: ColumnElement[bool]) -> list[float]:
     return sorted(max(seconds or 0, 0) for seconds in waits)
 
 
-def deaths(session: Session) -> list[Death]:
-    """The workers that died in about the last hour. Housekeeping deletes the rows of older ones."""
-    dead = select(Worker.id, Worker.base_model, Worker.expires_at).where(Worker.state == WorkerState.DEAD)
-    return [Death(*row) for row in session.execute(dead.order_by(Worker.expires_at.desc()))]
-
-
-def failed_since(seconds_ago: float) -> ColumnElement[bool]:
-    """Matches operations that failed or were refused recently. A cancellation is deliberate, so it is left out."""
-    # Adding 0 keeps the query off the index on finished_at, so that it uses the status index.
-    lately = Operation.finished_at + 0 > time.time() - seconds_ago
-    return FAILED & lately & (Operation.error_code != common_pb2.ERROR_CODE_CANCELLED)
-
-
-def _failures(session: Session, in_view: ColumnElement[bool]) -> list[activity_pb2.OperationRecord]:
-    own = select(Run.id).where(Run.id == Operation.run_id, in_view).exists()
-    query = bare_operations().where(failed_since(FAILURE_SECONDS), own).order_by(Operation.created_at.desc())
-    return list(map(describe_operation, session.scalars(query.limit(SHOWN_FAILURES))))
+def _at_workers(session: Session, caller: Caller) -> int:
+    samples = sum((Counter(report.samples) for report, _ in reports.latest(session).values()), Counter[str]())
+    return samples.total() if caller.is_operator else samples[caller.tenant_id]
 
 
 def _rates(session: Session, which: ColumnElement[bool]) -> list[Rate]:

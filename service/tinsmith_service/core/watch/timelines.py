@@ -1,9 +1,8 @@
 """A run's timeline: its operations with their timings, and its recoveries."""
 
 import time
-from typing import Any
 
-from sqlalchemy import Select, select
+from sqlalchemy import select
 from sqlalchemy.orm import defer
 
 from tinsmith.v1 import activity_pb2 as pb
@@ -12,6 +11,7 @@ from tinsmith_store.database import Database
 from tinsmith_store.tables import Operation, Recovery, Status
 
 from ..common import paged, threaded, timestamp
+from ..errors import WITHHELD
 from ..tenancy.access import Caller
 from ..tenancy.ownership import find_overseen_run
 
@@ -26,24 +26,21 @@ class Timelines:
     @threaded
     def list(self, caller: Caller, request: pb.ListOperationsRequest) -> pb.ListOperationsResponse:
         with self._db.read() as session:
-            run_id = find_overseen_run(session, caller, request.run_id).id
-            query = bare_operations().where(Operation.run_id == run_id).order_by(Operation.position.desc())
+            run = find_overseen_run(session, caller, request.run_id)
+            query = select(Operation).options(defer(Operation.request), defer(Operation.result))
+            query = query.where(Operation.run_id == run.id).order_by(Operation.position.desc())
             operations, cursor = paged(session, query.where(FAILED) if request.failed else query, request.page)
-            moves = select(Recovery).where(Recovery.run_id == run_id).order_by(Recovery.fence.desc())
+            moves = select(Recovery).where(Recovery.run_id == run.id).order_by(Recovery.fence.desc())
             return pb.ListOperationsResponse(
-                operations=map(describe_operation, operations),
+                operations=(_describe_operation(each, own=run.tenant_id == caller.tenant_id) for each in operations),
                 cursor=cursor,
                 recoveries=map(_describe_recovery, session.scalars(moves.limit(RECOVERIES))),
             )
 
 
-def bare_operations() -> Select[Any]:
-    return select(Operation).options(defer(Operation.request), defer(Operation.result))
-
-
-def describe_operation(operation: Operation) -> pb.OperationRecord:
+def _describe_operation(operation: Operation, own: bool) -> pb.OperationRecord:
     compute = operation.compute_seconds or 0
-    code = operation.error_code
+    code, message = operation.error_code, operation.error_message if own else WITHHELD
     return pb.OperationRecord(
         id=operation.id,
         run_id=operation.run_id,
@@ -54,7 +51,7 @@ def describe_operation(operation: Operation) -> pb.OperationRecord:
         # Clamped at 0, since the start and end times come from different hosts' clocks.
         wait_seconds=max((operation.finished_at or time.time()) - operation.created_at - compute, 0),
         compute_seconds=compute,
-        error=Error(code=ErrorCode.ValueType(code), message=operation.error_message or "") if code else None,
+        error=Error(code=ErrorCode.ValueType(code), message=message) if code else None,
     )
 
 

@@ -9,23 +9,28 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from tinsmith.protocol.wire import RUN_STATES
+from tinsmith.v1.common_pb2 import ERROR_CODE_CANCELLED
 from tinsmith_store.database import Database
 from tinsmith_store.disk import FULL
 from tinsmith_store.runs.usage import Tokens
-from tinsmith_store.tables import Operation, Run, Usage
-from tinsmith_store.workers import reports
+from tinsmith_store.tables import Operation, Run, SampleFailure, Usage, Worker, WorkerState
+from tinsmith_store.workers import reports, roster
 from tinsmith_store.workers.reports import Report
 
 from ..common import threaded
 from ..deployment import Workers
-from ..fleet import describe_workers
+from ..fleet import Health, describe_workers
+from ..sampling.long_samples import Wait
 from ..sampling.requests import Sampling
 from ..tenancy.access import Caller
 from ..tenancy.ownership import overseen
 from ..training.activity import Activity
-from .overview import RECENT_SECONDS, deaths, failed_since
+from .failures import SAMPLE_STATE
+from .overview import RECENT_SECONDS, WaitingSamples, waiting_samples
+from .timelines import FAILED
 
-_WORKER_STATES = ("loading", "ready", "draining", "silent")
+DEATH_SECONDS = 3600
+_WORKER_STATES = ("loading", "ready", "draining", "silent", "hung")
 
 
 class Vitals:
@@ -36,7 +41,7 @@ class Vitals:
         caller.require_operator("read the service's metrics")
         about = "The most tokens that this replica's open samples count, whether or not a worker has them."
         open_tokens = self._by_model("replica_sample_tokens", about, self._sampling.open_tokens)
-        return [*await self._stored(caller), open_tokens, *self._of_disk()]
+        return [*await self._stored(caller, self._sampling.long.waits_here()), open_tokens, *self._of_disk()]
 
     def _of_disk(self) -> Iterator[Metric]:
         if disk := self._db.disk:
@@ -45,14 +50,18 @@ class Vitals:
         yield GaugeMetricFamily("tinsmith_disk_full", "1 if work waits for room on a home's disk.", full)
 
     @threaded
-    def _stored(self, caller: Caller) -> list[Metric]:
+    def _stored(self, caller: Caller, waits_here: list[Wait]) -> list[Metric]:
         """The metrics that come from the database, for which every replica reports the same values."""
         with self._db.read() as session:
-            return [*self._of_work(session, caller), *self._of_workers(session), self._tokens(session)]
+            health = Health(session, self._workers)
+            samples = waiting_samples(session, health, [*waits_here, *self._sampling.long.waits_elsewhere(session)])
+            work = self._of_work(session, caller, samples)
+            return [*work, *self._of_failures(session), *self._of_workers(session, health), self._tokens(session)]
 
-    def _of_work(self, session: Session, caller: Caller) -> Iterator[Metric]:
+    def _of_work(self, session: Session, caller: Caller, samples: list[WaitingSamples]) -> Iterator[Metric]:
         activity, now = Activity(session, self._workers, overseen(caller)), time.time()
         operations, tokens, waits = Counter[str](), Counter[str](), defaultdict[str, float](float)
+        waits.update((each.base_model, each.seconds) for each in samples)
         for backlog in activity.backlogs.values():
             operations[backlog.base_model] += backlog.operations
             tokens[backlog.base_model] += backlog.tokens
@@ -61,20 +70,33 @@ class Vitals:
         waiting = Counter(backlog.base_model for backlog in activity.backlogs.values() if backlog.operations)
         yield self._by_model("queued_runs", "Runs that have such operations.", waiting)
         yield self._by_model("queued_tokens", "The tokens of those operations.", tokens)
-        yield self._by_model("queue_wait_seconds", "The age of the oldest of them, or of runs' open samples.", waits)
-        failed = select(Run.base_model, func.count()).where(Operation.run_id == Run.id, failed_since(RECENT_SECONDS))
-        failures = dict(session.execute(failed.group_by(Run.base_model)).all())
-        yield self._by_model("recent_failures", "Operations that failed or were refused within five minutes.", failures)
+        yield self._by_model("queue_wait_seconds", "The age of the oldest of them, or of the open samples.", waits)
+        stuck = {each.base_model: each.samples for each in samples if each.obstacle}
+        yield self._by_model("stuck_samples", "Open samples that lack a healthy worker, or storage.", stuck)
         counts = select(Run.base_model, activity.state.label("state"), func.count()).where(overseen(caller))
         runs = session.execute(counts.group_by(Run.base_model, "state"))
         found = {(model, RUN_STATES[state]): count for model, state, count in runs}
         yield self._by_state("runs", "Runs that are not deleted.", tuple(RUN_STATES.values()), found)
 
-    def _of_workers(self, session: Session) -> Iterator[Metric]:
-        ready = {model: not self._workers.obstacle(model) for model in self._workers.models}
-        yield self._by_model("model_ready", "1 if the model has a worker, of any role.", ready)
-        dead = Counter(death.base_model for death in deaths(session))
-        yield self._by_model("recent_worker_deaths", "Workers that died within an hour.", dead)
+    def _of_failures(self, session: Session) -> Iterator[Metric]:
+        since = time.time() - RECENT_SECONDS
+        # Adding 0 keeps the query off the index on finished_at, so that it uses the status index.
+        lately = FAILED, Operation.finished_at + 0 > since, Operation.error_code != ERROR_CODE_CANCELLED
+        failed = select(Run.base_model, func.count()).where(Operation.run_id == Run.id, *lately)
+        failures = dict(session.execute(failed.group_by(Run.base_model)).all())
+        yield self._by_model("recent_failures", "Operations that failed or were refused within five minutes.", failures)
+        sums = select(SampleFailure.base_model, SAMPLE_STATE.label("state"), func.sum(SampleFailure.samples))
+        rows = session.execute(sums.where(SampleFailure.last_at > since).group_by(SampleFailure.base_model, "state"))
+        samples = {(model, state): int(count) for model, state, count in rows}
+        about = "Samples that failed or were refused within about five minutes."
+        yield self._by_state("recent_sample_failures", about, ("failed", "refused"), samples)
+        dead = select(Worker.base_model).where(Worker.state == WorkerState.DEAD, ~roster.silent_for(DEATH_SECONDS))
+        deaths = Counter(session.scalars(dead))
+        yield self._by_model("recent_worker_deaths", "Workers that died within an hour.", deaths)
+
+    def _of_workers(self, session: Session, health: Health) -> Iterator[Metric]:
+        ready = {model: not health.obstacle(model) for model in self._workers.models}
+        yield self._by_model("model_ready", "1 if the model has a healthy worker, of any role.", ready)
         workers, latest = describe_workers(session), reports.latest(session)
         states = Counter((worker.base_model, worker.state) for worker in workers)
         yield self._by_state("workers", "Workers that have joined.", _WORKER_STATES, states)
