@@ -5,7 +5,7 @@ import time
 
 import pytest
 from playwright.sync_api import expect
-from sqlalchemy import update
+from sqlalchemy import delete, update
 
 import tinsmith
 from tests.support.jobs import FOREVER, job_request, start
@@ -29,11 +29,12 @@ def held_job(service, key, name, **values):
 
 
 @pytest.fixture(autouse=True)
-def _no_job_is_left(team):
+def _no_job_is_left(service, team):
     yield
     jobs = team.client.create_job_client()
-    for job in jobs.list():
-        jobs.cancel(job.id)
+    ids = [jobs.cancel(job.id).id for job in jobs.list()]
+    with service.store.db.write() as session:
+        session.execute(delete(Job).where(Job.id.in_(ids), Job.due_at == NEVER))
 
 
 @in_both_modes
@@ -76,6 +77,12 @@ def test_only_a_jobs_tenant_reads_its_log_settings_and_errors(service, open_page
         outsider.get(f"/jobs/{paused}").status_code == outsider.send_form(f"/jobs/{paused}/cancel").status_code == 404
     )
     assert operator.send_form(f"/jobs/{paused}/cancel").json()["message"] == "The job is cancelled."
+
+
+def test_a_job_that_is_held_up_does_not_read_as_running(service, open_page, team):
+    held_job(service, team.key, "held", state="running", base_models=["away"])
+    page = open_page(team.key, "/jobs")
+    expect(page.locator("[data-label=State]")).to_have_text("waiting Waits for an operator to add the model away")
 
 
 @pytest.mark.slow
