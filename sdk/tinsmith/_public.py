@@ -16,6 +16,7 @@ from .datums import (
     datums_from_samples,
     group_advantages,
     message_from_sample,
+    segments_from_messages,
 )
 from .errors import (
     APIConnectionError,
@@ -68,6 +69,7 @@ __all__ = [
     "datums_from_samples",
     "group_advantages",
     "message_from_sample",
+    "segments_from_messages",
     "types",
 ]
 __all__ += types.__all__

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .chat import Message, Renderer
+from .chat import Message, Renderer, read_messages, segments
 from .chat.renderer import Messages, TrainOn
 from .errors import BadRequestError
 from .protocol.draws import starting_at
@@ -70,6 +70,18 @@ def message_from_sample(
     """
     tokens = sample.tokens if isinstance(sample, SampledSequence) else ModelInput.from_ints(sample).to_ints()
     return _renderer(tokenizer, **template_options).read(tokens, messages, tools)
+
+
+def segments_from_messages(prompt: Messages, turns: Messages) -> list[tuple[str, str]]:
+    """The segments of a `Rollout`, in which reasoning, tool calls and their results are marked as such.
+
+    Args:
+        prompt: The messages that the model was given.
+        turns: What followed: its replies, from `message_from_sample`, and any tool results and further messages.
+    """
+    given = read_messages(prompt, "prompt", knows_role=bool)
+    later = read_messages(turns, "turns", knows_role=bool)
+    return segments.of_prompt(given) + [segment for turn in later for segment in segments.of_turn(turn)]
 
 
 def datums_from_samples(

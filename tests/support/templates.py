@@ -74,3 +74,9 @@ def save_model_for(name, architecture, folder, **changes):
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def sampled(renderer, prompt, reply, tools=()):
+    """The tokens with which a model of this template would write the reply."""
+    [sequence] = renderer.replies([*prompt, reply], tools, "last")
+    return list(sequence.tokens[len(renderer.prompt(prompt, tools)) :])

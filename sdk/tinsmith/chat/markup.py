@@ -103,6 +103,12 @@ class Markup:
         asked = self.template.attempt([USER, CALL, turn("tool", RESULT)], TOOLS, ask=True).partition(RESULT)[2]
         return header if asked and MARKER.search(header) and header not in asked else ""
 
+    @cached_property
+    def after_result(self) -> str:
+        """The text after a tool's result, up to and including the first marker."""
+        after = self.template.attempt([USER, CALL, turn("tool", RESULT)], TOOLS, ask=True).rpartition(RESULT)[2]
+        return after[: found.end()] if (found := MARKER.search(after)) else ""
+
     @property
     def trail(self) -> str:
         """The text between a reply's content and its end token."""

@@ -117,13 +117,18 @@ class Renderer:
             opened = begun.rfind(markup.think.strip()) > begun.rfind(markup.end_think.strip())
         return ReplyReader(self.grammar(bool(schemas)), schemas, opened, bool(prefill), markup.closes_reasoning(prompt))
 
+    def reader_after(self, prompt: str, tools: Sequence[Tool] = ()) -> ReplyReader:
+        """Like `reader`, for a prompt of which only the text, or the end of the text, is known."""
+        grammar = self.grammar(bool(tools and self._call_syntax))
+        return ReplyReader(grammar, tools, self.markup.opens_reasoning(prompt), continues=False)
+
     def text(self, tokens: Sequence[int], reader: ReplyReader | None = None) -> str:
         """A sample as one text without special tokens, in which any model's reasoning stands in <think> tags.
 
         Without the `reader` of its prompt, it is taken to answer a user's turn.
         """
         markup = self.markup
-        reader = reader or ReplyReader(self._grammar, [], markup.opens_reasoning(markup.asked), continues=False)
+        reader = reader or self.reader_after(markup.asked)
         if (markup.think.strip(), markup.end_think.strip()) != (THINK, END_THINK):
             return as_text(reader.read(tokens))
         # Rewards for a format must see the model's own spacing and mistakes.

@@ -7,6 +7,8 @@ from itertools import accumulate
 from typing import Protocol, TypeVar
 
 from ..chat import Message, Renderer, Tool, as_text
+from ..chat.reading import ReplyReader
+from ..chat.segments import of_sample
 from ..clients.sampling import SamplingClient
 from ..clients.service import ServiceClient
 from ..errors import BadRequestError, RequestFailedError
@@ -64,7 +66,8 @@ class Served:
         if not (sample := self._sample(episode, prompt, params)):
             return None
         text = self._template.decode(sample.tokens)
-        episode.segments += [*bridge, _action(episode, text, sample)]
+        reader = self._renderer.reader_after((bridge or episode.segments)[-1].text)
+        episode.segments += [*bridge, _action(episode, text, sample, reader)]
         return text
 
     def observe(self, episode: Trajectory, parts: Sequence[tuple[Role, str]]) -> bool:
@@ -90,7 +93,7 @@ class Served:
         if prompt[: len(episode.tokens)] != episode.tokens:
             episode.earlier, episode.segments = [*episode.earlier, episode.segments], []
         reply = reader.read(sample.tokens)
-        action = _action(episode, as_text(reply), sample)
+        action = _action(episode, as_text(reply), sample, reader)
         episode.segments += [*self._marked(prompt[len(episode.tokens) :], results), action]
         return reply
 
@@ -167,9 +170,9 @@ class Remote:
         return reply
 
 
-def _action(episode: Trajectory, text: str, sample: SampledSequence) -> Segment:
+def _action(episode: Trajectory, text: str, sample: SampledSequence, reader: ReplyReader) -> Segment:
     """Its draws leave out what earlier actions have. The last token of an action is computed only in the next turn."""
     ends = accumulate(len(segment.tokens) for segment in episode.segments)
     recorded = max((end - 1 for end, segment in zip(ends, episode.segments, strict=True) if segment.drawn), default=0)
     drawn = sample.drawn.after(recorded) if sample.drawn and recorded else sample.drawn
-    return Segment("action", text, sample.tokens, sample.logprobs, drawn)
+    return Segment("action", text, sample.tokens, sample.logprobs, drawn, of_sample(reader, sample.tokens))

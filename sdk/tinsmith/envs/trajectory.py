@@ -7,12 +7,14 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from ..chat.segments import Segments
 from ..data import read_records
 from ..types import Drawn
 from .tasks import Task
 
 FORMAT = 2
 _SINCE_FORMAT_1 = ("earlier", "role", "frozen", "others", "log", "messages", "tools")
+_UNSAVED = ("drawn", "parts")
 
 Role = Literal["context", "action", "env_output", "warning"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -30,6 +32,8 @@ class Segment:
     """The sampler's logprobs, for an action."""
     drawn: Drawn | None = field(default=None, compare=False)
     """The sample's, for training on it at once. It is not saved."""
+    parts: Segments = field(default_factory=list, compare=False)
+    """Its reasoning, calls and results apart, for a logged rollout. Empty if it was not parsed. It is not saved."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Trajectory:
 
     def as_row(self) -> dict[str, Any]:
         """In the oldest format that holds it."""
-        fields = asdict(self, dict_factory=lambda pairs: {name: value for name, value in pairs if name != "drawn"})
+        fields = asdict(self, dict_factory=lambda pairs: {name: value for name, value in pairs if name not in _UNSAVED})
         row = {name: value for name, value in fields.items() if value or name not in _SINCE_FORMAT_1}
         return {"format": 1 if row.keys().isdisjoint(_SINCE_FORMAT_1) else FORMAT, **row}
 

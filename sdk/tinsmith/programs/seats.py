@@ -3,16 +3,18 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..chat import Message, as_text, read_messages
+from ..chat import Message, Renderer, Tool, as_text, read_messages, read_tools
+from ..chat.segments import of_sample, of_turn, with_results
 from ..clients.sampling import SamplingClient
 from ..data import Record
-from ..envs.logs import logged_messages
+from ..envs.logs import logged_messages, logged_tools
 from ..envs.trajectory import Segment, Trajectory, Turn
 from ..errors import BadRequestError, EpisodeLostError
 from ..types import Drawn, EpisodeRecord, RecordedSequence, TensorData
@@ -22,6 +24,8 @@ SPARE_SECONDS = 600
 """How long a record outlives the agent's time limit."""
 DAY = 24 * 3600
 Exchanges = Sequence[tuple[dict[str, Any], bytes]]
+
+_renderer = lru_cache(8)(Renderer)
 
 
 @dataclass(frozen=True)
@@ -55,16 +59,17 @@ class Seat(ExitStack):
             self.lost = error.message
         else:
             self.overflowed = record.overflowed
-            _from_record(side, record, self._model.get_tokenizer())
+            _from_record(side, record, _renderer(self._model.get_tokenizer()), exchanges)
 
 
 def last_prompt(exchanges: Exchanges) -> list[Message]:
     return _chat({"request": exchanges[-1][0]}) if exchanges else []
 
 
-def _from_record(side: Trajectory, record: EpisodeRecord, tokenizer: Any) -> None:
+def _from_record(side: Trajectory, record: EpisodeRecord, renderer: Renderer, exchanges: Exchanges) -> None:
     if record.calls:
-        *side.earlier, side.segments = [list(_segments(sequence, tokenizer)) for sequence in record.sequences]
+        sequences = [list(_segments(sequence, renderer.tokenizer)) for sequence in record.sequences]
+        *side.earlier, side.segments = _parsed(sequences, renderer, [request for request, _ in exchanges])
         side.turns, side.weight_version = [Turn({}, "")] * len(record.calls), record.calls[-1].weight_version
         side.used_tokens = sum(len(call.prompt) + len(call.tokens) for call in record.calls)
 
@@ -75,7 +80,29 @@ def _from_exchanges(side: Trajectory, exchanges: Exchanges) -> None:
     for usage in (reply.get("usage") or {} for reply in replies):
         side.used_tokens += usage.get("total_tokens") or usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
     chat = _chat({"request": exchanges[-1][0]} | ({"response": replies[-1]} if replies[-1] else {})) if replies else []
-    side.segments = [Segment("action" if each["role"] == "assistant" else "context", as_text(each)) for each in chat]
+    side.segments = [
+        Segment("action" if each["role"] == "assistant" else "context", as_text(each), parts=of_turn(each))
+        for each in chat
+    ]
+
+
+def _parsed(
+    sequences: Sequence[Sequence[Segment]], renderer: Renderer, requests: Sequence[dict[str, Any]]
+) -> Iterator[list[Segment]]:
+    """The segments with their `parts`. The record has only tokens, so the requests tell of tools and their results."""
+    tools = list({tool["function"]["name"]: tool for request in requests for tool in _tools(request)}.values())
+    results = {turn["content"] for each in requests for turn in _chat({"request": each}) if turn["role"] == "tool"}
+    calls = 0
+    for sequence in sequences:
+        parsed: list[Segment] = []
+        for segment in sequence:
+            if segment.role == "action":
+                parts = of_sample(renderer.reader_after(parsed[-1].text if parsed else "", tools), segment.tokens)
+                calls = sum(role == "tool_call" for role, _ in parts)
+            else:
+                parts = with_results(renderer.markup, segment.text, results, calls)
+            parsed.append(replace(segment, parts=parts))
+        yield parsed
 
 
 def _segments(sequence: RecordedSequence, tokenizer: Any) -> Iterator[Segment]:
@@ -95,6 +122,12 @@ def _decoded(body: bytes) -> dict[str, Any]:
     with suppress(ValueError, TypeError):
         return {**json.loads(body)}
     return {}
+
+
+def _tools(request: dict[str, Any]) -> list[Tool]:
+    with suppress(BadRequestError):
+        return read_tools(logged_tools(Record("the call", request)))
+    return []
 
 
 def _chat(row: dict[str, Any]) -> list[Message]:

@@ -21,6 +21,9 @@ class DistillConfig(HintSettings, Config):
     top_k: int = option(20, "How many of the likeliest tokens are compared at each position.", low=1, high=256)
     group_size: int = option(2, "Samples of each prompt.", low=1)
     max_tokens: int = option(256, "Of a sample.", low=1)
+    logged_rollouts: int = option(
+        16, "How many of each step's samples to store with the run, in whole groups.", free=True
+    )
     learning_rate: float = option(3e-4, "At its peak.")
     eval_every: int = option(10, "Steps. The start and the end are always evaluated.", low=1)
 
@@ -78,6 +81,10 @@ def lessons(
         asked.append(writer.sample(prompt.tokens, count, params, topk_sample_logprobs=config.top_k))
     samples = [(place, sample) for place, future in enumerate(asked) for sample in future.result().sequences]
     samples = [(place, sample) for place, sample in samples if max(sample.tokens) < teacher.shared_tokens]
+    if not held_out:
+        logged = [(place, sample) for place, sample in samples if place * count < config.logged_rollouts]
+        rollouts = [tinsmith.Rollout(run.segments(rows[place], sample), group=str(place)) for place, sample in logged]
+        run.report.log_rollouts(run.step, rollouts)
 
     replies = [Rendered.of_reply(ours[place].tokens, sample.tokens) for place, sample in samples]
     choices = [teacher.choices(sample, with_own=on_policy) for _, sample in samples]

@@ -41,7 +41,7 @@ class Rollout:
     """One sampled episode, for people to read."""
 
     segments: Sequence[tuple[str, str]]
-    """Each a role, such as `context` or `action`, and its text."""
+    """Each a role, such as `context` or `action`, and its text. `segments_from_messages` makes them from a chat."""
     reward: float | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
     group: str = ""

@@ -58,9 +58,11 @@ class Segment(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """Who wrote it, such as context for a prompt and action for the model's reply."""
+    """What it is. The dashboard knows context, action, reasoning, tool_call, tool_result, env_output, warning and
+    verbatim, and context/ before any of them marks a part of the prompt. It shows any other role as text.
+    """
     text: _builtins.str
-    """The text."""
+    """For a tool_call, a JSON object with name and arguments."""
     def __init__(
         self,
         *,

@@ -12,6 +12,7 @@ from tinsmith.chat import Renderer
 from tinsmith.envs import Adapter, Served, Server, Trajectory, Unparsable, read_trajectories
 from tinsmith.envs.session import EnvTimeoutError
 from tinsmith.envs.template import Template
+from tinsmith.recipes.agents.record import rollout
 
 DIGITS, MOODY = "tests.sdk.agents.worlds:Digits", "tests.sdk.agents.worlds:Moody"
 
@@ -138,6 +139,10 @@ def test_mcp_tools(serve, evaluate, tmp_path):
         evaluate(url, endpoint.name, "--tasks=1", "--shared-tasks", "--max-turns=3", "--out", tmp_path / "out")
     good, bad, none = (turn["answer"] for turn in read_rows(tmp_path / "out")[0]["turns"])
     assert good == "5" and "valid integer" in bad and "no valid action" in none
+    [episode] = read_trajectories(tmp_path / "out")
+    written, call, result, *_, unparsed, warning = rollout(episode, "").segments[2:]
+    assert (call, result) == (("tool_call", '{"name": "add", "arguments": {"a": 2, "b": 3}}'), ("tool_result", "5"))
+    assert (written, unparsed, warning) == (("action", "add(2, b=3)"), ("action", "hello"), ("warning", none))
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import pytest
 
 from tests.support.commands import tinsmith_command, write_rows
 from tests.support.endpoints import scripted_endpoint
-from tests.support.templates import tokenizer_for
+from tests.support.templates import sampled, tokenizer_for
 from tinsmith import SampledSequence, SampleResponse
 from tinsmith.chat import Renderer, as_text, read_messages, read_tools
 from tinsmith.data import DataError, read_examples, read_records
 from tinsmith.envs import Served, logs, traces
 from tinsmith.recipes.agents.gym import Gym, GymConfig
+from tinsmith.recipes.agents.record import rollout
 from tinsmith.recipes.parts.hints import Hints, HintSettings
 from tinsmith_service.api.anthropic.body import CountBody
 from tinsmith_service.api.openai.responses.body import ResponseBody
@@ -111,7 +112,7 @@ class Scripted:
         for messages in (chat(n)[: at + 1] for n in range(3) for at in (2, 4)):
             messages = json.loads(json.dumps(messages))
             prompt = (renderer := Renderer(self.tokenizer)).prompt(messages[:-1], TOOLS)
-            self.replies[tuple(prompt)] = renderer.replies(messages, TOOLS, "last")[0].tokens[len(prompt) :]
+            self.replies[tuple(prompt)] = sampled(renderer, messages[:-1], messages[-1], TOOLS)
 
     def get_tokenizer(self):
         return self.tokenizer
@@ -140,6 +141,9 @@ def test_a_model_is_given_what_the_agent_sent(replay, template):
     assert sampler.replies[prompt] == episode.segments[-2].tokens
     [result] = [segment for segment in episode.segments if segment.role == "env_output" and segment.tokens]
     assert result.text == episode.turns[0].answer
+    shown = [segment for segment in rollout(episode, "").segments if segment[0] != "verbatim"]
+    assert [role for role, _ in shown] == ["context"] * 3 + ["tool_call", "tool_result"] * 2
+    assert json.loads(shown[3][1])["name"] == "track" and shown[4][1] == result.text
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from tinsmith.recipes import distill
 from tinsmith.recipes.parts.hints import Hints, HintSettings
 from tinsmith.recipes.parts.teacher import Likeliest
 
+REWARDS = "tests.sdk.recipes.rewards"
 TOOLS = [{"type": "function", "function": {"name": "dial", "description": "Rings."}}]
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "dial", "arguments": {"number": 1}}}]}
 
@@ -186,6 +187,21 @@ def test_the_held_out_divergence_falls(run, tuned, replies, pair):
     rows = CHATS if replies == "data" else [{"prompt": f"{n}?"} for n in range(60)]
     first, *_, last = run(rows, *flags, model=pair[0], teacher=tuned(pair[1]))
     assert 0 < last["eval/teacher_kl"] < 0.9 * first["eval/teacher_kl"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "flag"), [("distill", "--hint=Psst"), ("grpo", f"--reward={REWARDS}:first_token")])
+def test_logged_rollouts_mark_calls_and_reasoning(run, models, tmp_path, method, flag):
+    """The prefill opens the reasoning, so that a random model writes some."""
+    prompt = [*turns("Ring."), *LATER[:2], {"role": "assistant", "content": "<think>\nSo", "prefix": True}]
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "tools": TOOLS}])
+    flags = ["--model", models["student"], "--data", data, "--out", tmp_path / "out", "--eval-share=0", flag, "--json"]
+    sizes = ["--steps=1", "--batch-size=2", "--group-size=2", "--max-tokens=4", "--logged-rollouts=1"]
+    outcome = tinsmith_command(run.service, "train", method, *flags, *sizes)
+    with run.service.client() as client:
+        first, _ = client.create_rest_client().list_rollouts(outcome["run_id"]).result()
+    roles = [role for role, _ in first.segments]
+    assert roles[:4] == ["context", "context", "context/tool_call", "context/tool_result"] and "reasoning" in roles
 
 
 @pytest.mark.slow

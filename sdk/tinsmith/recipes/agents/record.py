@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from ...chat import read_messages, read_tools
+from ...chat.segments import Segments, of_call, of_prompt, of_turn
 from ...data.files import writing_rows
+from ...envs.calls import call_text
 from ...envs.session import EnvError
-from ...envs.trajectory import ENDINGS, ROLES, Trajectory, flatten, read_trajectories
+from ...envs.trajectory import ENDINGS, ROLES, Segment, Trajectory, flatten, read_trajectories
 from ...protocol.wire import printable
 from ...types import Rollout
 from ..parts import Loop, Metrics
@@ -49,7 +52,7 @@ def keep(run: Loop, groups: Groups, logged: int) -> None:
     _write(run.config.out / "trajectories" / f"step-{run.step}.jsonl", episodes)
     shown = [(place, group) for place, group in enumerate(groups) if place * len(group) < logged]
     sides = [(place, side) for place, group in shown for episode in group for side in episode.sides.values()]
-    if rollouts := [_rollout(side, f"{place} {side.role}".strip()) for place, side in sides]:
+    if rollouts := [rollout(side, f"{place} {side.role}".strip()) for place, side in sides]:
         run.report.log_rollouts(run.step, rollouts)
 
 
@@ -62,10 +65,35 @@ def first_held_out(run: Loop, latest: Sequence[Trajectory]) -> Sequence[Trajecto
     return latest
 
 
-def _rollout(episode: Trajectory, group: str) -> Rollout:
-    segments = [(each.role, each.text) for own in episode.sequences for each in own.segments if each.text]
-    segments += [("warning", episode.error)] * bool(episode.error)
-    return Rollout(segments, episode.reward, episode.scores, group, episode.weight_version)
+def rollout(episode: Trajectory, group: str) -> Rollout:
+    segments = [segment for own in episode.sequences for segment in own.segments]
+    replies = [segment.parts for segment in segments if segment.role == "action"]
+    shown = _as_chat(episode, replies) if episode.messages and replies else _as_written(episode, segments)
+    shown += [("warning", episode.error)] * bool(episode.error)
+    return Rollout(shown, episode.reward, episode.scores, group, episode.weight_version)
+
+
+def _as_chat(episode: Trajectory, replies: Sequence[Segments]) -> Segments:
+    """A native chat is shown once, though its tokens repeat it wherever the template rewrites earlier turns."""
+    messages, shown = read_messages(episode.messages, knows_role=bool), Segments()
+    for reply in reversed(replies):
+        while (last := messages.pop())["role"] != "assistant":
+            shown[:0] = of_turn(last)
+        shown[:0] = reply
+    return of_prompt(messages, read_tools(episode.tools)) + shown
+
+
+def _as_written(episode: Trajectory, segments: Sequence[Segment]) -> Segments:
+    """Where an environment's adapter found a call in a reply, the output that follows is that tool's result."""
+    actions, shown, called = (turn.action or {} for turn in episode.turns), Segments(), False
+    for segment in segments:
+        role = "tool_result" if called and segment.role == "env_output" else segment.role
+        parts = segment.parts or [(role, segment.text)] * bool(segment.text)
+        if segment.role == "action" and (called := (action := next(actions, {})).get("type") == "call_tool"):
+            call = action.get("tool_name", ""), action.get("arguments", {})
+            parts = [part for part in parts if part != ("action", call_text(*call))] + [of_call(*call)]
+        shown += parts
+    return shown
 
 
 def _write(path: Path, episodes: Sequence[Trajectory]) -> None:

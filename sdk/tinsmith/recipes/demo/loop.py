@@ -35,8 +35,9 @@ def train(trainer: tinsmith.TrainingClient, steps: int, seed: int) -> Iterator[f
             replies = [read(tokenizer, sample) for sample in samples]
             rewards = [problem.reward(*reply) for reply in replies]
             step_rewards += rewards
-            for (text, _), reward in zip(replies, rewards, strict=True):
-                segments = [("context", problem.message), ("action", text)]
+            for sample, reward in zip(samples, rewards, strict=True):
+                said = tinsmith.message_from_sample(tokenizer, problem.chat, sample)
+                segments = tinsmith.segments_from_messages(problem.chat, [said])
                 rollouts.append(tinsmith.Rollout(segments, reward, group=problem.order))
             if min(rewards) < max(rewards):  # Equal rewards have nothing to teach.
                 data += tinsmith.datums_from_samples(prompt, samples, tinsmith.group_advantages(rewards))

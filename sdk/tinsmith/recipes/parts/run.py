@@ -10,6 +10,7 @@ import tinsmith
 from tinsmith.protocol.wire import is_checkpoint
 
 from ...chat import Rendered
+from ...chat.segments import Segments, of_prompt, of_sample
 from ...data.preparing import Row, Use
 from . import scope
 from .config import Config
@@ -52,6 +53,11 @@ class Run(Loop):
         """This step's rows."""
         size = self.config.batch_size
         return [self.rows.at(position) for position in range((self.step - 1) * size, self.step * size)]
+
+    def segments(self, row: Row, sample: tinsmith.SampledSequence) -> Segments:
+        """A row's prompt and a reply to it, for a logged rollout."""
+        prompt, tools = row.example.prompt, row.example.tools
+        return of_prompt(prompt, tools) + of_sample(self.renderer.reader(prompt, tools), sample.tokens)
 
     def reference(self, model: str | None = None, temperature: float = 1, remember: bool = False) -> Reference:
         """Frozen weights: by default those that the run starts from."""

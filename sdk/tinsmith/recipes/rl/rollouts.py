@@ -9,7 +9,6 @@ from statistics import mean
 import tinsmith
 
 from ..parts import Run
-from ..parts.judges import transcript
 from .config import RlConfig
 from .replies import Group, ask, read
 from .rewards import Rewards, remove_length_trend, summarise
@@ -91,7 +90,7 @@ class Rollouts:
     def _log(self, batch: list[Group]) -> None:
         rollouts = [
             tinsmith.Rollout(
-                [("context", transcript(reply.row.example.prompt)), ("action", reply.text)],
+                self._run.segments(reply.row, reply.sample),
                 reply.reward,
                 reply.scores,
                 str(index),
