@@ -66,8 +66,11 @@ class Logs:
             new = len(points.keys() - map(tuple, session.execute(known)))
             quota.require_room(session, caller.tenant_id, new * POINT_BYTES)
             run.metric_points += new
+            latest = select(func.max(Metric.step)).where(Metric.run_id == run.id)
+            ends = {name: session.scalar(latest.where(Metric.name == name)) for name in names}
+            run.metric_rewrites += any((end := ends[name]) is not None and step <= end for name, step in points)
             # Counting the names reads every point, so it is done only when the request has a new name.
-            if not all(session.scalar(own.where(Metric.name == name).limit(1)) for name in names):
+            if None in ends.values():
                 in_range(
                     "the number of the run's metrics", len({*names, *session.scalars(own.distinct())}), 0, MAX_NAMES
                 )
@@ -188,10 +191,14 @@ class RolloutGroups:
         return list(groups.values())
 
 
+def is_context(segment: pb.Segment) -> bool:
+    """Whether the model was given it. A part of a prompt may say what it is, as in `context/tool_call`."""
+    return segment.role.partition("/")[0] == "context"
+
+
 def _group_of(rollout: pb.Rollout) -> object:
     """The key to group by: the rollout's group name or, if it has none, its leading context segments."""
-    context = takewhile(lambda each: each.role == "context", rollout.segments)
-    return rollout.group or tuple(each.text for each in context)
+    return rollout.group or tuple(each.text for each in takewhile(is_context, rollout.segments))
 
 
 def _rollouts(session: Session, run_id: str, keys: Sequence[int]) -> Iterator[tuple[int, pb.Rollout]]:
