@@ -14,6 +14,7 @@ from tinsmith.v1.runs_pb2 import Run
 from ..core.watch.curves import ALARMS, LAST_STEP, SERVICE_METRICS, Point, Span
 from .formats import run_name, run_url
 from .routing import View, Viewing, new_router
+from .run_names import short_names
 
 router = new_router()
 
@@ -24,27 +25,41 @@ MAX_CHARTS = 60
 class Chart(NamedTuple):
     name: str
     sources: list[dict[str, Any]]
-    """For static/charts.js, which fetches a source's points again when its last point changes."""
+    """For static/charts.js, which fetches a source's points again when its end changes."""
+
+    @property
+    def unit(self) -> str:
+        """The service counts a run's updates, which need not be its client's steps."""
+        return "update" if self.name.startswith(SERVICE_METRICS) else "step"
 
 
 class Charts(NamedTuple):
     shown: list[Chart]
     left_out: int
+    is_overlay: bool
+    smoothing: float
 
 
 def charts(view: View, runs: Sequence[tuple[Run, Mapping[str, Point]]]) -> Charts:
     wanted = view.text("metric").casefold()
     names = {name for _, ends in runs for name in ends if wanted in name.casefold() and not name.startswith(ALARMS)}
-    shown = []
+    is_overlay, shown = len(runs) > 1, []
+    labels = short_names([run for run, _ in runs]) if is_overlay else [""]
     for name in sorted(names, key=_place)[:MAX_CHARTS]:
         sources = [
-            {"url": f"{run_url(run.id)}/curves", "name": name, "label": run_name(run), "colour": index}
+            {"url": f"{run_url(run.id)}/curves", "name": name, "colour": index}
+            | {"label": labels[index], "title": run_name(run)}
             | ends[name]._asdict()
             for index, (run, ends) in enumerate(runs)
             if name in ends
         ]
         shown.append(Chart(name, sources))
-    return Charts(shown, max(len(names) - MAX_CHARTS, 0))
+    return Charts(shown, max(len(names) - MAX_CHARTS, 0), is_overlay, _smoothing(view.text("smoothing")))
+
+
+def _smoothing(text: str) -> float:
+    """A slider takes a value that it cannot read as its middle, which would smooth the curves unasked."""
+    return float(text) if re.fullmatch(r"0?\.[0-9]+", text) else 0
 
 
 def _place(name: str) -> tuple[int, int, str]:

@@ -19,14 +19,12 @@ OVERVIEW_FAILURES, RUN_ERRORS = 6, 5
 async def overview(view: Viewing) -> Response:
     glance = await view.core.overview.glance(view.caller)
     models = (await view.call("ListModelStates", ListModelStatesRequest())).models
-    times, *rates = zip(*glance.rates, strict=True)
     return await view.page(
         "overview.html",
         glance=glance,
         states={state_name(state): glance.states[state] for state in RUN_STATES},
         set_aside=[model for model in models if model.state == "failed"],
         failures=await view.core.failures.recent(view.caller, Page(limit=OVERVIEW_FAILURES)),
-        history={"times": times, "lines": list(zip(("prefill", "sampled", "trained"), rates, strict=True))},
     )
 
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from tinsmith_store.database import Database
 from tinsmith_store.database.statement import Statement
 from tinsmith_store.tables import SERVICE_METRICS as SERVICE_METRICS
-from tinsmith_store.tables import Metric
+from tinsmith_store.tables import Metric, Run
 
 from ..common import threaded
 from ..tenancy.access import Caller
@@ -28,8 +28,12 @@ _LAST, _LAST_BEFORE = Statement(_POINTS), Statement(_POINTS.where(Metric.name < 
 
 
 class Point(NamedTuple):
+    """A curve's last point."""
+
     step: int
     value: float
+    rewrites: int
+    """Changes whenever earlier points may have, so that a reader otherwise needs only those after its own last."""
 
 
 class Span(NamedTuple):
@@ -41,8 +45,9 @@ class Span(NamedTuple):
 class Bucket(NamedTuple):
     """A summary of neighbouring points. `low` and `high` show spikes that the mean would hide."""
 
-    step: int
-    """The step of the bucket's last point."""
+    first_step: int
+    last_step: int
+    points: int
     mean: float
     low: float
     high: float
@@ -56,7 +61,7 @@ class Curves:
     def ends(self, caller: Caller, run_id: str) -> dict[str, Point]:
         """The last point of each curve, by name."""
         with self._db.read() as session:
-            return _ends(session, find_overseen_run(session, caller, run_id).id)
+            return _ends(session, find_overseen_run(session, caller, run_id))
 
     @threaded
     def read(self, caller: Caller, run_id: str, spans: Sequence[Span]) -> list[list[Bucket]]:
@@ -78,16 +83,16 @@ def _buckets(session: Session, run_id: str, span: Span) -> list[Bucket]:
         return []
     bucket = ((Metric.step - first) // ((last - first) // BUCKETS + 1)).label("bucket")
     # Sum and count instead of avg: PostgreSQL's avg also sums squares, which can overflow.
-    sums = func.max(Metric.step), func.sum(Metric.value), func.count()
+    sums = func.min(Metric.step), func.max(Metric.step), func.count(), func.sum(Metric.value)
     query = select(bucket, *sums, func.min(Metric.value), func.max(Metric.value)).where(*within)
     rows = session.execute(query.group_by("bucket").order_by("bucket"))
-    return [Bucket(step, total / count, low, high) for _, step, total, count, low, high in rows]
+    return [Bucket(start, end, count, total / count, low, high) for _, start, end, count, total, low, high in rows]
 
 
-def _ends(session: Session, run_id: str) -> dict[str, Point]:
+def _ends(session: Session, run: Run) -> dict[str, Point]:
     """The last point of each curve, with one index lookup per name, so the other points are never read."""
-    ends, row = {}, _LAST.first(session, run=run_id)
+    ends, row = {}, _LAST.first(session, run=run.id)
     while row is not None:
-        ends[row.name] = Point(row.step, row.value)
-        row = _LAST_BEFORE.first(session, run=run_id, after=row.name)
+        ends[row.name] = Point(row.step, row.value, run.metric_rewrites)
+        row = _LAST_BEFORE.first(session, run=run.id, after=row.name)
     return dict(sorted(ends.items()))

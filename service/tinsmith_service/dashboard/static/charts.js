@@ -1,15 +1,15 @@
-// Draws each <figure> with uPlot once it is in sight. A curve that grows fetches only its new points.
+// Brings each figure of templates/chart.html to life once it is in sight: its points, cursor, zoom and notes.
 
-const COLOURS = ["#3b76e8", "#e8833a", "#1fa67a", "#d6497f", "#8b66dd", "#1ca3c4", "#b8962a", "#7d8799"];
-const GRID = { stroke: "#8883", width: 1 };
-const HEIGHT = 190;
-// Past this, a curve is fetched anew, with its points merged.
-const MOST_POINTS = 1200;
-// So that the address stays short.
-const SPANS_AT_ONCE = 12;
+import { CLOCK, STEPS } from "./axes.js";
+import { Plot } from "./plot.js";
+import { Curve, least, middle, smoothed } from "./points.js";
+import { Readout } from "./readout.js";
+
+const ALL = [0, Infinity];
+const MOVES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity };
+const ZOOMS = { "+": 1 / 3, "=": 1 / 3, "-": 3, Escape: Infinity };
 
 const charts = new Map();
-const batches = new Map();
 const inSight = new IntersectionObserver(
   (entries) => entries.forEach((entry) => charts.get(entry.target)?.seen(entry.isIntersecting)),
   { rootMargin: "50px" },
@@ -17,29 +17,41 @@ const inSight = new IntersectionObserver(
 
 export function drawCharts() {
   for (const [figure, chart] of charts) if (!figure.isConnected) chart.close();
-  for (const figure of document.querySelectorAll("figure[data-sources], figure[data-history]")) {
-    if (!charts.has(figure)) charts.set(figure, figure.dataset.sources ? new Curves(figure) : new History(figure));
+  for (const figure of document.querySelectorAll("figure.chart")) {
+    if (!charts.has(figure)) charts.set(figure, figure.dataset.sources ? new Curves(figure) : new Throughput(figure));
     charts.get(figure).update();
   }
 }
 
 export function redrawCharts() {
-  for (const chart of charts.values()) if (chart.plot) chart.draw();
+  for (const chart of charts.values()) if (chart.lines) chart.draw();
 }
 
 document.addEventListener("input", ({ target }) => target.matches("#smoothing, #log-scale") && redrawCharts());
 
+/** A subclass's `draw` sets `lines`, each `{label, title, colour, points}`, and `scene` for the plot, and calls `show`. */
 class Chart {
-  constructor(figure) {
-    this.figure = figure;
-    this.box = figure.querySelector(".plot");
-    this.resizes = new ResizeObserver(() => this.plot?.setSize(this.size));
-    this.resizes.observe(this.box);
+  /** A position on the horizontal axis. Each line shows its nearest point. */
+  cursor = null;
+
+  constructor(figure, kind, onSelect) {
+    Object.assign(this, { figure, kind, box: figure.querySelector(".plot"), readout: new Readout(figure) });
+    this.plot = new Plot(this.box, kind, onSelect);
+    for (const type of ["pointerdown", "pointermove"]) {
+      this.box.addEventListener(type, (event) => this.points.length && this.moveTo(middle(this.plot.pointAt(event))));
+    }
+    // A finger leaves when it is lifted, and only then can the values be read.
+    this.box.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && this.moveTo(null));
+    this.box.addEventListener("blur", () => this.moveTo(null));
+    this.box.addEventListener("keydown", (event) => {
+      const isPlain = !(event.altKey || event.ctrlKey || event.metaKey);
+      if (isPlain && this.pressed(event.key)) event.preventDefault();
+    });
     inSight.observe(figure);
   }
 
-  get size() {
-    return { width: this.box.clientWidth, height: HEIGHT };
+  get points() {
+    return this.lines?.flatMap((line) => line.points) ?? [];
   }
 
   seen(visible) {
@@ -47,173 +59,183 @@ class Chart {
     this.update();
   }
 
-  /** Makes a new plot only if `shape` has changed, so that the cursor stays where it is. */
-  show(data, shape, options) {
-    const ink = getComputedStyle(this.box).color;
-    if (this.shape === shape + ink) return this.plot.setData(data);
-    this.shape = shape + ink;
-    this.plot?.destroy();
-    const axis = { stroke: ink, grid: GRID, ticks: { show: false }, font: "11px system-ui, sans-serif", gap: 4 };
-    const axes = [
-      { ...axis, size: 24, ...options.x },
-      { ...axis, size: 50, space: 28, values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : short(tick))) },
-    ];
-    this.plot = new uPlot({ ...this.size, padding: [8, 14, 0, 0], axes, ...options }, data, this.box);
-  }
-
   close() {
-    this.plot?.destroy();
-    this.resizes.disconnect();
+    this.plot.close();
     inSight.unobserve(this.figure);
     charts.delete(this.figure);
   }
+
+  /** Returns whether the key means something here. */
+  pressed(key) {
+    const position = this.points.length ? this.positionFor(key) : undefined;
+    if (position === undefined) return false;
+    this.moveTo(position);
+    this.readout.say(this.readout.text);
+    return true;
+  }
+
+  positionFor(key) {
+    if (key === "ArrowUp") return middle(least(this.points, (point) => -point.high));
+    if (key === "ArrowDown") return middle(least(this.points, (point) => point.low));
+    if (!(key in MOVES)) return undefined;
+    const stops = [...new Set(this.points.map(middle))].sort((a, b) => a - b);
+    const at = this.cursor === null ? stops.length : stops.indexOf(least(stops, (stop) => Math.abs(stop - this.cursor)));
+    return stops[Math.min(Math.max(at + MOVES[key], 0), stops.length - 1)];
+  }
+
+  moveTo(position) {
+    if (position === this.cursor) return;
+    this.cursor = position;
+    this.show();
+  }
+
+  show() {
+    const nearest = ({ points }) => least(points, (point) => Math.abs(middle(point) - this.cursor));
+    const marks = this.cursor === null ? [] : this.lines.map(nearest);
+    this.plot.show({ ...this.scene, lines: this.lines, cursor: this.cursor, marks });
+    const value = this.cursor === null ? "latest" : marks.some((point) => point?.count > 1) ? "mean" : "value";
+    const heads = [this.figure.dataset.unit, value, ...(this.scene.smoothing ? ["smoothed"] : []), "min", "max"];
+    const rows = this.lines.map((line, index) => ({ ...line, cells: this.cells(line, marks[index]) }));
+    this.readout.show(heads, rows);
+  }
+
+  /** Of the point at the cursor. Without one, of the line's latest value and its extremes in the range that is shown. */
+  cells({ points, latest }, mark) {
+    const format = (value) => (Number.isFinite(value) ? this.plot.y.format(value) : "");
+    const point = mark ?? latest;
+    const bounds = extent(extremes(mark ? [mark].filter(({ count }) => count > 1) : points));
+    const trend = mark ?? points.find(({ last }) => last >= latest.last);
+    const positions = [...new Set([point.first, point.last])].map(this.kind.format).join("–");
+    return [positions, ...[point.mean, ...(this.scene.smoothing ? [trend?.value] : []), ...bounds].map(format)];
+  }
+
+  /** The colours are those of the swatches in charts.css. */
+  colour(index) {
+    return getComputedStyle(this.box).getPropertyValue(`--c${index}`);
+  }
 }
 
-class History extends Chart {
+class Throughput extends Chart {
+  constructor(figure) {
+    super(figure, CLOCK);
+  }
+
   update() {
     if (this.visible) this.draw();
   }
 
   draw() {
-    const { times, lines } = JSON.parse(this.figure.dataset.history);
-    const clock = (time) => new Date(time * 1000).toTimeString();
-    this.show([times, ...lines.map(([, values]) => values)], "", {
-      x: { values: (_, ticks) => ticks.map((time) => clock(time).slice(0, 5)), incrs: [60, 120, 300] },
-      scales: { y: { range: (_, low, high) => [0, Math.max(1.1 * high, 1)] } },
-      cursor: { y: false, drag: { x: false } },
-      series: [
-        { label: "time", value: (_, time) => (time ? clock(time).slice(0, 8) : "–") },
-        ...lines.map(([label], index) => ({ ...line(label, index), fill: COLOURS[index] + "18" })),
-      ],
+    const rows = JSON.parse(this.figure.dataset.rates);
+    this.lines = this.figure.dataset.labels.split(" ").map((label, index) => {
+      const points = rows.map(([time, ...rates]) => single(time, rates[index]));
+      return { label, title: "", colour: this.colour(index), points, latest: points.at(-1) };
     });
+    this.scene = { range: [rows[0][0], rows.at(-1)[0]], extent: [0, Math.max(...extremes(this.points), 1)] };
+    this.box.ariaLabel = "The last 15 minutes";
+    this.show();
   }
 }
 
 class Curves extends Chart {
-  /** By URL: `{step, value}` of the end that was fetched, and `points` as [step, mean, low, high]. */
+  /** By URL. */
   curves = new Map();
-  zoom = null;
+  zoom = ALL;
 
   constructor(figure) {
-    super(figure);
-    this.box.addEventListener("dblclick", () => this.zoomTo(null));
-  }
-
-  async update() {
-    const wanted = this.figure.dataset.sources + this.zoom;
-    if (!this.visible || this.fetching || wanted === this.drawn) return;
-    this.fetching = true;
-    try {
-      this.sources = JSON.parse(this.figure.dataset.sources);
-      await Promise.all(this.sources.map((source) => this.fetch(source)));
-    } catch {
-      return; // The page says that it is out of date, and its next refresh tries again.
-    } finally {
-      this.fetching = false;
+    super(figure, STEPS, (range) => this.zoomTo(range));
+    this.box.addEventListener("dblclick", () => this.zoomBy(Infinity));
+    for (const button of figure.querySelectorAll("[data-key]")) {
+      // The chart keeps the focus, and with it the cursor at which to zoom.
+      button.addEventListener("mousedown", (event) => event.preventDefault());
+      button.addEventListener("click", () => {
+        this.box.focus({ preventScroll: true });
+        this.pressed(button.dataset.key);
+      });
     }
-    this.drawn = wanted;
-    this.draw();
-    this.update();
   }
 
-  async fetch({ url, name, step, value }) {
-    const zoom = this.zoom;
-    const had = this.curves.get(url)?.zoom === zoom ? this.curves.get(url) : null;
-    if (had && (zoom || (had.step === step && had.value === value))) return;
-    const kept = had && had.step < step && had.points.length < MOST_POINTS ? had.points : [];
-    const [start, end] = zoom ?? [kept.length ? kept.at(-1)[0] + 1 : 0, ""];
-    this.curves.set(url, { step, value, zoom, points: [...kept, ...(await fetchSpan(url, `${start},${end},${name}`))] });
+  /** After a failure, the page's next refresh tries again. */
+  async update() {
+    const wanted = () => this.figure.dataset.sources + this.zoom;
+    if (!this.visible || this.fetching || wanted() === this.drawn) return;
+    const [asked, sources, zoom] = [wanted(), JSON.parse(this.figure.dataset.sources), this.zoom];
+    for (const { url } of sources) if (!this.curves.has(url)) this.curves.set(url, new Curve());
+    this.fetching = true;
+    const outcomes = await Promise.allSettled(sources.map((source) => this.curves.get(source.url).update(source, zoom)));
+    const failed = outcomes.some(({ status }) => status === "rejected");
+    Object.assign(this, { sources, fetching: false, drawn: failed ? null : asked });
+    if (!this.figure.isConnected) return;
+    this.note("failed", failed && "The points could not be loaded, so some may be missing. Trying again.");
+    if (zoom === this.zoom) this.draw();
+    if (asked !== wanted()) this.update();
   }
 
-  zoomTo(range) {
-    this.zoom = range;
+  pressed(key) {
+    if (!(key in ZOOMS && this.lines)) return super.pressed(key);
+    this.zoomBy(ZOOMS[key]);
+    return true;
+  }
+
+  get lastStep() {
+    return Math.max(...this.sources.map(({ step }) => step));
+  }
+
+  /** Around the cursor, or else the latest step if it is in sight, or else the middle. */
+  zoomBy(factor) {
+    if (factor === Infinity) return this.zoomTo(ALL);
+    const range = this.zoom === ALL ? this.scene.range : [this.zoom[0], Math.min(this.zoom[1], this.lastStep)];
+    const centre = this.cursor ?? (this.zoom[1] < Infinity ? (range[0] + range[1]) / 2 : range[1]);
+    const room = factor > 1 ? 1 : 0; // So that the narrowest range can grow at both ends.
+    this.zoomTo([centre - factor * (centre - range[0]) - room, centre + factor * (range[1] - centre) + room]);
+  }
+
+  /** A range that reaches the latest step stays open, and follows the run. */
+  zoomTo([start, end]) {
+    [start, end] = [Math.max(Math.floor(start), 0), Math.max(Math.ceil(end), 1)];
+    const follows = !this.sources || end >= this.lastStep;
+    this.zoom = follows && start <= (this.firstStep ?? 0) ? ALL : [start, follows ? Infinity : end];
+    this.readout.say(this.zoom === ALL ? "Showing all" : `Showing ${start} to ${follows ? "the latest" : end}`);
     this.update();
   }
 
   draw() {
-    const weight = Number(document.getElementById("smoothing").value);
-    const log = document.getElementById("log-scale").checked;
-    const curves = this.sources.map(({ url }) => this.curves.get(url)?.points ?? []);
-    const steps = [...new Set(curves.flat().map(([step]) => step))].sort((a, b) => a - b);
-    const column = (points, values) => {
-      const byStep = new Map(points.map(([step], index) => [step, values[index]]));
-      return steps.map((step) => (log && !(byStep.get(step) > 0) ? null : (byStep.get(step) ?? null)));
-    };
-    const data = [steps, ...curves.map((points) => column(points, smoothed(points, weight)))];
-    const unit = this.figure.id.startsWith("chart-service/") ? "update" : "step";
-    const series = [{ label: unit }, ...this.sources.map(({ label, colour }) => line(label, colour))];
-    const bands = [];
-    if (curves.length === 1) {
-      if (this.figure.matches(".single")) series[1].label = "value";
-      if (curves[0].some(([, , low, high]) => low < high)) {
-        for (const edge of [3, 2]) {
-          data.push(column(curves[0], curves[0].map((point) => point[edge])));
-          series.push({ label: "", class: "edge", stroke: "#0000", spanGaps: true, points: { show: false } });
-        }
-        bands.push({ series: [2, 3], fill: COLOURS[this.sources[0].colour] + "30" });
-      }
-    }
-    const logarithmic = log && data.slice(1).flat().some((value) => value != null);
-    const flat = (low, high) => [low - (Math.abs(low) / 10 || 1), high + (Math.abs(high) / 10 || 1)];
-    const padded = (_, low, high) => (low === high ? flat(low, high) : [low - (high - low) / 12, high + (high - low) / 12]);
-    // uPlot would stretch a lone point's axis to 100.
-    const spanned = ({ data: [xs] }) => (xs.length > 1 ? [xs[0], xs.at(-1)] : [(xs[0] ?? 0) - 1, (xs[0] ?? 0) + 1]);
-    this.show(data, JSON.stringify([series, logarithmic]), {
-      x: { incrs: STEP_TICKS, space: 60, values: (_, ticks) => ticks.map((tick) => (tick < 0 ? "" : short(tick, 6))) },
-      scales: {
-        x: { time: false, range: spanned },
-        y: logarithmic ? { distr: 3 } : { range: padded },
-      },
-      cursor: { y: false, drag: { setScale: false } },
-      hooks: { setSelect: [(plot) => this.selected(plot)] },
-      series,
-      bands,
+    const smoothing = Number(document.getElementById("smoothing").value);
+    const [start, end] = this.zoom;
+    this.lines = this.sources.map(({ url, label, title, colour, step, value }) => {
+      const points = this.curves.get(url).points.filter(({ first, last }) => start <= first && last <= end);
+      return { label, title, colour: this.colour(colour), points: smoothed(points, smoothing), latest: single(step, value) };
     });
-    Object.assign(this.box, { role: "img", ariaLabel: `${steps.length} points, up to step ${steps.at(-1)}` });
+    const points = this.points;
+    const last = Math.max(this.lastStep, ...this.lines.map((line) => line.points.at(-1)?.last ?? 0));
+    if (this.zoom === ALL) this.firstStep = least(points, (point) => point.first)?.first ?? 0;
+    const range = [this.zoom === ALL ? this.firstStep : start, Math.min(end, last)];
+    const wantsLog = document.getElementById("log-scale").checked;
+    const values = points.flatMap(({ low, mean, value, high }) => [low, mean, value, high]);
+    const positive = values.filter((value) => value > 0);
+    const log = wantsLog && positive.length > 0;
+    this.scene = { range, smoothing, log, extent: extent(log ? positive : values.length ? values : [0, 1]) };
+    this.show();
+
+    const { unit } = this.figure.dataset;
+    const count = points.reduce((sum, point) => sum + point.count, 0);
+    this.box.ariaLabel = `${count} points, up to ${unit} ${range[1]}`;
+    const [from, to, latest] = [...range, last].map(STEPS.format);
+    const zoomed = end < Infinity ? `to ${to}. The latest is ${latest}.` : "to the latest.";
+    this.note("zoomed", this.zoom !== ALL && `Zoomed in on ${unit}s ${from} ${zoomed}`);
+    const hidden = log ? "Log scale hides values of 0 or less. Notches mark them." : "No value is above 0, so the scale is linear.";
+    this.note("log", wantsLog && positive.length < values.length && hidden);
   }
 
-  selected(plot) {
-    const { left, width } = plot.select;
-    if (width < 5) return;
-    plot.setSelect({ width: 0 }, false);
-    this.zoomTo([Math.max(Math.floor(plot.posToVal(left, "x")), 0), Math.ceil(plot.posToVal(left + width, "x"))]);
+  note(name, text) {
+    const note = this.figure.querySelector(`.note.${name}`);
+    note.hidden = !text;
+    if (text && note.firstElementChild.textContent !== text) note.firstElementChild.textContent = text;
   }
 }
 
-/** Spans of one run that are wanted at the same moment share a request. */
-async function fetchSpan(url, span) {
-  let batch = batches.get(url);
-  if (!batch || batch.spans.length === SPANS_AT_ONCE) {
-    const spans = [];
-    const answer = Promise.resolve().then(async () => {
-      batches.delete(url);
-      const query = new URLSearchParams(spans.map((each) => ["span", each]));
-      const response = await fetch(`${url}?${query}`, { headers: { Accept: "application/json" } });
-      if (!response.ok) throw new Error(response.statusText);
-      return response.json();
-    });
-    batches.set(url, (batch = { spans, answer }));
-  }
-  const place = batch.spans.push(span) - 1;
-  return (await batch.answer)[place];
+function single(position, value) {
+  return { first: position, last: position, count: 1, mean: value, low: value, high: value, value };
 }
 
-const STEP_TICKS = Array.from({ length: 19 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
-
-function line(label, colour) {
-  const value = (_, number) => (number == null ? "–" : short(number, 4));
-  return { label, value, stroke: COLOURS[colour], width: 1.75, spanGaps: true, points: { size: 4, fill: COLOURS[colour] } };
-}
-
-/** An exponential moving average, corrected for its start. */
-function smoothed(points, weight) {
-  let sum = 0;
-  let total = 0;
-  return points.map(([, mean]) => (sum = weight * sum + mean) / (total = weight * total + 1));
-}
-
-function short(number, digits = 4) {
-  const size = Math.abs(number);
-  if (size >= 1e4 && size < 1e15) return number.toLocaleString("en", { notation: "compact", maximumSignificantDigits: digits });
-  return size && (size < 1e-3 || size >= 1e15) ? number.toExponential(1) : String(Number(number.toPrecision(digits)));
-}
+const extremes = (points) => points.flatMap(({ low, high }) => [low, high]);
+const extent = (values) => [least(values, (value) => value), least(values, (value) => -value)];
