@@ -11,7 +11,7 @@ in_both_modes = pytest.mark.parametrize(
 
 def plot(page, name):
     caption = page.locator("figcaption").get_by_text(name, exact=True)
-    return page.locator("figure").filter(has=caption).get_by_role("img")
+    return page.locator("figure").filter(has=caption).get_by_role("application")
 
 
 def compare(browser, model, other=None, **changes):
