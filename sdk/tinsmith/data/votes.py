@@ -19,7 +19,7 @@ from .records import Columns, Record, ignored
 
 _FIRST, _SECOND = ("response_a", "a"), ("response_b", "b")
 _RATERS, _CHOICES = ("rater", "annotator"), ("choice", "winner")
-COLUMNS = PROMPT_COLUMNS | {*_FIRST, *_SECOND, *_RATERS, *_CHOICES, "gold", "responses", "ranks"}
+COLUMNS = PROMPT_COLUMNS | {*_FIRST, *_SECOND, *_RATERS, *_CHOICES, "rater_key", "gold", "responses", "ranks"}
 TIE = None
 Choice = int | None
 """The index of the better reply, or `TIE`."""
@@ -48,14 +48,14 @@ class Item:
 
 def read_votes(path: Path, columns: Columns | None = None, encoding: str | None = None) -> list[Item]:
     items: dict[tuple[str, str, str], Item] = {}
-    problems = Problems()
+    problems, names = Problems(), dict[str, str]()
     for record in read_records(path, COLUMNS, columns, encoding):
         try:
             cells = Cells(record.without(ignored(columns)))
             if not (prompt := cells.prompt()):
                 raise record.error("prompt", f"is missing or empty; the row has {', '.join(record.fields)}")
             tools = cells.tools()
-            rater = record.text(record.find(*_RATERS) or "rater").strip().casefold()
+            rater = _rater(record, names)
             for shown, choice, gold in _comparisons(record):
                 key = json.dumps([prompt, tools], sort_keys=True)
                 swapped = _hash(shown[0], prompt) > _hash(shown[1], prompt)
@@ -71,6 +71,16 @@ def read_votes(path: Path, columns: Columns | None = None, encoding: str | None 
             problems.add(error.message)
     problems.require_none()
     return list(items.values())
+
+
+def _rater(record: Record, names: dict[str, str]) -> str:
+    """The name that stands for the row's rater. `names` has the one given to each `rater_key` so far."""
+    name = record.text(record.find(*_RATERS) or "rater").strip().casefold()
+    if not record.find("rater_key"):
+        return name
+    if (key := record.text("rater_key").strip()) not in names:
+        names[key] = f"{name} ({key})" if name in names.values() else name
+    return names[key]
 
 
 def _comparisons(record: Record) -> Iterator[tuple[tuple[str, str], Choice, list[Choice]]]:

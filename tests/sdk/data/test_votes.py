@@ -44,6 +44,13 @@ def test_calibration_items_grade_the_raters_and_give_no_pairs(prefs):
     assert pairs == [("short", "much longer")]
 
 
+def test_a_key_tells_raters_apart_whatever_their_names(prefs):
+    rows = [vote("Sam", "a", rater_key="k1"), vote("sam", "b", rater_key="k2"), vote("sam", "b", rater_key="k3")]
+    report, pairs = prefs([*rows, vote("renamed", "tie", prompt="q", rater_key="k1")], "--json")
+    assert pairs == [("much longer", "short")]
+    assert {name: each["votes"] for name, each in report["raters"].items()} == {"sam": 2, "sam (k2)": 1, "sam (k3)": 1}
+
+
 def test_rankings_become_pairs(prefs):
     said, pairs = prefs([{"prompt": "p", "responses": ["x", "y", "z"], "ranks": [2, 1, 2], "rater": "r\x1b[2J"}])
     assert sorted(pairs) == [("y", "x"), ("y", "z")]

@@ -24,7 +24,7 @@ KEPT_RENDERERS = 64
 
 class Chats:
     def __init__(self, model: Model, vocabulary: Vocabulary, template: str | None) -> None:
-        self._model, self._vocabulary, self._template = model, vocabulary, template
+        self._model, self._vocabulary, self.template = model, vocabulary, template
         self._kept = lru_cache(KEPT_RENDERERS)(self._new_renderer)
 
     def renderer(self, remembered: pb.ChatFormat | None = None, given: pb.ChatFormat | None = None) -> Renderer:
@@ -40,17 +40,17 @@ class Chats:
         """
         chat_format = overlaid(remembered, given, self._model)
         ends = self._renderer(chat_format).end_tokens
-        chat_format.template = chat_format.template or self._template or ""
+        chat_format.template = chat_format.template or self.template or ""
         chat_format.end_tokens[:] = given.end_tokens or list(dict.fromkeys([*chat_format.end_tokens, *ends]))
         return chat_format
 
     def _renderer(self, chat_format: pb.ChatFormat) -> Renderer:
-        if not (source := chat_format.template or self._template):
+        if not (source := chat_format.template or self.template):
             raise BadRequestError(f"{self._model.name} has no chat template; give one, or text or token ids")
         return self._kept(source, json.dumps(options_of(chat_format)))
 
     def _new_renderer(self, source: str, options: str) -> Renderer:
-        run = run_jinja if source == self._template else run_apart
+        run = run_jinja if source == self.template else run_apart
         renderer = Renderer.of_vocabulary(self._vocabulary, source, json.loads(options), run)
         renderer.require_known_options()
         return renderer
