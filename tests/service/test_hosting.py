@@ -274,6 +274,8 @@ def test_added_models_outlast_a_crash_and_one_that_is_lost_does_not_stop_the_sta
         assert states(admin) == {model: "ready", other: "ready", lost: "failed"} and offered(service) == [model, other]
         assert f"cannot load {lost}" in tinsmith_command(service, "models")
         assert sorted(each.base_model for each in admin.list_workers().result()) == sorted([model, other])
+        with Visitor(service) as visitor:
+            assert f"{lost} is not served" in visitor.sign_in(service.key).get("/").text
 
         for name in (lost, other, model):
             admin.remove_model(name, force=True).result()

@@ -2,15 +2,18 @@
 
 import re
 import shutil
+import time
 
 import pytest
 from playwright.sync_api import expect
+from sqlalchemy import select, update
 
 import tinsmith
 from tests.support.jobs import job_request
 from tests.support.pages import MARKUP, in_both_modes
 from tests.support.services import PROBE, Service
 from tinsmith.v1 import jobs_pb2, runs_pb2
+from tinsmith_store.tables import SampleWait, Tenant
 
 
 def failures(page):
@@ -121,6 +124,26 @@ def test_a_frozen_worker_is_not_ready_and_the_samples_that_wait_for_it_are_stuck
     expect(overseer.locator("#workers .badge")).to_have_text("ready")
     expect(page.locator("#stuck")).to_contain_text("nothing is held up")
     expect(page.locator("#failures")).to_contain_text("None in the last day")
+
+
+def test_slow_samples_on_another_replica_show_to_their_tenant_until_that_replica_dies(
+    service, open_page, team, visitor
+):
+    with service.store.db.write() as session:
+        tenant_id, now = session.scalar(select(Tenant.id).filter_by(name=team.name)), time.time()
+        wait = {"samples": 2, "since": now - 7200, "expires_at": now + 600}
+        session.add(SampleWait(replica="other", tenant_id=tenant_id, base_model=team.model, **wait))
+    try:
+        page = open_page(team.key)
+        expect(page.locator("#trouble")).to_contain_text(
+            re.compile(r"2 samples .* are open\.\s+The oldest has waited 2 h")
+        )
+        expect(page.locator("#stuck")).to_contain_text("some work has waited 2 h")
+        assert "nothing is held up" in visitor(service.new_key("stranger")).get("/").text
+    finally:
+        with service.store.db.write() as session:
+            session.execute(update(SampleWait).filter_by(replica="other").values(expires_at=0))
+    expect(page.locator("#stuck")).to_contain_text("nothing is held up")
 
 
 @pytest.mark.slow

@@ -37,11 +37,12 @@ def success(samples):
     return pb.SampleOutcome(response=pb.SampleResponse(sequences=[part(tokens, True) for tokens in samples]))
 
 
-def follow(messages, outcome, seen):
+def follow(messages, outcome, seen, on_divergence=pytest.fail):
     """Appends to `seen` each part, and None at the moment of the outcome."""
 
     async def main():
         feed = Feed()
+        feed.on_divergence = on_divergence
 
         async def work():
             for message in messages:
@@ -91,8 +92,10 @@ def test_parts_come_before_the_outcome_which_fills_a_gap():
     ids=["in progress", "in the outcome", "shorter", "longer"],
 )
 def test_a_second_worker_that_draws_other_tokens_fails_the_feed(ended, again, final):
-    with pytest.raises(APIConnectionError, match="other tokens"):
-        follow([progress(0, 0, [1, 2, 3], ended), *again], success([final]), seen := [])
+    told = []
+    with pytest.raises(APIConnectionError, match="other tokens") as failure:
+        follow([progress(0, 0, [1, 2, 3], ended), *again], success([final]), seen := [], told.append)
+    assert told == [failure.value.to_proto()]
     assert tokens_in(filter(None, seen)) == [[1, 2, 3]]
 
 
