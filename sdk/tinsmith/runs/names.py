@@ -18,7 +18,8 @@ from ..types import Checkpoint, TrainingRun
 LISTED = 20
 _ID = re.compile(r"run-[0-9a-f]{16}|session-[0-9a-f]{16}:train:\d+")
 _PATH = re.compile(rf"tinsmith://((?:(?!://).)+?)/((?:{'|'.join(CHECKPOINT_KINDS.values())})/[\w.+=@-]+)")
-_LEADS = "", "policy", "reward"
+LEADS = "", "policy", "reward"
+"""The roles of the runs that a name means."""
 _COPIES = "result", "best"
 """The roles of the runs that hold a policy's checkpoints without their scalar head."""
 
@@ -31,7 +32,7 @@ def is_id(text: str) -> bool:
 def label(run: TrainingRun) -> str:
     """The run's name, with its role if the name alone means another run. Empty if it has no name."""
     record = run.record
-    return f"{record.name} ({record.role})" if record.name and record.role not in _LEADS else record.name
+    return f"{record.name} ({record.role})" if record.name and record.role not in LEADS else record.name
 
 
 def find_run(rest: RestClient, run: str) -> TrainingRun:
@@ -41,7 +42,7 @@ def find_run(rest: RestClient, run: str) -> TrainingRun:
 
 def lead_of(runs: Sequence[TrainingRun]) -> TrainingRun:
     """The run that stands for one piece of work, given its runs from the newest."""
-    return next((run for run in runs if run.record.role in _LEADS), runs[0])
+    return next((run for run in runs if run.record.role in LEADS), runs[0])
 
 
 def runs_named(rest: RestClient, name: str) -> list[TrainingRun]:

@@ -9,7 +9,7 @@ from tinsmith.v1.runs_pb2 import Run
 
 from .formats import run_name
 
-SHORT, CONTEXT, ID_END = 32, 2, 6
+SHORT, CONTEXT, MIN_GAP, ID_END = 40, 2, 6, 6
 _WORD = re.compile(r"[^-_/\s]{1,12}[-_/\s]?|.", re.S)
 
 
@@ -27,13 +27,17 @@ def pieces(runs: Sequence[Run]) -> list[list[Piece]]:
 def short_names(runs: Sequence[Run]) -> list[str]:
     """A label for each run. No two are equal, and a long name keeps only its telling pieces."""
     labels = [
-        name if len(name := run_name(run)) <= SHORT else "".join(text if telling else "…" for text, telling in own)
+        name if len(name := run_name(run)) <= SHORT else "".join(map(_abridged, own))
         for run, own in zip(runs, pieces(runs), strict=True)
     ]
     return [
         label if labels.count(label) == 1 else f"{label} · {run.id[-ID_END:]}"
         for run, label in zip(runs, labels, strict=True)
     ]
+
+
+def _abridged(piece: Piece) -> str:
+    return piece.text if piece.telling or len(piece.text) < MIN_GAP else "…"
 
 
 def _pieces(words: list[str], names: Sequence[list[str]]) -> Iterator[Piece]:

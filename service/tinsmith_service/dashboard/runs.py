@@ -1,26 +1,25 @@
 """The list of runs, and a run's page."""
 
+import asyncio
+
 from fastapi import Response
 
 from tinsmith.errors import BadRequestError
-from tinsmith.protocol.wire import show
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.activity_pb2 import ListOperationsRequest
-from tinsmith.v1.admin_pb2 import ListTenantsRequest
 from tinsmith.v1.checkpoints_pb2 import CreateDownloadLinksRequest
-from tinsmith.v1.common_pb2 import Page
-from tinsmith.v1.runs_pb2 import RUN_STATE_UNSPECIFIED, Run, RunState
+from tinsmith.v1.runs_pb2 import Run
 
-from ..core.common import MAX_PAGE
 from ..core.watch.curves import ALARMS
+from .compare import selection
 from .curves import charts
-from .formats import state_name
 from .overview import run_errors
 from .routing import View, Viewing, done, new_router
+from .run_columns import STATUSES
+from .run_list import RunList
 
 router = new_router()
 
-STATES = {state_name(state): state for state in RunState.values() if state}
 OPERATIONS, CHECKPOINTS = 15, 10
 WARNINGS = {
     "parted": "the reward rose while the held-out evaluator fell",
@@ -30,19 +29,19 @@ WARNINGS = {
 
 @router.get("/runs")
 async def list_runs(view: Viewing) -> Response:
-    if (state := view.text("state")) and state not in STATES:
-        raise BadRequestError(f"state is {show(state)}; it must be {' or '.join(STATES)}")
     filters = {name: view.text(name) for name in ("search", "base_model", "tenant")}
-    request = pb.ListRunsRequest(
-        page=view.paging(), state=STATES.get(state, RUN_STATE_UNSPECIFIED), all_tenants=True, **filters
-    )
+    try:
+        runs, refusal = await view.core.runs.list_all(view.caller, pb.ListRunsRequest(all_tenants=True, **filters)), ""
+    except BadRequestError as error:
+        runs, refusal = [], error.message
     return await view.page(
         "runs.html",
-        found=await view.call("ListRuns", request),
-        filtered=bool(state or any(filters.values())),
-        states=STATES,
+        found=await asyncio.to_thread(RunList, view, runs),
+        refusal=refusal,
+        selection=await selection(view),
+        states=STATUSES,
         models=[model.name for model in (await view.call("ListModels", pb.ListModelsRequest())).models],
-        tenants=await tenant_names(view),
+        tenants=await view.core.tenants.names(view.caller),
     )
 
 
@@ -78,12 +77,6 @@ async def download_links(view: Viewing) -> Response:
 
 async def get_run(view: View, run_id: str) -> Run:
     run: Run = (await view.call("GetRun", pb.GetRunRequest(run_id=run_id))).run
+    if run.job_id and not await view.core.jobs.of_run(view.caller, run_id):
+        run.ClearField("job_id")  # The job was deleted, so there is no page to link to.
     return run
-
-
-async def tenant_names(view: View) -> list[str]:
-    """The choices of the tenant filter. Empty unless the caller is an operator."""
-    if not view.caller.is_operator:
-        return []
-    found = await view.call("ListTenants", ListTenantsRequest(page=Page(limit=MAX_PAGE)))
-    return [each.name for each in found.tenants]

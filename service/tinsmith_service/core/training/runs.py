@@ -24,14 +24,14 @@ from ..catalog.chat_formats import format_of, remember
 from ..catalog.checkpoints import describe_checkpoint, find_usable
 from ..catalog.models import Models
 from ..catalog.records import record_of, series_of
-from ..common import fingerprint, paged, threaded, timestamp
+from ..common import MAX_PAGE, fingerprint, paged, threaded, timestamp
 from ..deployment import Workers
 from ..tenancy import audit
 from ..tenancy.access import Caller
 from ..tenancy.ownership import Whereabouts, earlier_run, find_overseen_run, find_run, find_tenant, new_run_id, overseen
 from ..tenancy.quotas import QuotaCheck
 from ..text import Texts
-from ..validation.checks import check_metadata, check_request, check_request_id
+from ..validation.checks import check_metadata, check_request, check_request_id, check_text, in_range
 from ..validation.training import complete_lora
 from . import records
 from .activity import Activity
@@ -139,6 +139,17 @@ class Runs:
         with self._db.read() as session:
             run = find_overseen_run(session, caller, request.run_id)
             return pb.GetRunResponse(run=self._describe(session, caller, run), chat_format=format_of(run))
+
+    @threaded
+    def get_many(self, caller: Caller, run_ids: Sequence[str]) -> Sequence[runs_pb2.Run]:
+        """Those of these runs that exist and that the caller may see, without their checkpoints."""
+        in_range("the number of runs", len(run_ids), 0, MAX_PAGE)
+        for run_id in run_ids:
+            check_text("the run's id", run_id)
+        which = overseen(caller) & Run.id.in_(run_ids)
+        with self._db.read() as session:
+            runs = session.scalars(select(Run).where(which)).all()
+            return _describe_runs(session, caller, Activity(session, self._workers, which), runs, newest={})
 
     @threaded
     def list(self, caller: Caller, request: pb.ListRunsRequest) -> pb.ListRunsResponse:
