@@ -50,7 +50,8 @@ def test_cancelling_a_run_ends_its_waiting_work_and_stops_its_client(service, op
         with pytest.raises(tinsmith.RequestCancelledError):
             waiting.result()
     expect(page.locator("h1 .badge")).to_have_text("cancelled")
-    expect(page.locator("#errors")).to_contain_text("it was cancelled")
+    expect(page.locator("#errors .badge")).to_have_text("cancelled")
+    expect(open_page(team.key, f"/runs/{trainer.model_id}").locator("#errors")).to_contain_text("it was cancelled")
     with pytest.raises(tinsmith.ConflictError, match="was cancelled"):
         trainer.optim_step(ADAM).result()
 
