@@ -70,7 +70,7 @@ class Hosting:
             health = Health(session, self._workers)
         obstacles = {name: health.obstacle(name) for name in self._workers.models}
         return {
-            name: pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle)
+            name: pb.ModelState(name=name, state="waiting" if obstacle else "ready", reason=obstacle or "")
             for name, obstacle in obstacles.items()
         }
 

@@ -35,10 +35,10 @@ from tinsmith_store.tables import (
 from tinsmith_store.workers import roster
 
 from .collector import Collector
+from .errors import FAILURE_SECONDS
 from .sampling.playground import UNVOTED_SECONDS
 from .sampling.samplers import USE_LAG
 from .training.sessions import forsaken_samplers
-from .watch.failures import LISTED_SECONDS
 
 SILENCE_SECONDS = 30
 """How long after its lease expires a worker is declared dead here.
@@ -119,9 +119,9 @@ class Housekeeping:
             delete(Reservation).where(Reservation.expires_at < Now() - COUNTED_SECONDS),
             delete(CountedSample).where(CountedSample.created_at < now - COUNTED_SECONDS),
             delete(SampleWait).where(SampleWait.expires_at < Now() - COUNTED_SECONDS),
-            delete(SampleFailure).where(SampleFailure.last_at < now - max(retention.journal_seconds, LISTED_SECONDS)),
+            delete(SampleFailure).where(SampleFailure.last_at < now - max(retention.journal_seconds, FAILURE_SECONDS)),
             delete(Worker).where(~roster.PRESENT, ~roster.FAILED, roster.silent_for(WORKER_ROW_SECONDS)),
-            delete(Worker).where(roster.FAILED, roster.silent_for(LISTED_SECONDS)),
+            delete(Worker).where(roster.FAILED, roster.silent_for(FAILURE_SECONDS)),
             delete(WorkerReport).where(~reporting),
             delete(Throughput).where(Throughput.second < now - THROUGHPUT_SECONDS),
             delete(Episode).where(Episode.expires_at < now),

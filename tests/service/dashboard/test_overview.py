@@ -126,9 +126,7 @@ def test_a_frozen_worker_is_not_ready_and_the_samples_that_wait_for_it_are_stuck
     expect(page.locator("#failures")).to_contain_text("None in the last day")
 
 
-def test_slow_samples_on_another_replica_show_to_their_tenant_until_that_replica_dies(
-    service, open_page, team, visitor
-):
+def test_slow_samples_on_another_replica_show_to_their_tenant_until_it_dies(service, open_page, team, visitor):
     with service.store.db.write() as session:
         tenant_id, now = session.scalar(select(Tenant.id).filter_by(name=team.name)), time.time()
         wait = {"samples": 2, "since": now - 7200, "expires_at": now + 600}

@@ -29,14 +29,13 @@ from tinsmith_store.tables import Job, JobState, Operation, Run, SampleFailure, 
 from tinsmith_store.workers import roster
 
 from ..common import threaded
-from ..errors import WITHHELD, code_name
+from ..errors import FAILURE_SECONDS, WITHHELD, code_name
 from ..sampling.failed_samples import REFUSALS
 from ..tenancy.access import Caller
 from ..tenancy.ownership import overseen
 from ..validation.checks import check_text
 from .timelines import FAILED
 
-LISTED_SECONDS = 24 * 3600
 SAMPLE_STATE = case((SampleFailure.error_code.in_(REFUSALS), "refused"), else_="failed")
 _DEATH = "it ended or fell silent without handing its runs over; they are restored on the next worker"
 
@@ -82,7 +81,7 @@ class Failures:
     def recent(self, caller: Caller, page: pb.Page, source: str = "", state: str = "") -> Found:
         """The last day's, of any source and state unless one is given. A cancellation is deliberate and left out."""
         each = _in_view(caller).c
-        lately = each.time > time.time() - LISTED_SECONDS, each.state != "cancelled"
+        lately = each.time > time.time() - FAILURE_SECONDS, each.state != "cancelled"
         query = select(*each).where(*lately)
         for name, wanted in ("source", source), ("state", state):
             check_text(name, wanted)

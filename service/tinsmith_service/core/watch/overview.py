@@ -4,7 +4,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, func, select, true
@@ -105,6 +104,7 @@ class Overview:
             counts = select(state, func.count()).where(in_view).group_by("state")
             waits = [*waits_here, *self._long_samples.waits_elsewhere(session)]
             waits = [wait for wait in waits if caller.is_operator or wait.tenant_id == caller.tenant_id]
+            starts = [backlog.since for backlog in backlogs] + [wait.since for wait in waits]
             obstacles = {model: obstacle for model in self._workers.models if (obstacle := health.obstacle(model))}
             return Glance(
                 obstacles=self._models.obstacles() | obstacles,
@@ -116,7 +116,7 @@ class Overview:
                 # Only workers know of other replicas' young samples, and only replicas of those without a worker.
                 open_samples=max(_at_workers(session, caller), sum(wait.samples for wait in waits)),
                 waiting=waiting_samples(session, health, waits),
-                longest_wait=max((now - each.since for each in chain(backlogs, waits)), default=None),
+                longest_wait=now - min(starts) if starts else None,
                 recent_waits=recent_waits(session, in_view),
                 workers=describe_workers(session) if caller.is_operator else [],
                 ailments=health.ailments if caller.is_operator else {},

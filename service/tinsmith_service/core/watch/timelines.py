@@ -51,7 +51,7 @@ def _describe_operation(operation: Operation, own: bool) -> pb.OperationRecord:
         # Clamped at 0, since the start and end times come from different hosts' clocks.
         wait_seconds=max((operation.finished_at or time.time()) - operation.created_at - compute, 0),
         compute_seconds=compute,
-        error=Error(code=ErrorCode.ValueType(code), message=message) if code else None,
+        error=Error(code=ErrorCode.ValueType(code), message=message or "") if code else None,
     )
 
 
