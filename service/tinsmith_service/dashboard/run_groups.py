@@ -47,8 +47,8 @@ def grouped(rows: Sequence[Row]) -> list[Group]:
     members = defaultdict(list)
     for (owner, name), row in zip(keys, rows, strict=True):
         # Unrelated runs can have the same name, and only their series tells them apart.
-        series = "" if name and (owner, name) in wholes else row.run.record.series or row.run.id
-        members[owner, name, series].append(row)
+        series = "" if (owner, name) in wholes else row.run.record.series
+        members[owner, name, series if name else row.run.id].append(row)
     return [Group(name, sorted(own, key=_serves)) for (_, name, _), own in members.items()]
 
 

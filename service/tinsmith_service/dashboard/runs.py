@@ -29,9 +29,11 @@ WARNINGS = {
 
 @router.get("/runs")
 async def list_runs(view: Viewing) -> Response:
-    filters = {name: view.text(name) for name in ("search", "base_model", "tenant")}
+    request = pb.ListRunsRequest(
+        search=view.text("search"), base_model=view.text("base_model"), tenant=view.text("tenant"), all_tenants=True
+    )
     try:
-        runs, refusal = await view.core.runs.list_all(view.caller, pb.ListRunsRequest(all_tenants=True, **filters)), ""
+        runs, refusal = await view.core.runs.list_all(view.caller, request), ""
     except BadRequestError as error:
         runs, refusal = [], error.message
     return await view.page(

@@ -71,7 +71,7 @@ def test_runs_are_searched_paged_overlaid_and_zoomed(open_page, team):
         page.get_by_label(f"Compare {name}").check()
     page.get_by_role("link", name="Overlay selected").click()
     expect(plot(page, "loss")).to_have_attribute("aria-label", "20 points, up to step 19")
-    expect(page.locator(".u-legend")).to_contain_text("long-1")
+    expect(page.locator(".readout")).to_contain_text("long-1")
     page.get_by_label("Log scale").check()
     area = page.locator(".u-over")
     area.drag_to(area, source_position={"x": 5, "y": 50}, target_position={"x": 100, "y": 50}, steps=4)

@@ -44,7 +44,7 @@ def progress_of(session: Session, which: ColumnElement[bool]) -> dict[str, pb.Ru
     }
 
 
-def _steps(row: Row[Any]) -> int:
+def _steps(row: Row[*tuple[Any, ...]]) -> int:
     """A loop's step can be several updates, or none, so its own count goes first wherever it keeps one."""
     record = pb.RunRecord.FromString(row.record or b"")
     start, updates = record.start_step, row.updates or 0

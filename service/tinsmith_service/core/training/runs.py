@@ -301,7 +301,7 @@ def _facts(run: Run, owner: str, newest: _Newest) -> runs_pb2.Run:
         id=run.id,
         base_model=run.base_model,
         owner=owner,
-        job_id=run.job_id,
+        job_id=run.job_id or "",
         lora=runs_pb2.LoraConfig(seed=run.seed, **run.lora),
         user_metadata=run.user_metadata,
         create_time=timestamp(run.created_at),
