@@ -131,7 +131,7 @@ class Throughput extends Chart {
       return { label, title: "", colour: this.colour(index), points, latest: points.at(-1) };
     });
     this.scene = { range: [rows[0][0], rows.at(-1)[0]], extent: [0, Math.max(...extremes(this.points), 1)] };
-    this.box.ariaLabel = "The last 15 minutes";
+    this.box.ariaLabel = `From ${this.scene.range.map(CLOCK.format).join(" to ")}`;
     this.show();
   }
 }
