@@ -6,8 +6,9 @@ import pytest
 from sqlalchemy import update
 
 import tinsmith
+from tests.support.jobs import job_request
 from tests.support.pages import compare
-from tests.support.services import train
+from tests.support.services import batch, train
 from tinsmith_service import dashboard
 from tinsmith_store.tables import SignIn
 
@@ -54,10 +55,21 @@ def test_a_tenant_sees_only_its_own_and_an_operator_no_text_or_weights(service, 
     trainer.log_rollouts(1, [tinsmith.Rollout([("action", "hidden-text")])]).result()
     path = trainer.save_state("hidden-checkpoint").result().path
     pair = compare(visitor(team.key), team.model, prompt="hidden-prompt").json()["go"]
+    with service.raw(team.key) as call:
+        job = call("CreateJob", job_request(team.model, system="hidden-setting")).job
+    with pytest.raises(tinsmith.BadRequestError, match="hidden-error"):
+        trainer.forward_backward(batch(0), "hidden-error").result()
+    [failure] = set(re.findall(r'href="/failures/([^"?]+)"', visitor(team.key).get("/failures").text))
+    ids = {
+        "run_id": trainer.model_id,
+        "comparison_id": pair.rpartition("/")[2],
+        "job_id": job.id,
+        "failure_id": failure,
+    }
     outsider, operator = visitor(service.new_key("bystander", "admin")), visitor(service.key)
     seen = {outsider: "", operator: ""}
     for verb, route in GUARDED:
-        url = route.replace("{run_id}", trainer.model_id).replace("/playground/{comparison_id}", pair)
+        url = route.format(**ids)
         for browser in seen if verb == "GET" else ():
             answer = browser.get(url, params={"run": trainer.model_id} if url == "/compare" else {"span": ",,loss"})
             if (browser is outsider and (url != route or url == "/compare")) or url == pair:
@@ -83,22 +95,28 @@ def test_roles_hold_in_forms(service, visitor, team):
 def test_no_value_in_a_query_or_form_breaks_a_page(service, visitor, team):
     browser, run = visitor(team.key), team.new_run("run").model_id
     names = {
-        "/runs": "search state tenant base_model offset",
+        "/runs": "search state tenant base_model offset sort reverse flat group set column choosing run",
         f"/runs/{run}": "metric operations errors checkpoints",
         f"/runs/{run}/curves": "span",
         f"/runs/{run}/rollouts": "step",
-        "/compare": "run",
+        "/compare": "run by",
+        "/failures": "source state offset",
+        "/jobs": "state tenant offset",
+        "/playground": "first second max_tokens temperature format awaiting voted",
+        "/admin/keys": "tenant role",
+        "/admin/tenants": "search",
         "/admin/usage.csv": "from to tenant",
     }
     for value in ("\0", "-1", "9" * 19, "٣", "%'\"", "9999-12-31", "0001-01-01", "nan"):
-        answers = [browser.get(url, params={name: value}) for url, own in names.items() for name in own.split()]
+        answers = [
+            browser.get(url, params={"run": run, name: value}) for url, own in names.items() for name in own.split()
+        ]
         answers += [compare(browser, team.model, **{name: value}) for name in ("first", "max_tokens", "temperature")]
         answers += [browser.get(f"/runs/{run}/curves", params={"span": s}) for s in (f"{value},,a", f",,{value}")]
         answers.append(browser.send_form("/admin/keys", role="member", name=value, days=value))
         assert [each.url for each in answers if each.status_code >= 500] == [], value
-    assert [browser.get(url).status_code for url in ("/runs/%00", "/runs/%00/curves?span=,,a", "/playground/%00")] == [
-        400
-    ] * 3
+    for url in ("/runs/%00", "/runs/%00/curves?span=,,a", "/playground/%00", "/jobs/%00", "/failures/%00"):
+        assert browser.get(url).status_code == 400, url
     assert browser.post("/admin/keys", content=b"name=%ff").status_code == 400
 
 

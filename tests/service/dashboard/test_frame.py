@@ -33,8 +33,13 @@ def test_signing_in_and_out(service, open_page, team):
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
 
 
-def test_markup_stays_text_on_every_page_and_none_overflows_a_narrow_window(open_page, team):
+OUT_OF_SIGHT = """[...document.querySelectorAll("td, button, a, input, select")]
+    .filter((each) => each.getBoundingClientRect().right > innerWidth).map((each) => each.outerHTML)"""
+
+
+def test_markup_stays_text_on_every_page_and_a_narrow_window_shows_every_action_and_result(open_page, team):
     trainer = train(team.new_run(MARKUP), [0])
+    trainer.save_state("a-long-name-" * 8).result()
     trainer.log_metrics(1, {MARKUP: 1, f"eval/alarm/{MARKUP}": 1}).result()
     rollout = tinsmith.Rollout([("context", "Say"), ("action", MARKUP), (MARKUP, "?")], 1, {MARKUP: 1}, MARKUP)
     trainer.log_rollouts(1, [rollout]).result()
@@ -43,13 +48,14 @@ def test_markup_stays_text_on_every_page_and_none_overflows_a_narrow_window(open
     key = team.client.create_admin_client().create_api_key(name=MARKUP, role="admin").result().key
     page, run = open_page(key, viewport={"width": 380, "height": 2000}), f"/runs/{trainer.model_id}"
     overlay = f"/compare?run={trainer.model_id}"
-    for path in ("/", "/runs", run, overlay, "/admin/keys", "/admin/audit", f"{run}/rollouts"):
+    for path in ("/", "/runs", run, overlay, "/admin/keys", "/failures", "/admin/audit", f"{run}/rollouts"):
         page.goto(path)
         if path in (run, overlay):
             expect(plot(page, MARKUP)).to_be_visible()
         expect(page.locator("main")).to_contain_text(MARKUP)
         assert page.locator("main img, main script, #injected").count() == 0, path
         assert page.evaluate("document.documentElement.scrollWidth") <= 380, path
+        assert page.evaluate(OUT_OF_SIGHT) == [], path
     expect(page.locator("article .role.action")).to_have_text(MARKUP)
 
 
@@ -140,3 +146,16 @@ def test_a_refresh_keeps_what_is_the_users_and_takes_the_rest_from_the_server(op
 )
 def test_messages_use_the_pages_words_but_leave_the_users_own(message, worded):
     assert in_page_words(message) == worded
+
+
+def test_a_form_and_a_filter_that_are_used_before_the_scripts_arrive_still_work(open_page, team):
+    team.new_run("wanted"), team.new_run("other")
+    page, held = open_page(None), []
+    page.route("**/static/app.js", lambda route: held.append(route))
+    page.goto("/runs", wait_until="commit")
+    page.get_by_label("API key").fill(team.key)
+    page.keyboard.press("Enter")
+    held.pop().continue_()
+    page.get_by_label("Search").fill("wanted")
+    held.pop().continue_()
+    expect(page.get_by_text("1 found")).to_be_visible()

@@ -1,7 +1,7 @@
 // The address holds what a page shows: its filters, order and selection. The server renders the controls from it, so
 // a reload, a shared link and an export all agree with the screen.
 
-import { FIELDS, hasUnsavedEdits, revertLater } from "./fields.js";
+import { FIELDS, hasUnsavedEdits, isEdited, revertLater } from "./fields.js";
 
 const TYPING_PAUSE_MS = 250;
 
@@ -10,12 +10,13 @@ const controls = () => [...document.querySelectorAll(FIELDS)].filter(isControl);
 
 export function handleAddress(refresh) {
   let timer;
-  document.addEventListener("input", ({ target }) => {
-    if (!isControl(target)) return;
-    history.replaceState(null, "", addressWith(target));
+  const changed = (field) => {
+    history.replaceState(null, "", addressWith(field));
     clearTimeout(timer);
-    timer = setTimeout(refresh, target.matches("select, [type=checkbox], [type=radio]") ? 0 : TYPING_PAUSE_MS);
-  });
+    timer = setTimeout(refresh, field.matches("select, [type=checkbox], [type=radio]") ? 0 : TYPING_PAUSE_MS);
+  };
+  document.addEventListener("input", ({ target }) => isControl(target) && changed(target));
+  controls().filter(isEdited).forEach(changed); // The user may have been quicker than this script.
   document.addEventListener("submit", (event) => {
     if (!event.target.matches("[data-view]")) return;
     event.preventDefault();
