@@ -16,6 +16,7 @@ from tests.support.pages import MARKUP, compare, in_both_modes
 from tests.support.services import Service, train, wait_for
 from tinsmith.chat import as_text
 from tinsmith_service.core.sampling.playground.replies import Reply
+from tinsmith_store.tables import Checkpoint
 
 SAME = "Both sides have the same model"
 
@@ -32,7 +33,7 @@ def generate(page, prompt):
 
 
 def settings_on(page):
-    return page.locator("#settings [name]").evaluate_all("fields => fields.map((field) => field.value)")
+    return page.locator("#ask [data-view] [name]").evaluate_all("fields => fields.map((field) => field.value)")
 
 
 def tokens_used(client):
@@ -248,15 +249,13 @@ def test_replies_are_kept_though_storage_fills_and_the_browser_leaves_meanwhile(
     expect(page.locator("#lists").get_by_role("link", name="Tin", exact=True)).to_be_visible()
 
 
-@pytest.mark.slow
-def test_a_reply_is_kept_if_the_other_model_fails(service, open_page, team):
-    trainer = team.new_run("cancelled")
-    page = ready_to_generate(open_page, team.key, save(trainer, "best"), team.model)
-    with service.worker_frozen():
-        page.get_by_role("button", name="Generate").click()
-        both = wait_for(lambda: open_tokens(service))
-        team.rest.cancel_training_run(trainer.model_id, stop=True).result()
-        wait_for(lambda: open_tokens(service) < both)
+def test_a_reply_is_kept_if_the_other_model_fails(service, open_page, visitor, team):
+    trainer = team.client.create_lora_training_client(team.model, rank=3)  # Equal weights would share their file.
+    path = trainer.save_state("best").result().path
+    with service.store.db.read() as session:
+        service.overwrite_blob(session.get(Checkpoint, (trainer.model_id, "weights", "best")).blob, b"nonsense")
+    assert "is damaged" in compare(visitor(team.key), path).json()["error"]["message"]
+    generate(page := ready_to_generate(open_page, team.key, path, team.model), "Tin")
     expect(page.locator(".reply", has_text="This model gave no reply")).to_contain_text("/best")
     expect(page.locator(".reply", has_text=team.model)).to_contain_text("Cut off")
     expect(page.locator("#pair")).to_contain_text("nothing to prefer")

@@ -76,13 +76,13 @@ def _connected(tallies: Sequence[Tally]) -> Iterator[list[Tally]]:
 def _standings(tallies: Sequence[Tally]) -> list[Standing]:
     entrants = sorted({entrant for tally in tallies for entrant in (tally.a, tally.b)})
     index, size = {entrant: at for at, entrant in enumerate(entrants)}, len(entrants)
-    points, records = np.zeros((size, size)), np.zeros((size, 4), int)
-    for tally in tallies:
-        a, b = index[tally.a], index[tally.b]
-        points[a, b] += tally.points_a
-        points[b, a] += tally.comparisons - tally.points_a
-        records[a] += tally.comparisons, tally.votes_a, tally.ties, tally.votes_b
-        records[b] += tally.comparisons, tally.votes_b, tally.ties, tally.votes_a
+    a, b = np.array([(index[each.a], index[each.b]) for each in tallies]).T
+    played, points_a, votes_a, ties, votes_b = np.array([each[2:] for each in tallies]).T
+    points, records = np.zeros((size, size)), np.zeros((size, 4))
+    np.add.at(points, (a, b), points_a)
+    np.add.at(points, (b, a), played - points_a)
+    np.add.at(records, a, np.column_stack([played, votes_a, ties, votes_b]))
+    np.add.at(records, b, np.column_stack([played, votes_b, ties, votes_a]))
 
     strengths, covariance = _fit(points)
     variances = covariance.diagonal()
@@ -95,8 +95,9 @@ def _standings(tallies: Sequence[Tally]) -> list[Standing]:
     for at, entrant in enumerate(entrants):
         # Rounded, so that models with equal results are ordered by name and not by rounding errors.
         rating, margin = round(POINTS * float(strengths[at]), 6), POINTS * Z * math.sqrt(variances[at])
-        comparisons, won, tied, lost = records[at].tolist()
-        low, high = rating - margin if won or tied else None, rating + margin if lost or tied else None
+        comparisons, won, tied, lost = map(int, records[at])
+        low = rating - margin if won or tied else None
+        high = rating + margin if lost or tied else None
         ranks = int(best_ranks[at]), int(worst_ranks[at])
         standings.append(Standing(entrant, rating, low, high, *ranks, comparisons, won, tied, lost))
     return sorted(standings, key=lambda standing: -standing.rating)
