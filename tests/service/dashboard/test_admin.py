@@ -180,8 +180,8 @@ def test_saving_one_quota_keeps_another_that_was_changed_elsewhere(service, clie
     admin.set_quotas(team.name, tokens_per_day=100).result()
     page = open_page(service.key, f"/admin/tenants?search={team.name}")
     if not live:  # A hidden tab does not refresh.
-        page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
-        page.wait_for_load_state("networkidle")
+        page.add_init_script("Object.defineProperty(document, 'hidden', {value: true})")
+        page.reload()
     runs = type_in(page.get_by_label("Open runs of"), "3")
     admin.set_quotas(team.name, tokens_per_day=200).result()
     expect(page.get_by_label("Tokens per day of")).to_have_value("200" if live else "100")
