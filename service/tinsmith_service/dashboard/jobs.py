@@ -28,9 +28,10 @@ class ShownState(NamedTuple):
 async def list_jobs(view: Viewing) -> Response:
     if (state := view.text("state")) and state not in STATES:
         raise BadRequestError(f"the state is {show(state)}; it must be {' or '.join(STATES)}")
-    found = await view.call(
-        "ListJobs", pb.ListJobsRequest(page=view.paging(), state=STATES.get(state), all_tenants=True)
+    request = pb.ListJobsRequest(
+        page=view.paging(), state=STATES.get(state, pb.JOB_STATE_UNSPECIFIED), all_tenants=True
     )
+    found = await view.call("ListJobs", request)
     runs = await view.core.jobs.runs(view.caller, [job.id for job in found.jobs])
     rows = [(job, _state(job), runs[job.id]) for job in found.jobs]
     return await view.page("jobs.html", rows=rows, cursor=found.cursor, states=STATES)

@@ -236,7 +236,7 @@ class Jobs:
                 run=run,
                 error=error if job.state == JobState.FAILED else None,
                 attempts=job.attempt,
-                queue_place=places.get(job.id),
+                queue_place=places.get(job.id, 0),
                 create_time=timestamp(job.created_at),
                 end_time=timestamp(job.ended_at),
             )

@@ -50,11 +50,11 @@ def _describe(session: Session, caller: Caller, events: Sequence[AuditEvent]) ->
         yield pb.AuditEvent(
             time=timestamp(event.at),
             key_id=event.key_id,
-            key_name=names.get(event.key_id),
+            key_name=names.get(event.key_id, ""),
             by_operator=event.key_id in operators,
             tenant=session.get_one(Tenant, event.tenant_id).name,
             action=event.action,
             target=event.target,
-            target_name=names.get(event.target) if event.id in targets else None,
+            target_name=names.get(event.target, "") if event.id in targets else "",
             details=event.details,
         )
