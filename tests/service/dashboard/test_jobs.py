@@ -89,7 +89,7 @@ def test_a_job_that_is_held_up_does_not_read_as_running(service, open_page, team
 def test_a_running_job_shows_its_progress_log_and_run(service, open_page, team):
     job_id = start(service, team.key, team.model, **FOREVER)
     page = open_page(team.key, "/jobs")
-    expect(page.locator("[data-label=Progress]")).to_contain_text(re.compile(r"[1-9]\d* of 1,000,000 steps"))
+    expect(page.locator("[data-label=Steps]")).to_contain_text(re.compile(r"[1-9]\d* of 1,000,000"))
     run_id = team.client.create_job_client().get(job_id).run.training_run_id
     expect(page.locator("[data-label=Runs] a")).to_have_attribute("href", f"/runs/{run_id}")
     page.get_by_role("link", name="sft").click()
