@@ -19,6 +19,7 @@ from .stack import Stack, stack_for
 from .steps import rl_step
 
 SHORT_CURVES, SHORT_POINTS, ROLLOUTS = 20, 100, 64
+SWEPT, SETTINGS = 4, 30
 SETTLE_SECONDS = 1.5
 """Chromium goes on working for a moment after it starts, and after it opens a page."""
 _DRAWN = """[...document.querySelectorAll("figure")].every(
@@ -29,17 +30,18 @@ def run(turns: Turns, model: str, runs: int, points: int, groups: Groups, steps:
     stack = stack_for(model)
     with stack.tenant("others") as others:
         for number in range(runs - 2):
-            others.create_lora_training_client(model, user_metadata={"name": f"sweep-{number}"})
+            _swept_run(others, model, number)
     twin, trainer = (_long_run(stack, points) for _ in range(2))
     own = f"/runs/{trainer.model_id}"
     pages = {
         "overview": "/",
         "runs": "/runs",
-        "search": "/runs?search=sweep+9&state=released",
+        "sorted": "/runs?sort=eval/loss",
+        "search": "/runs?search=sweep+9&state=finished",
         "run": own,
         "rollouts": f"{own}/rollouts",
         "overlay": f"/compare?run={trainer.model_id}&run={twin.model_id}",
-        "playground": "/playground",
+        **{name: f"/{name}" for name in ("failures", "jobs", "playground")},
         **{name: f"/admin/{name}" for name in ("usage", "tenants", "keys", "audit")},
     }
     watched = ["nothing", "overview", "run"]
@@ -62,6 +64,14 @@ def run(turns: Turns, model: str, runs: int, points: int, groups: Groups, steps:
                 measured = _step(stack, trainer, own_prompts, groups, points + turn * len(watched) + place)
                 reading |= {f"{figure}_{name}": value for figure, value in measured.items()}
         turns.report(reading)
+
+
+def _swept_run(client: tinsmith.ServiceClient, model: str, number: int) -> None:
+    """A finished run with as much of a record as a recipe leaves."""
+    trainer, sweep = client.create_lora_training_client(model), f"sweep-{number // SWEPT}"
+    settings = {f"setting_{each}": each for each in range(SETTINGS)} | {"learning_rate": 10.0 ** -(number % SWEPT)}
+    with trainer.record(f"{sweep}-{number % SWEPT}", sweep=sweep, settings=settings, planned_steps=1):
+        trainer.log_metrics(1, dict.fromkeys(("loss", "eval/loss", "eval/accuracy"), random.Random(number).random()))
 
 
 def _long_run(stack: Stack, points: int) -> tinsmith.TrainingClient:

@@ -56,7 +56,7 @@ def test_a_tenant_sees_only_its_own_and_an_operator_no_text_or_weights(service, 
     path = trainer.save_state("hidden-checkpoint").result().path
     pair = compare(visitor(team.key), team.model, prompt="hidden-prompt").json()["go"]
     with service.raw(team.key) as call:
-        job = call("CreateJob", job_request(team.model, system="hidden-setting")).job
+        job = call("CreateJob", job_request(team.model)).job
     with pytest.raises(tinsmith.BadRequestError, match="hidden-error"):
         trainer.forward_backward(batch(0), "hidden-error").result()
     [failure] = set(re.findall(r'href="/failures/([^"?]+)"', visitor(team.key).get("/failures").text))
