@@ -141,7 +141,9 @@ class Playground:
             request_id=request_id,
             sampler_id=sampler.sampler_id,
             prompt=pack_tensor(np.array(prompt.tokens, np.int32)),
-            params={"max_tokens": settings.max_tokens, "temperature": settings.temperature, "skip_draws": True},
+            params=sampling_pb2.SamplingParams(
+                max_tokens=settings.max_tokens, temperature=settings.temperature, skip_draws=True
+            ),
         )
         if not is_checkpoint(model):
             return _Side(Entrant(model, 0), prompt, request)
