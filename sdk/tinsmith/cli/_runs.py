@@ -14,6 +14,7 @@ from ..protocol.metrics import fitting
 from ..protocol.settings import in_full
 from ..protocol.wire import HELD_OUT, printable, show
 from ..runs.names import find_run, is_id, label, lead_of, listing, runs_named
+from ..runs.pace import clock, rate
 from ..types import OperationRecord, RunState, TrainingRun
 from ._clients import rest
 from ._compare import compare_runs
@@ -41,8 +42,8 @@ COLUMNS: Columns[TrainingRun] = {
     "state": attrgetter("state"),
     "ending": attrgetter("ending"),
     "steps": steps_of,
-    "rate": lambda run: _rate(run.seconds_per_step),
-    "left": lambda run: _clock(run.seconds_left),
+    "rate": lambda run: _rate(run),
+    "left": lambda run: _left(run),
     "batch_loss": attrgetter("loss"),
     "batch_reward": attrgetter("reward"),
     "held_out": lambda run: _headline(run),
@@ -192,7 +193,7 @@ def _fields(run: TrainingRun) -> dict[str, object]:
         del fields[name]
     settings = {f"settings.{name}": in_full(value) for name, value in record.pop("settings").items()}
     fields |= {name: fields[name] and fields[name]["path"] for name in ("last_checkpoint", "last_sampler_checkpoint")}
-    progress = {"steps": steps_of(run), "rate": _rate(run.seconds_per_step), "left": _clock(run.seconds_left)}
+    progress = {"steps": steps_of(run), "rate": _rate(run), "left": _left(run)}
     held_out = {name: f"{value:.4g} at step {run.held_out_steps[name]:,}" for name, value in run.held_out.items()}
     return fields | progress | record | held_out | settings
 
@@ -202,14 +203,9 @@ def _headline(run: TrainingRun) -> str | None:
     return f"{names[0].removeprefix(HELD_OUT)} {run.held_out[names[0]]:.4g}" if names else None
 
 
-def _rate(seconds_per_step: float | None) -> str | None:
-    if seconds_per_step is None:
-        return None
-    return f"{seconds_per_step:,.1f} s/step" if seconds_per_step >= 1 else f"{1 / seconds_per_step:,.1f} steps/s"
+def _rate(run: TrainingRun) -> str | None:
+    return None if run.seconds_per_step is None else rate(run.seconds_per_step)
 
 
-def _clock(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+def _left(run: TrainingRun) -> str | None:
+    return None if run.seconds_left is None else clock(run.seconds_left)

@@ -3,11 +3,12 @@
 import time
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
+
+from ...runs.pace import clock, rate
 
 RECENT_STEPS = 100
 """The rate is a mean over this many, so that it includes the evaluations and saves between them."""
@@ -25,8 +26,7 @@ class Pace:
         if len(self._ends) == 1:
             return f"step {step}/{self.total}"
         seconds = max((self._ends[-1] - self._ends[0]) / (len(self._ends) - 1), 1e-3)
-        rate = f"{seconds:.1f} s/step" if seconds >= 1 else f"{1 / seconds:.1f} steps/s"
-        return f"step {step}/{self.total}, {rate}, {timedelta(seconds=round(seconds * (self.total - step)))} left"
+        return f"step {step}/{self.total}, {rate(seconds)}, {clock(seconds * (self.total - step))} left"
 
 
 class Display:
