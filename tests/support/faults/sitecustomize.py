@@ -20,7 +20,7 @@ import time
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-FOLDER = Path(os.environ["FAULTS"])
+FOLDER = Path(os.environ.get("FAULTS", os.devnull))  # Jobs and sandboxes inherit only the import path.
 
 
 def die():
