@@ -13,7 +13,7 @@ from tests.support.jobs import job_request
 from tests.support.pages import MARKUP, in_both_modes
 from tests.support.services import PROBE, Service
 from tinsmith.v1 import jobs_pb2, runs_pb2
-from tinsmith_store.tables import SampleWait, Tenant
+from tinsmith_store.tables import Job, Run, SampleWait, Tenant
 
 
 def failures(page):
@@ -92,7 +92,7 @@ def test_an_operator_sees_that_things_failed_but_not_what_they_said(service, ope
 
 
 @pytest.mark.slow
-def test_a_failed_job_is_among_the_failures(service, open_page, team):
+def test_a_failed_job_is_listed_in_place_of_its_run_unless_that_fails_later(service, open_page, visitor, team):
     with service.raw(team.key) as call:
         job = call("CreateJob", job_request(team.model, size=9)).job
         call("UploadJobData", jobs_pb2.UploadJobDataRequest(job_id=job.id, data=b"not json\n"))
@@ -100,6 +100,15 @@ def test_a_failed_job_is_among_the_failures(service, open_page, team):
     failures(page).get_by_role("link", name="job", exact=True).click()
     expect(page.locator("#message")).to_contain_text("rows.jsonl")
     expect(open_page(service.key, f"/failures/{job.id}").locator("#message")).to_contain_text("only its tenant")
+
+    run_id, browser = team.new_run("taken over").model_id, visitor(team.key)
+    end_as_failed(service, team, run_id, "it broke again")
+    for seconds_after_the_job, is_listed in (1, True), (-1, False):
+        with service.store.db.write() as session:
+            ended_at = session.get(Job, job.id).ended_at + seconds_after_the_job
+            session.execute(update(Run).filter_by(id=run_id).values(job_id=job.id, ended_at=ended_at))
+        assert ("it broke again" in browser.get("/failures").text) == is_listed
+        assert "it broke again" in browser.get(f"/failures/{run_id}").text
 
 
 @in_both_modes

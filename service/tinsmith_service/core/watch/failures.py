@@ -81,7 +81,7 @@ class Failures:
     def recent(self, caller: Caller, page: pb.Page, source: str = "", state: str = "") -> Found:
         """The last day's, of any source and state unless one is given. A cancellation is deliberate and left out."""
         each = _in_view(caller).c
-        lately = each.time > time.time() - FAILURE_SECONDS, each.state != "cancelled"
+        lately = each.time > time.time() - FAILURE_SECONDS, each.state != "cancelled", each.listed
         query = select(*each).where(*lately)
         for name, wanted in ("source", source), ("state", state):
             check_text(name, wanted)
@@ -126,10 +126,10 @@ def _sources(caller: Caller) -> Iterator[Select[Any]]:
         return true() if caller.is_operator else tenant_id == caller.tenant_id
 
     of_run = {"tenant_id": Run.tenant_id, "base_model": Run.base_model, "run_id": Run.id, "run_name": Run.name}
-    # A failed job tells its run's error again, so only the job is listed.
-    in_failed_job = exists().where(Job.id == Run.job_id, Job.state == JobState.FAILED)
-    yield _select("run", id=Run.id, time=Run.ended_at, message=Run.ending_reason, **of_run).where(
-        overseen(caller), Run.ending == "failed", ~in_failed_job
+    # A job that fails after its run tells the run's error again, so only the job is listed.
+    retold = exists().where(Job.id == Run.job_id, Job.state == JobState.FAILED, Job.ended_at >= Run.ended_at)
+    yield _select("run", id=Run.id, time=Run.ended_at, message=Run.ending_reason, listed=~retold, **of_run).where(
+        overseen(caller), Run.ending == "failed"
     )
     last_run = select(Run.id).where(Run.job_id == Job.id, Run.deleted_at.is_(None)).order_by(Run.created_at.desc())
     yield _select(
@@ -182,7 +182,8 @@ def _select(source: str, **given: Any) -> Select[Any]:
     """One source's failures, with the columns that all sources share."""
     texts = dict.fromkeys(("id", "kind", "tenant_id", "base_model", "run_id", "run_name", "job_name", "message"), "")
     defaults = {"source": source, "state": "failed", "time": 0, "position": 0, "repeats": 1, "code": 0, **texts}
-    columns = {name: literal(value) for name, value in defaults.items()} | {"error": literal(b"", LargeBinary)} | given
+    columns: dict[str, Any] = {name: literal(value) for name, value in defaults.items()}
+    columns |= {"error": literal(b"", LargeBinary), "listed": true(), **given}
     return select(*(column.label(name) for name, column in columns.items()))
 
 
