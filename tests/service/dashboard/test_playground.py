@@ -9,12 +9,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.service.test_disk import disk, fill  # noqa: F401 - a fixture
-from tests.support.chats import CALL, assistant
+from tests.support.chats import CALL, assistant, user
 from tests.support.commands import read_rows, tinsmith_command
 from tests.support.comparisons import store_comparison
 from tests.support.pages import MARKUP, compare, in_both_modes
 from tests.support.services import Service, train, wait_for
 from tinsmith.chat import as_text
+from tinsmith.data.votes import read_votes
 from tinsmith_service.core.sampling.playground.replies import Reply
 from tinsmith_store.tables import Checkpoint
 
@@ -171,6 +172,15 @@ def test_the_button_counts_the_rows_of_the_export(service, visitor, team):
     assert "Export 2 votes" in browser.get("/playground").text
 
 
+def test_a_prompt_that_looks_like_a_chat_is_trained_on_as_the_text_that_it_was(service, visitor, team, tmp_path):
+    prompts = ['[{"role": "user", "content": "Tin"}]', '[{"role": "user"}] is refused. Why?', "\n\nHuman: Tin", "null"]
+    browser, votes = visitor(team.key), tmp_path / "votes.jsonl"
+    for prompt in prompts:
+        browser.send_form(store_comparison(service, team.name, prompt=prompt), choice="a")
+    votes.write_text(browser.get("/playground/preferences.jsonl").text)
+    assert [item.prompt for item in read_votes(votes)] == [[user(prompt)] for prompt in prompts]
+
+
 @in_both_modes
 def test_the_order_is_random_and_a_vote_is_blind_and_final(service, visitor, team):
     path = save(train(team.new_run("candidate"), range(3)), "best")
@@ -301,6 +311,8 @@ def test_the_ranking_follows_the_votes_and_says_what_they_leave_open(service, op
     expect(ranking).not_to_contain_text("No comparison links")
     weak = ranking.get_by_role("row").filter(has_text="weak")
     expect(weak.locator("[data-label=Comparisons], [data-label^=Votes]")).to_have_text(["13", "1 · 1 · 12"])
+    # From scikit-learn's logistic regression, with the two votes on the link sharing one point.
+    expect(ranking.locator("[data-label=Rating]")).to_have_text(["+369", "−67", "−136", "−165"])  # noqa: RUF001
     assert "Nothing to rank yet" in visitor(service.new_key("bystander")).get("/playground").text
 
 

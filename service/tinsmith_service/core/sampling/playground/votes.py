@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Double, Select, case, cast, exists, func, select, tuple_
 from sqlalchemy.orm import Session
 
+from tinsmith.chat import Message
+from tinsmith.data.conversations import is_chat
 from tinsmith.errors import BadRequestError, ConflictError, NotFoundError
 from tinsmith.protocol.wire import show
 from tinsmith.v1.common_pb2 import Cursor, Page
@@ -41,7 +43,8 @@ class Results(NamedTuple):
 class Preference(NamedTuple):
     """A row for `tinsmith data prefs`."""
 
-    prompt: str
+    prompt: str | list[Message]
+    """A text that a reader would take for a whole chat is given as the user's message that it was."""
     response_a: str
     response_b: str
     choice: str
@@ -127,11 +130,11 @@ class Votes:
             keys_named[vote.rater.casefold()].add(vote.key_id)
         latest = {}
         for comparison, vote in rows:
-            a, b = replies_of(comparison.body)
+            prompt, (a, b) = comparison.body["prompt"], replies_of(comparison.body)
             # A tool that reads only the name must not take two keys for one rater either.
             rater = vote.rater if len(keys_named[vote.rater.casefold()]) == 1 else f"{vote.rater} ({vote.key_id})"
             latest[comparison.texts_sha256, vote.key_id] = Preference(
-                prompt=comparison.body["prompt"],
+                prompt=[{"role": "user", "content": prompt}] if is_chat(prompt) else prompt,
                 response_a=a.text,
                 response_b=b.text,
                 choice=vote.choice,
