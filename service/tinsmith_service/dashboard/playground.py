@@ -5,14 +5,12 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from fastapi import Response
-from fastapi.responses import RedirectResponse
 
-from tinsmith.errors import BadRequestError, NotFoundError
+from tinsmith.errors import BadRequestError
 from tinsmith.protocol.wire import show
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.common_pb2 import Cursor, Page
@@ -39,13 +37,6 @@ class RankingPage(NamedTuple):
 
 @router.get("/playground")
 async def form(view: Viewing) -> Response:
-    # A checkpoint from a Try link meets its base model. That goes into the address once, and not when the page
-    # refreshes itself, or choosing another checkpoint would change the second field too.
-    is_visit = "text/html" in view.request.headers.get("accept", "")
-    if is_visit and not view.text("second"):
-        with suppress(BadRequestError, NotFoundError):
-            base_model, _ = await view.core.texts.remembered(view.caller, view.text("first"))
-            return RedirectResponse(f"/playground{view.link(second=base_model)}", 303)
     return await _page(view, None)
 
 

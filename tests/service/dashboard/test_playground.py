@@ -119,6 +119,9 @@ def test_both_models_and_the_settings_stay_after_try_and_a_vote(service, open_pa
         expect(each.locator(f"option[value='{newest}']")).to_be_attached()
         assert settings_on(each) == expected
     assert defaults == ["", team.model, "128", "0.7", "chat"]
+    page.get_by_label("One model").fill(newest)
+    page.reload()
+    assert settings_on(page) == [newest, *chosen[1:]]
 
 
 def test_one_model_on_both_sides_is_pointed_out_under_any_name_and_stays_possible(open_page, team):
