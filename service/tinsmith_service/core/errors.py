@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 QUIET_SECONDS = 10
 PASSING_ERRORS = (APIConnectionError, *STORAGE_ERRORS)
 FAILURE_SECONDS = 24 * 3600
-"""How long a failure counts as recent. Its record is kept for at least this long."""
+"""How long a failure counts as recent. Its record is kept this long, but an operation's goes with the journal."""
 WITHHELD = "only its tenant is told why"
 """What an operator reads in place of another tenant's error message, which can quote that tenant's data."""
 
