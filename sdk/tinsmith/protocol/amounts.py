@@ -18,8 +18,8 @@ def read_limit(text: str) -> int | None:
     """Returns None for `NO_LIMIT`."""
     if text.lower() == NO_LIMIT:
         return None
-    # 5B could be five bytes or five billion tokens, so it is neither.
-    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?)(?: ?([kmgt]i?)b?)?", text.lower())
+    # 5B could be five bytes or five billion tokens, so it is neither. Likewise, 1.000 is neither one nor a thousand.
+    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9}(?= ?[kmgt]))?)(?: ?([kmgt]i?)b?)?", text.lower())
     amount = Fraction(match[1]) * _FACTORS.get(match[2], 1) if match else None
     if amount is None or amount.denominator != 1:
         raise BadRequestError(f"{show(text)} is not a whole amount such as 8, 500k, 1.5M or 20GiB, nor {NO_LIMIT!r}")

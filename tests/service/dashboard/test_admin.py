@@ -14,7 +14,7 @@ from sqlalchemy import delete
 import tinsmith
 from tests.support.pages import in_both_modes
 from tests.support.services import ADAM, batch, stored_bytes, train
-from tinsmith_store.tables import Tenant
+from tinsmith_store.tables import AuditEvent, Tenant
 
 
 def type_in(field, text):
@@ -76,7 +76,8 @@ def test_a_double_click_makes_one_key_whose_secret_outlasts_refreshes(service, o
     assert tenants_seen_by(service, page.locator("output code").inner_text()) == [team.name]
 
 
-def test_a_lost_reply_leaves_no_stray_key(service, open_page, team):
+@pytest.mark.parametrize("revoked", [False, True], ids=["sent again", "revoked first"])
+def test_a_lost_reply_leaves_no_stray_key(service, open_page, team, revoked):
     open_page.refusals.append("ERR_FAILED")
     page = open_page(team.key, "/admin/keys")
 
@@ -91,9 +92,11 @@ def test_a_lost_reply_leaves_no_stray_key(service, open_page, team):
     page.keyboard.press("Enter")
     expect(page.locator("#new-key output")).to_contain_text("did not answer")
     page.unroute_all(behavior="wait")
+    if revoked:
+        team.client.create_admin_client().revoke_api_key(keys_of(team.client)[0].key_id).result()
     page.keyboard.press("Enter")
     assert tenants_seen_by(service, page.locator("output code").inner_text()) == [team.name]
-    assert [key.name for key in keys_of(team.client)] == ["laptop", ""]
+    assert [key.name for key in keys_of(team.client) if not key.revoked_at] == ["laptop", ""]
 
 
 def test_days_to_live_lose_no_characters(open_page, team):
@@ -136,32 +139,61 @@ def test_an_operators_key_is_made_only_on_purpose(service, client, open_page, vi
     assert [key.operator for key in keys_of(client) if key.name == tenant_name] == [True]
 
 
-def test_every_tenant_can_be_chosen_and_found(service, open_page):
-    names = [f"zz-{number:04}" for number in range(1001)]
-    with service.store.db.write() as session:
-        session.add_all(Tenant(id=name, name=name) for name in names)
-    try:
-        page = open_page(service.key, "/admin/keys")
-        expect(page.get_by_role("option", name=names[-1])).to_have_count(2)
-        for path in ("/admin/usage", "/admin/audit"):
-            page.goto(path)
-            expect(page.get_by_role("option", name=names[-1])).to_have_count(1)
-        page.goto("/admin/tenants")
-        type_in(page.get_by_label("Find a tenant"), names[-1].upper()).press("Enter")
-        expect(page.get_by_label(f"Open runs of {names[-1]}")).to_be_visible()
-    finally:
+@pytest.fixture
+def add_tenants(service):
+    """Their names begin with zz-, and they are gone afterwards."""
+
+    def add_tenants(*names):
         with service.store.db.write() as session:
-            session.execute(delete(Tenant).where(Tenant.id.in_(names)))
+            session.add_all(Tenant(id=name, name=name) for name in names)
+
+    yield add_tenants
+    with service.store.db.write() as session:
+        session.execute(delete(AuditEvent).where(AuditEvent.tenant_id.startswith("zz-")))
+        session.execute(delete(Tenant).where(Tenant.id.startswith("zz-")))
+
+
+def test_every_tenant_can_be_chosen_and_found(service, open_page, add_tenants):
+    add_tenants(*(f"zz-{number:04}" for number in range(1001)))
+    page = open_page(service.key, "/admin/keys")
+    expect(page.get_by_role("option", name="zz-1000")).to_have_count(2)
+    for path in ("/admin/usage", "/admin/audit"):
+        page.goto(path)
+        expect(page.get_by_role("option", name="zz-1000")).to_have_count(1)
+    page.goto("/admin/tenants")
+    type_in(page.get_by_label("Find a tenant"), "ZZ-1000").press("Enter")
+    expect(page.get_by_label("Open runs of zz-1000")).to_be_visible()
+
+
+def test_an_unsaved_edit_is_not_lost_to_paging_or_to_a_new_tenant(service, client, open_page, add_tenants):
+    add_tenants(*(f"zz-{number:02}" for number in range(50)))
+    page, questions = open_page(service.key).context.new_page(), []
+    page.on("dialog", lambda dialog: (questions.append(dialog.type), dialog.dismiss()))
+    page.goto("/admin/tenants?search=zz-")
+    page.get_by_role("link", name="Next").click()
+    field = page.get_by_label("Open runs of zz-49")
+    expect(field).to_be_visible()
+    page.wait_for_load_state()
+    type_in(field, "7")
+    page.get_by_role("link", name="Skip to the content").press("Enter")
+    with page.expect_event("dialog"):
+        page.evaluate("history.go(-2)")
+    add_tenants("zz-")
+    expect(page.get_by_text("50 of 51")).to_be_visible()
+    expect(field).to_have_value("7")
+    field.press("Enter")
+    expect(field).to_be_hidden()
+    assert (quotas_of(client, "zz-49").open_runs, questions) == (7, ["beforeunload"])
 
 
 def test_quotas_are_read_in_the_clis_units_or_refused(service, client, open_page, team):
     open_page.refusals.append("400")
     page = open_page(service.key, f"/admin/tenants?search={team.name}")
     tokens, storage, runs = (page.get_by_label(f"{words} of") for words in ("Tokens per day", "Storage", "Open runs"))
-    for field, text in [(tokens, "50M"), (storage, "20GiB"), (runs, "8 or so")]:
-        type_in(field, text)
-    runs.press("Enter")
-    expect(page.locator("tbody output")).to_contain_text("Open runs: '8 or so' is not a whole amount")
+    type_in(tokens, "50M"), type_in(storage, "20GiB")
+    for text in ("8 or so", "1.000"):
+        type_in(runs, text).press("Enter")
+        expect(page.locator("tbody output")).to_contain_text(f"Open runs: '{text}' is not a whole amount")
     assert quotas_of(client, team.name) == tinsmith.Quotas()
     type_in(runs, "1000").press("Enter")
     expect(runs).to_have_value("1k")
@@ -192,11 +224,12 @@ def test_saving_one_quota_keeps_another_that_was_changed_elsewhere(service, clie
 
 def test_of_two_edited_rows_the_unsaved_one_is_marked(service, client, open_page, tenant_name):
     names = [client.create_admin_client().create_tenant(tenant_name + end).result().name for end in "ab"]
-    page = open_page(service.key, f"/admin/tenants?search={tenant_name}")
+    page = open_page(service.key, f"/admin/tenants?search={tenant_name}", viewport={"width": 380, "height": 2000})
     saved, unsaved = (page.locator(f"#tenant-{name}") for name in names)
     for row in (saved, unsaved):
         row.get_by_label("Open runs of").fill("5")
-        expect(row.get_by_text("not saved")).to_be_visible()
+        for each in (row.get_by_text("not saved"), row.get_by_role("button", name="Save")):
+            expect(each).to_be_in_viewport(ratio=0.99)
     saved.get_by_role("button", name="Save").click()
     expect(page.locator("#toast")).to_have_text(f"The quotas of {names[0]} are saved.")
     expect(saved.get_by_text("not saved")).to_be_hidden()

@@ -4,7 +4,7 @@ import time
 
 from fastapi import Response
 
-from tinsmith.errors import BadRequestError
+from tinsmith.errors import BadRequestError, ConflictError
 from tinsmith.protocol.wire import show
 from tinsmith.v1 import admin_pb2 as pb
 
@@ -47,7 +47,11 @@ async def create_key(view: Viewing) -> Response:
         ttl_seconds=_seconds_to_live(view),
         request_id=view.request_id,
     )
-    made = await view.call("CreateApiKey", request)
+    try:
+        made = await view.call("CreateApiKey", request)
+    except ConflictError:  # The form's last answer was lost, and the key that it made has been revoked since.
+        request.ClearField("request_id")
+        made = await view.call("CreateApiKey", request)
     kind = "operator's key" if made.api_key.operator else f"{role_name(role)} key of {made.api_key.tenant}"
     return done(f"The {kind} is ready.", secret=made.key)
 

@@ -1,7 +1,7 @@
 // The address holds what a page shows: its filters, order and selection. The server renders the controls from it, so
 // a reload, a shared link and an export all agree with the screen.
 
-import { FIELDS, hasUnsavedEdits, isEdited, revertLater } from "./fields.js";
+import { FIELDS, isEdited, revertLater } from "./fields.js";
 
 const TYPING_PAUSE_MS = 250;
 
@@ -24,15 +24,15 @@ export function handleAddress(refresh) {
   });
 
   const follow = () => refresh().then(revertLater(controls()));
-  addEventListener("popstate", () => (hasUnsavedEdits() ? location.reload() : follow()));
+  addEventListener("popstate", follow);
   for (const type of ["click", "auxclick", "contextmenu"]) {
     document.addEventListener(type, async (event) => {
       const link = event.target.closest("a[data-sets]");
       if (!link) return;
       link.search = queryOf(link);
       const elsewhere = type !== "click" || event.ctrlKey || event.metaKey || event.shiftKey;
-      // Leaving the page asks first if it has unsaved edits.
-      if (elsewhere || link.pathname !== location.pathname || hasUnsavedEdits()) return;
+      // The browser asks about unsaved edits only when it loads a new page, and that goes for Back too.
+      if (elsewhere || link.pathname !== location.pathname || document.querySelector("form[data-edits]")) return;
       event.preventDefault();
       const anchor = link.hash.slice(1);
       history.pushState(null, "", link.pathname + link.search);

@@ -20,7 +20,7 @@ function served(field) {
 
 export const isEdited = (field) => shown(field) !== served(field) || field.validity.badInput;
 
-export const hasUnsavedEdits = () => Boolean(document.querySelector("form[data-edited]"));
+export const hasUnsavedEdits = (root) => Boolean(root.querySelector("form[data-edited]"));
 
 export const revert = (field) => show(field, served(field));
 

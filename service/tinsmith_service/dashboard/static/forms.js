@@ -31,7 +31,7 @@ export function handleForms(refresh) {
     target.querySelector("output").textContent = "";
     setTimeout(markEdits); // The fields change only after this event.
   });
-  addEventListener("beforeunload", (event) => hasUnsavedEdits() && event.preventDefault());
+  addEventListener("beforeunload", (event) => hasUnsavedEdits(document) && event.preventDefault());
 }
 
 export function markEdits() {
@@ -52,8 +52,8 @@ async function submit(form, submitter, refresh) {
   say("working", "Working…");
   const answer = await post(form, submitter);
   if (answer.error) return say("refused", answer.error.message.replace(/^./, (first) => first.toUpperCase()));
+  if (answer.go) return location.assign(answer.go); // Until that page loads, the form can still be sent again.
   attempts.delete(form);
-  if (answer.go) return location.assign(answer.go);
   if (answer.secret) {
     say("secret", `${answer.message} Copy it now, since it is not shown again: `, element("code", answer.secret));
   } else {

@@ -1,7 +1,7 @@
 // Makes the page equal to a fresh copy by changing only what differs. What is the user's stays: edited fields, the
 // focus, open details and scroll positions. An element marked data-keep is filled by a script, and is left alone.
 
-import { FIELDS, isEdited, revert, show, shown } from "./fields.js";
+import { FIELDS, hasUnsavedEdits, isEdited, revert, show, shown } from "./fields.js";
 
 export function morphPage(old, fresh) {
   const focused = [];
@@ -45,7 +45,8 @@ function pairChildren(old, fresh, landmarks) {
       if (index >= 0) twins.set(child, candidates.splice(index, 1)[0]);
     }
   }
-  for (const left of [...free.values()].flat()) left.remove();
+  // A new row may have pushed one that is being edited onto the next page.
+  for (const left of [...free.values()].flat()) if (!hasUnsavedEdits(left)) left.remove();
   return twins;
 }
 
