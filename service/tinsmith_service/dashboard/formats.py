@@ -50,10 +50,7 @@ def counted(value: int, noun: str) -> str:
 
 
 def compact(value: float) -> str:
-    for unit, factor in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if value >= 0.9995 * factor:
-            return f"{value / factor:.3g}{unit}" if value < 1e12 else f"{value:.3g}"
-    return f"{value:.3g}" if value >= 1 else f"{value:.1g}"
+    return "".join(_scaled(value, "kMBT")) if value >= 1 else f"{value:.1g}"
 
 
 def number(value: float) -> str:
@@ -61,7 +58,7 @@ def number(value: float) -> str:
 
 
 def size(value: float) -> str:
-    return compact(value).replace("B", " G").replace("M", " M").replace("k", " k") + ("B" if value >= 999.5 else " B")
+    return " ".join(_scaled(value, "kMGTP")) + "B"
 
 
 def duration(seconds: float) -> str:
@@ -143,6 +140,12 @@ def ending_name(ending: runs_pb2.RunEnding.ValueType) -> str:
 
 def role_name(role: int) -> str:
     return admin_pb2.Role.Name(admin_pb2.Role.ValueType(role)).removeprefix("ROLE_").lower().replace("_", "-")
+
+
+def _scaled(value: float, prefixes: str) -> tuple[str, str]:
+    """Three digits and their prefix. `prefixes` stand for the powers of 1,000."""
+    power = sum(value >= 999.5 * 1000**below for below in range(len(prefixes)))
+    return f"{value / 1000**power:.3g}", prefixes[power - 1] if power else ""
 
 
 def _seconds(moment: Timestamp | float) -> float:

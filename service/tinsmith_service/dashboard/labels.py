@@ -9,7 +9,6 @@ LABELS = {
     "queued_tokens": "Queued tokens",
     "storage_bytes": "Storage",
     "tokens_per_day": "Tokens per day",
-    "ttl_seconds": "Days to live",
 }
 
 # A message quotes what the user wrote, and that stays as it is. An apostrophe inside a word begins no quotation.

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 import tinsmith
 from tests.support.pages import MARKUP, plot
 from tests.support.services import batch, train
+from tinsmith_service.dashboard.formats import compact, size
 from tinsmith_service.dashboard.labels import in_page_words
 
 
@@ -72,7 +73,7 @@ def test_the_theme_follows_the_system_until_one_is_chosen(open_page, team):
 
 
 def test_a_page_says_in_sight_when_it_is_out_of_date_and_recovers(open_page, team):
-    open_page.refusals.append("ERR_INTERNET_DISCONNECTED")
+    open_page.refusals += ["ERR_INTERNET_DISCONNECTED", "400"]
     page = open_page(team.key, viewport={"width": 380, "height": 300})
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_contain_text("out of date")
@@ -81,6 +82,10 @@ def test_a_page_says_in_sight_when_it_is_out_of_date_and_recovers(open_page, tea
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     page.context.set_offline(False)
     expect(page.get_by_role("alert")).to_be_hidden()
+    page.goto("/jobs?state=none")
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: response.status == 400)
+    assert page.get_by_role("alert").is_hidden(), "a refusal that still holds is not out of date"
 
 
 def test_what_was_typed_does_not_outlive_a_sign_in_that_another_tab_replaces(service, open_page, team):
@@ -104,6 +109,8 @@ def test_the_focus_stays_on_its_run_while_rows_come_and_go(open_page, team):
     expect(link).to_be_focused()
     team.rest.delete_training_run(first.model_id).result()
     expect(link).to_be_hidden()
+    team.new_run("fourth")
+    expect(page.get_by_role("link", name="fourth")).to_be_visible()
     assert page.evaluate("document.activeElement.closest('table') !== null")
 
 
@@ -146,6 +153,24 @@ def test_a_refresh_keeps_what_is_the_users_and_takes_the_rest_from_the_server(op
 )
 def test_messages_use_the_pages_words_but_leave_the_users_own(message, worded):
     assert in_page_words(message) == worded
+
+
+def test_amounts_take_the_next_unit_rather_than_an_exponent():
+    amounts = (0, 999, 1000, 20.5e9, 999.7e9, 1.2e12)
+    assert [*map(size, amounts)] == ["0 B", "999 B", "1 kB", "20.5 GB", "1 TB", "1.2 TB"]
+    assert [*map(compact, amounts)] == ["0", "999", "1k", "20.5B", "1T", "1.2T"]
+
+
+def test_a_form_that_is_sent_again_before_its_next_page_loads_is_the_same_request(service, open_page, team):
+    page, bodies = open_page(None), []
+    page.goto("/sign-in?next=/runs")
+    page.route(f"{service.http_url}/runs", lambda route: route.fulfill(status=204))  # The browser stays where it is.
+    page.on("request", lambda request: request.method == "POST" and bodies.append(request.post_data_json))
+    page.get_by_label("API key").fill(team.key)
+    for _ in range(2):
+        with page.expect_event("requestfailed"):
+            page.keyboard.press("Enter")
+    assert bodies[0]["request_id"] == bodies[1]["request_id"]
 
 
 def test_a_form_and_a_filter_that_are_used_before_the_scripts_arrive_still_work(open_page, team):

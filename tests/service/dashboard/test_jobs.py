@@ -50,6 +50,9 @@ def test_queued_jobs_have_places_and_a_member_cancels_one(service, open_page, vi
     assert [job.queue_place for job in team.client.create_job_client().list()] == [1, None]
     page.get_by_label("State").select_option("queued")
     expect(page.locator("tbody tr")).to_have_count(1)
+    page.goto(f"{page.url}&offset=75")
+    expect(page.locator(".empty strong, .pager span")).to_have_text(["The list has 1, all on earlier pages"])
+    page.get_by_role("link", name="Previous").click()
     page.get_by_role("link", name=MARKUP).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP} queued")
     assert page.url.endswith(f"/jobs/{second}")

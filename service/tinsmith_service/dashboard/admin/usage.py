@@ -72,11 +72,11 @@ async def _used(view: View, period: Period) -> list[pb.KeyUsage]:
 def _period(view: View) -> Period:
     for name in ("from", "to"):
         if (text := view.text(name)) and not _day(text):
-            raise BadRequestError(f"“{name.title()}” is {show(text)}, which is not a day such as 2026-01-31.")
+            raise BadRequestError(f"“{name.title()}” is {show(text)}, which is not a day such as 2026-01-31")
     first, last = _day(view.text("from")), _day(view.text("to"))
     period = Period(first, last or datetime.now(UTC).date())
     if first and first > period.last:
-        raise BadRequestError(f"“From” is {first}, which is after {'“To”' if last else 'today'}, {period.last}.")
+        raise BadRequestError(f"“From” is {first}, which is after {'“To”' if last else 'today'}, {period.last}")
     return period
 
 

@@ -6,7 +6,8 @@ const PAUSE_MS = 3000;
 const LONGEST_PAUSE_MS = 10000;
 // The pause is at least this many times what a refresh took, so a busy service is asked less often.
 const RESTRAINT = 100;
-// These are true of the page itself, as when its run was deleted. After any other refusal the old page stays.
+// These are true of the page itself, as when its run was deleted. After any other refusal the old page stays, unless it
+// is a refusal too.
 const FINAL_STATUSES = [200, 403, 404];
 
 /** Returns a function that refreshes at once. Its promise settles when the page shows the present address. */
@@ -63,7 +64,7 @@ async function fetchPage(address) {
     const response = await fetch(address, { signal: AbortSignal.timeout(LONGEST_PAUSE_MS) });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     const fresh = page.getElementById("main");
-    if (fresh && FINAL_STATUSES.includes(response.status)) return { fresh };
+    if (fresh && (FINAL_STATUSES.includes(response.status) || document.querySelector("[data-error]"))) return { fresh };
     return { trouble: page.querySelector("[data-error] .text")?.textContent ?? silence };
   } catch {
     return { trouble: silence };
