@@ -65,7 +65,9 @@ def with_results(markup: Markup, text: str, results: Collection[str], count: int
     }
     segments: Segments = []
     for _ in range(count):
-        places = ((text.rfind(spelling + markup.after_result), spelling) for spelling in spellings)
+        # The marker just before a result opens it, though Gemma's is the same as the one that closes it.
+        before = text[:-1] if segments else text
+        places = ((before.rfind(spelling + markup.after_result), spelling) for spelling in spellings)
         if not (found := [(at + len(spelling), len(spelling)) for at, spelling in places if at >= 0]):
             break
         end, length = max(found)

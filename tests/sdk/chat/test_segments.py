@@ -9,7 +9,7 @@ import tinsmith
 from tests.support.chats import CALL, TOOLS, assistant, tool, user
 from tests.support.templates import sampled, tokenizer_for
 from tinsmith.chat import Renderer
-from tinsmith.chat.segments import of_sample
+from tinsmith.chat.segments import of_sample, with_results
 from tinsmith.envs import Trajectory
 from tinsmith.programs.seats import _from_record
 from tinsmith.recipes.agents.record import rollout
@@ -70,6 +70,16 @@ def test_an_agents_record_shows_its_calls_and_their_results(renderer, result):
         *(("reasoning", "Enough."), ("action", "Few.")),
     ]
     assert "parts" not in json.dumps(side.as_row()["segments"][-1])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4"])
+@pytest.mark.parametrize("results", [["14", "4"], ["41", ""], ["", ""]])
+def test_each_of_several_calls_has_its_own_result(family, results):
+    renderer = Renderer(tokenizer_for(family))
+    prompt = renderer.prompt([*ASKED, assistant("", tool_calls=[CALL, CALL]), *map(tool, results)], TOOLS)
+    segments = with_results(renderer.markup, text := renderer.vocabulary.decode(prompt), results, 2)
+    assert [own for role, own in segments if role == "tool_result"] == results
+    assert "".join(own for _, own in segments) == text and "tool_response" in segments[2][1]
 
 
 def test_a_loop_of_ones_own_marks_the_prompts_calls_as_context():
