@@ -132,6 +132,15 @@ def test_log_scale_says_what_it_hides_and_the_controls_live_in_the_address(servi
     page.get_by_label("Log scale").uncheck()
     expect(page.locator("figure .note:visible")).to_have_count(0)
 
+    page.get_by_role("link", name="Timeline").click()
+    assert page.url.endswith("?smoothing=0.5&metric=I#operations")
+    page.get_by_label("Log scale").check()
+    expect(note := page.locator("#chart-mixed .note.log")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_label("Log scale")).not_to_be_checked()
+    drawn(page, "mixed")
+    expect(note).to_be_hidden()
+
 
 def test_axis_labels_are_distinct_and_whole_for_any_range(service, open_page, team):
     ranges = {

@@ -156,7 +156,8 @@ class Curves extends Chart {
 
   /** After a failure, the page's next refresh tries again. */
   async update() {
-    const wanted = () => this.figure.dataset.sources + this.zoom;
+    // Back and Forward change the controls without an input event.
+    const wanted = () => [this.figure.dataset.sources, this.zoom, Object.values(controls())].join();
     if (!this.visible || this.fetching || wanted() === this.drawn) return;
     const [asked, sources, zoom] = [wanted(), JSON.parse(this.figure.dataset.sources), this.zoom];
     for (const { url } of sources) if (!this.curves.has(url)) this.curves.set(url, new Curve());
@@ -199,7 +200,7 @@ class Curves extends Chart {
   }
 
   draw() {
-    const smoothing = Number(document.getElementById("smoothing").value);
+    const { smoothing, wantsLog } = controls();
     const [start, end] = this.zoom;
     this.lines = this.sources.map(({ url, label, title, colour, step, value }) => {
       const points = this.curves.get(url).points.filter(({ first, last }) => start <= first && last <= end);
@@ -209,7 +210,6 @@ class Curves extends Chart {
     const last = Math.max(this.lastStep, ...this.lines.map((line) => line.points.at(-1)?.last ?? 0));
     if (this.zoom === ALL) this.firstStep = least(points, (point) => point.first)?.first ?? 0;
     const range = [this.zoom === ALL ? this.firstStep : start, Math.min(end, last)];
-    const wantsLog = document.getElementById("log-scale").checked;
     const values = points.flatMap(({ low, mean, value, high }) => [low, mean, value, high]);
     const positive = values.filter((value) => value > 0);
     const log = wantsLog && positive.length > 0;
@@ -231,6 +231,11 @@ class Curves extends Chart {
     note.hidden = !text;
     if (text && note.firstElementChild.textContent !== text) note.firstElementChild.textContent = text;
   }
+}
+
+function controls() {
+  const [slider, box] = ["smoothing", "log-scale"].map((id) => document.getElementById(id));
+  return { smoothing: Number(slider.value), wantsLog: box.checked };
 }
 
 function single(position, value) {
