@@ -7,7 +7,9 @@ from typing import Any
 
 def all_settings(recipe: str, base_model: str, rank: int, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """What the service knows of every run, and what its client recorded. Nested names are joined, as in `adam.eps`."""
-    return {"recipe": recipe or None, "base_model": base_model, "rank": rank} | dict(_flat(recorded))
+    settings = {"recipe": recipe or None, "base_model": base_model, "rank": rank} | dict(_flat(recorded))
+    # A recipe records the rank for a new adapter, but one that starts from a checkpoint has the checkpoint's.
+    return settings | {"rank": rank}
 
 
 def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:

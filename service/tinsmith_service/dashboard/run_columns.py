@@ -50,10 +50,6 @@ class Column:
     def text(self, row: Row) -> str:
         return "" if (value := self.value(row)) is None else self.format(value)
 
-    def old_step(self, row: Row) -> int | None:
-        """The value's step, if the run has gone on since."""
-        return step if (step := self.step(row)) is not None and step < row.run.steps else None
-
     def sort(self, rows: Sequence[Row], reverse: bool) -> list[Row]:
         """Runs without a value go last in either direction, and equal ones keep their order."""
         pairs = [(self.value(row), row) for row in rows]
@@ -66,7 +62,7 @@ def _order(value: object) -> tuple[int, Any]:
     """Numbers go before texts, and numbers within a text count as such, so that seed-2 is before seed-10."""
     if isinstance(value, int | float):
         return 0, value
-    parts = re.split(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)", in_full(value).casefold())
+    parts = re.split(r"([0-9]{1,18}(?:\.[0-9]{1,18})?(?:e[-+][0-9]{1,2})?)", in_full(value).casefold())
     return 1, [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 

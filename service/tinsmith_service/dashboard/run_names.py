@@ -31,9 +31,15 @@ def short_names(runs: Sequence[Run]) -> list[str]:
         for run, own in zip(runs, pieces(runs), strict=True)
     ]
     return [
-        label if labels.count(label) == 1 else f"{label} · {run.id[-ID_END:]}"
+        label if labels.count(label) == 1 else f"{label} · {_id_end(run)}"
         for run, label in zip(runs, labels, strict=True)
     ]
+
+
+def _id_end(run: Run) -> str:
+    """The runs of different sessions have ids that end alike, as in `:train:0`."""
+    unique, colon, rest = run.id.partition(":")
+    return unique[-ID_END:] + colon + rest
 
 
 def _abridged(piece: Piece) -> str:

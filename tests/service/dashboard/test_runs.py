@@ -18,6 +18,7 @@ from tests.support.services import ADAM, batch, train
 from tinsmith.recipes import sft
 from tinsmith.recipes.jobs import submit
 from tinsmith.v1 import runs_pb2
+from tinsmith_service.dashboard.run_columns import FACTS, Row
 from tinsmith_service.dashboard.run_names import short_names
 from tinsmith_store.tables import Run
 
@@ -115,6 +116,12 @@ def test_steps_count_the_updates_since_a_reward_and_held_out_reward_ranks_the_ru
     expect(names(page)).to_have_text(["best", "worst", "baseline only"])
     expect(page.locator("#caveats")).to_be_empty()
 
+    trainer.log_metrics(10, {"eval/reward": 0.5}).result()
+    train(trainer, [30])  # Only active runs are on the overview.
+    page.goto("/")
+    expect(cell(page, trainer.model_id, "Held out")).to_have_text("reward 0.5at step 10")
+    expect(cell(page, trainer.model_id, "Last batch")).to_contain_text("reward 0.25at step 0")
+
 
 def test_a_recipe_that_raises_does_not_look_like_one_that_finished(open_page, team, tmp_path, monkeypatch):
     def config(name):
@@ -205,21 +212,22 @@ def test_sorting_spans_the_pages_puts_missing_values_last_and_tells_held_out_set
 
 def test_columns_suit_the_runs_and_can_be_chosen_but_an_operator_gets_no_settings(service, open_page, team):
     for beta in 0.3, 1e-5:
-        settings = {"beta": beta, "adam": {"eps": "secret-value"}}
+        settings = {"beta": beta, "adam": {"eps": "secret-value"}, "rank": 16}
         run_id = finished(team, f"s/{beta}", {"loss": beta, "length": 7}, sweep="s", settings=settings)
     page = open_page(team.key, "/runs")
     heads = page.locator("#runs thead a")
     expect(heads).to_have_text(["Run", "State", "beta", "Steps", "eval/loss", "Started"])
     page.get_by_role("link", name="Choose columns").click()
-    for name in "adam.eps", "eval/length":
+    for name in "adam.eps", "rank", "eval/length":
         page.get_by_role("checkbox", name=name).check()
     page.get_by_role("checkbox", name="Started").uncheck()
     page.get_by_role("link", name="Close the columns").click()
     page.get_by_role("link", name="beta", exact=True).click()
     page.reload()
-    expect(heads).to_have_text(["Run", "State", "beta", "adam.eps", "Steps", "eval/loss", "eval/length"])
+    expect(heads).to_have_text(["Run", "State", "beta", "adam.eps", "rank", "Steps", "eval/loss", "eval/length"])
     expect(page.locator("[data-label=beta]")).to_have_text(["1e-05", "0.3"])
     expect(cell(page, run_id, "adam.eps")).to_have_text("secret-value")
+    assert cell(page, run_id, "rank").inner_text() == "4", "the adapter's own, as when it came from a checkpoint"
 
     query = page.url.partition("?")[2] + f"&choosing=1&tenant={team.name}"
     watching = open_page(service.key, f"/runs?{query}")
@@ -326,11 +334,18 @@ def test_the_overlay_ranks_runs_beside_the_settings_that_differ_and_keeps_long_n
     ],
     ids=["at the end", "two families", "one word", "equal"],
 )
-def test_short_names_are_short_and_distinct(given):
-    runs = [runs_pb2.Run(id=f"run-{number:016}", record={"name": name}) for number, name in enumerate(given)]
+@pytest.mark.parametrize("id_", ["run-{:016}", "session-{:016}:train:0", "session-0123456789abcdef:train:{}"])
+def test_short_names_are_short_and_distinct(given, id_):
+    runs = [runs_pb2.Run(id=id_.format(number), record={"name": name}) for number, name in enumerate(given)]
     labels = short_names(runs)
     assert len(set(labels)) == len(given) and max(map(len, labels)) <= 56
     assert any("·" in label for label in labels) == (len(set(given)) < len(given))
+
+
+def test_names_sort_by_the_numbers_in_them():
+    ordered = [f"rates/rate={rate}_seed={seed}" for rate in (3e-06, 1e-05, 0.0003, 0.001, 2) for seed in (2, 10)]
+    rows = [Row(runs_pb2.Run(record={"name": name})) for name in sorted(ordered)]
+    assert [row.run.record.name for row in FACTS["name"].sort(rows, reverse=False)] == ordered
 
 
 @pytest.mark.slow
