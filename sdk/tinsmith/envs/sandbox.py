@@ -127,14 +127,14 @@ def _start(
         allowed = compiled_filter()
     except OSError as error:
         raise SandboxError(f"commands are refused without a system-call filter: install libseccomp ({error})") from None
-    # Root is exempt from the limit on processes.
-    user: dict[str, Any] = {} if os.geteuid() else {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+    # Root is exempt from the limit on processes. Popen's `user` would fork, and gRPC can then log into the output.
+    as_nobody = [] if os.geteuid() else ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr}
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(allowed), file.seek(0)
-        arguments = [*bubblewrap, "--seccomp", str(file.fileno()), *script]
+        arguments = [*as_nobody, *bubblewrap, "--seccomp", str(file.fileno()), *script]
         try:
-            return subprocess.Popen(arguments, env={}, cwd="/", pass_fds=[file.fileno()], **streams, **user)
+            return subprocess.Popen(arguments, env={}, cwd="/", pass_fds=[file.fileno()], **streams)
         except OSError as error:
             raise SandboxError(f"commands are refused, since bubblewrap cannot start: {error}") from None
 

@@ -92,6 +92,18 @@ def test_system_calls_that_ordinary_programs_do_without_are_refused(python, call
     assert Sandbox(bounds=Bounds(seconds=60)).run(python(program)).output == "-1 ENOSYS\n"
 
 
+def test_the_caller_is_not_forked():
+    """gRPC's handlers of a fork would log into the command's output."""
+    program = """
+import ctypes
+from tinsmith.envs.sandbox import Sandbox
+libc = ctypes.CDLL(None)
+libc.__register_atfork(libc.abort, None, None, None)
+print(Sandbox().run("echo tin").output, end="")
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "tin\n"
+
+
 def test_ordinary_programs_run(python):
     program = """
 import asyncio, mmap, socket, sqlite3, subprocess, threading
