@@ -72,7 +72,10 @@ def download_votes(page, button, folder):
 
 def test_a_blind_vote_becomes_a_pair_to_train_on(open_page, team, tmp_path):
     path = save(train(team.new_run("candidate"), range(3)), "best")
-    page = open_page(team.key, f"/runs/{path.split('/')[2]}")
+    page = open_page(team.key, f"/runs/{path.split('/')[2]}?checkpoints=50")
+    expect(page.locator("#checkpoints .empty, #checkpoints .pager span")).to_contain_text(["all on earlier pages"])
+    assert "No checkpoints" not in page.content()
+    page.locator("#checkpoints").get_by_role("link", name="Previous").click()
     page.get_by_role("button", name="Download").click()
     with page.expect_download() as download:
         page.get_by_role("link", name="adapter_config.json").click()
