@@ -7,6 +7,10 @@ from contextlib import contextmanager
 from playwright.sync_api import Browser, Page, sync_playwright
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# With a new frame host for each document, Chromium can hang if a context closes while its page navigates:
+# https://issues.chromium.org/issues/536385539
+# This replaces Playwright's own list, so it repeats the feature that keeps Chromium from asking Google for accounts.
+_FEATURES = "--enable-features=RenderDocument:level/crashed-frame,SkipListAccountsWithoutGaiaCookies"
 
 
 def find_chromium() -> str | None:
@@ -17,7 +21,7 @@ def find_chromium() -> str | None:
 def chromium() -> Iterator[Browser]:
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET) as browser,
+        playwright.chromium.launch(executable_path=find_chromium(), args=[*_QUIET, _FEATURES]) as browser,
     ):
         yield browser
 
