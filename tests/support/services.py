@@ -15,7 +15,6 @@ import tinsmith
 from tests.support.deployment import Deployment, wait_for
 from tests.support.engines import tokens
 from tinsmith.launch import LocalService
-from tinsmith_service.core.text import sandbox
 from tinsmith_store.store import Store
 from tinsmith_store.tables import ROW_BYTES, Operation
 
@@ -51,7 +50,7 @@ class Service(Deployment, LocalService):
         def live():
             with suppress(psutil.NoSuchProcess):  # A stand-in outlives its worker for a moment.
                 children = psutil.Process(self.process.pid).children()
-                workers = (child for child in children if sandbox.__file__ not in child.cmdline())
+                workers = (child for child in children if "tinsmith_worker" in child.cmdline())
                 return next((self.worker_behind(child.pid) for child in workers), None)
 
         return wait_for(live)

@@ -70,15 +70,17 @@ def test_a_pipeline_with_a_judge_and_raters(both_ways, model, pairs, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_sweep_is_a_job_for_each_run(service, client, model, tmp_path, monkeypatch):
+def test_the_manuals_sweep_is_a_job_for_each_run(service, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "chats.jsonl").write_bytes(ROWS)
     [sweep] = (line for line in manual.commands(manual.samples("jobs.md", "sh", service)) if "--sweep" in line)
-    jobs = [client.create_job_client().follow(job_id) for job_id in tinsmith_command(service, *sweep).split()]
+    tenant = SimpleNamespace(url=service.url, key=service.new_key("job-sweeper"))  # Others have a sweep of this name.
+    with service.client(tenant.key) as client:
+        jobs = [client.create_job_client().follow(job_id) for job_id in tinsmith_command(tenant, *sweep).split()]
     best = min(jobs, key=lambda job: job.metrics["eval/loss"])
     assert len({job.metrics["eval/loss"] for job in jobs}) == 2
     assert {job.run.record.sweep for job in jobs} == {"rates"}
-    assert best.name in tinsmith_command(service, "runs", "compare", "rates").splitlines()[-1]
+    assert best.name in tinsmith_command(tenant, "runs", "compare", "rates").splitlines()[-1]
 
 
 @pytest.mark.slow
@@ -86,7 +88,7 @@ def test_a_cancelled_job_saves_and_can_be_resumed_here(service, model, pairs, tm
     tenant = SimpleNamespace(url=service.url, key=service.new_key("canceller"))
     arguments = ["train", "dpo", "--model", model, "--data", pairs, "--rank=2", "--save-every=100000"]
     job_id = tinsmith_command(tenant, *arguments, "--steps=100000", "--detach")
-    wait_for(lambda: re.search(r"running +[1-9]\d*/100,?000", tinsmith_command(tenant, "jobs", "list")))
+    wait_for(lambda: re.search(r"running +- +[1-9]\d*/100,?000", tinsmith_command(tenant, "jobs", "list")))
     assert "cancel it first" in tinsmith_command(tenant, "jobs", "delete", job_id, fail=True)
     tinsmith_command(tenant, "jobs", "cancel", job_id)
 
