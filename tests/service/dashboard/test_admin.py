@@ -16,6 +16,8 @@ from tests.support.pages import in_both_modes
 from tests.support.services import ADAM, batch, stored_bytes, train
 from tinsmith_store.tables import AuditEvent, Tenant
 
+pytestmark = pytest.mark.slow
+
 
 def type_in(field, text):
     """Key by key, since a browser drops some keys in some kinds of field."""

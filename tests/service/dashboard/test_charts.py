@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.pages import in_both_modes, plot
 from tests.support.services import train
 from tinsmith.v1.logs_pb2 import LogMetricsRequest
+
+pytestmark = pytest.mark.slow
 
 BLUE, ORANGE = (0x3B, 0x76, 0xE8), (0xE8, 0x83, 0x3A)
 

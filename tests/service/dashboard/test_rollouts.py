@@ -12,6 +12,8 @@ from tests.support.templates import sampled, tokenizer_for
 from tinsmith.chat import Renderer, read_messages
 from tinsmith.chat.segments import of_prompt, of_sample, of_turn
 
+pytestmark = pytest.mark.slow
+
 
 @in_both_modes
 def test_rollouts_are_paged_in_whole_groups(visitor, team):
