@@ -33,6 +33,21 @@ from .output import (
 REASON_WIDTH = 80
 SERVICE_CURVES = [f"service/{name}" for name in ("loss", "grad_norm", "sampler_gap", "kl", "entropy")]
 """The service returns its own metrics only when they are asked for by name."""
+
+
+def _headline(run: TrainingRun) -> str | None:
+    names = fitting([run.held_out])
+    return f"{names[0].removeprefix(HELD_OUT)} {run.held_out[names[0]]:.4g}" if names else None
+
+
+def _rate(run: TrainingRun) -> str | None:
+    return None if run.seconds_per_step is None else rate(run.seconds_per_step)
+
+
+def _left(run: TrainingRun) -> str | None:
+    return None if run.seconds_left is None else clock(run.seconds_left)
+
+
 COLUMNS: Columns[TrainingRun] = {
     "id": attrgetter("training_run_id"),
     "name": label,
@@ -42,11 +57,11 @@ COLUMNS: Columns[TrainingRun] = {
     "state": attrgetter("state"),
     "ending": attrgetter("ending"),
     "steps": steps_of,
-    "rate": lambda run: _rate(run),
-    "left": lambda run: _left(run),
+    "rate": _rate,
+    "left": _left,
     "batch_loss": attrgetter("loss"),
     "batch_reward": attrgetter("reward"),
-    "held_out": lambda run: _headline(run),
+    "held_out": _headline,
     "last_request": attrgetter("last_request_time"),
     "waits_for": attrgetter("waiting_for"),
     "reason": lambda run: shorten(run.ending_reason or "", REASON_WIDTH, placeholder="..."),
@@ -196,16 +211,3 @@ def _fields(run: TrainingRun) -> dict[str, object]:
     progress = {"steps": steps_of(run), "rate": _rate(run), "left": _left(run)}
     held_out = {name: f"{value:.4g} at step {run.held_out_steps[name]:,}" for name, value in run.held_out.items()}
     return fields | progress | record | held_out | settings
-
-
-def _headline(run: TrainingRun) -> str | None:
-    names = fitting([run.held_out])
-    return f"{names[0].removeprefix(HELD_OUT)} {run.held_out[names[0]]:.4g}" if names else None
-
-
-def _rate(run: TrainingRun) -> str | None:
-    return None if run.seconds_per_step is None else rate(run.seconds_per_step)
-
-
-def _left(run: TrainingRun) -> str | None:
-    return None if run.seconds_left is None else clock(run.seconds_left)

@@ -14,7 +14,7 @@ import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 from ..errors import TinsmithError
 from . import memory
@@ -129,12 +129,19 @@ def _start(
         raise SandboxError(f"commands are refused without a system-call filter: install libseccomp ({error})") from None
     # Root is exempt from the limit on processes. Popen's `user` would fork, and gRPC can then log into the output.
     as_nobody = [] if os.geteuid() else ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr}
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(allowed), file.seek(0)
         arguments = [*as_nobody, *bubblewrap, "--seccomp", str(file.fileno()), *script]
         try:
-            return subprocess.Popen(arguments, env={}, cwd="/", pass_fds=[file.fileno()], **streams)
+            return subprocess.Popen(
+                arguments,
+                env={},
+                cwd="/",
+                pass_fds=[file.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+            )
         except OSError as error:
             raise SandboxError(f"commands are refused, since bubblewrap cannot start: {error}") from None
 
