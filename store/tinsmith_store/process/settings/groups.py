@@ -10,7 +10,22 @@ import click
 from tinsmith.protocol.local import DEFAULT_GRPC_PORT, default_home
 
 from ..log_lines import FORMATS, LEVELS
-from .kinds import COUNT, DTYPE, FILE, FOLDER, PORT, QUANTIZE, RANKS, ROLE, SECONDS, Number, Url, setting
+from .kinds import (
+    BASE_WEIGHTS,
+    COUNT,
+    DTYPE,
+    FILE,
+    FOLDER,
+    PARALLEL,
+    PORT,
+    QUANTIZE,
+    RANKS,
+    ROLE,
+    SECONDS,
+    Number,
+    Url,
+    setting,
+)
 
 
 @dataclass(frozen=True)
@@ -130,6 +145,21 @@ class EngineSettings:
         None,
         "Processes that share the model, each with a device of its own.",
         show_default="1, or as many as torchrun started",
+    )
+    parallel: str | None = setting(
+        PARALLEL,
+        None,
+        "With tensor, the ranks compute each pass together. With data, each has its own.",
+        show_default="tensor",
+    )
+    tensor_ranks: int | None = setting(
+        RANKS, None, "With --parallel data, how many ranks compute each pass together.", show_default="1"
+    )
+    base_weights: str | None = setting(
+        BASE_WEIGHTS,
+        None,
+        "With --parallel data, whether each rank has a copy of the base model, or a shard.",
+        show_default="replicated if that fits",
     )
     pass_tokens: int | None = setting(COUNT, None, "New tokens in one pass.", show_default="by device")
     kv_cache_tokens: int | None = setting(
