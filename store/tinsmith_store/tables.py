@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, MetaData, UniqueConstraint, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-REVISION = "0017"
+REVISION = "0018"
 """The migration that leads to these tables."""
 ROW_BYTES, POINT_BYTES = 256, 128
 """Bytes charged to the storage quota for each operation, rollout or call beyond its content, and each metric point."""
@@ -509,6 +509,8 @@ class Sampler(Base):
     open_since: Mapped[float | None]
     """When the oldest open sample began, if it has been open for several seconds. Valid until `open_until`."""
     open_until: Mapped[float | None]
+    inflight: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its weights are published, and it samples from the newest that its run has published."""
 
 
 class Episode(Base):
@@ -552,6 +554,8 @@ class EpisodeCall(Base):
     """As little-endian float32."""
     drawn: Mapped[bytes | None]
     """A serialized `Drawn`, unless the reply was drawn from the model's own distribution."""
+    versions: Mapped[list[Any] | None]
+    """For an in-flight sampler, each weight version that drew a span of the reply, with that span's length."""
 
 
 class JobState(enum.StrEnum):

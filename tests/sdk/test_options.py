@@ -110,11 +110,13 @@ def test_the_log_says_once_that_stable_reinforce_is_an_approximation(caplog):
             assert sum("approximation" in message for message in caplog.messages) == warnings
 
 
-def test_only_the_snapshot_kind_of_sampler_is_offered(new_run):
+def test_kinds_of_sampler_that_make_no_sense_are_refused(new_run):
     run = new_run()
     assert run.save_weights_and_get_sampling_client(kind="snapshot").weight_version.startswith(run.model_id)
-    with pytest.raises(BadRequestError, match="kind is 'inflight'"):
-        run.save_weights_and_get_sampling_client(kind="inflight")
+    with pytest.raises(BadRequestError, match="kind is 'latest'; it must be 'snapshot' or 'inflight'"):
+        run.save_weights_and_get_sampling_client(kind="latest")
+    with pytest.raises(BadRequestError, match="kind is 'inflight', which takes no name"):
+        run.save_weights_and_get_sampling_client("named", kind="inflight")
 
 
 def test_an_external_save_holds_the_adapter_alone(new_run, client):

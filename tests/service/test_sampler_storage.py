@@ -18,6 +18,7 @@ from tinsmith.v1 import sampling_pb2
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.core.housekeeping import Housekeeping
 from tinsmith_store.process.settings import Retention
+from tinsmith_store.storage import expiry
 from tinsmith_store.tables import Sampler
 
 FOUR = tinsmith.SamplingParams(max_tokens=4)
@@ -50,6 +51,21 @@ def test_a_sampler_closes_when_its_client_is_dropped_but_not_under_an_open_reque
     assert len({sample.result().sequences[0].weight_version for sample in samples}) == 5
     trainer.zero_grad().result()
     wait_for(lambda: samplers_of(service, trainer) == {reference.weight_version})
+
+
+def test_published_weights_last_as_long_as_a_sampler_follows_them(service, new_run, no_collector):
+    trainer, housekeeping = new_run(), Housekeeping(service.store, Retention())
+    follower = trainer.save_weights_and_get_sampling_client(kind="inflight")
+    for step in range(3):
+        last = train(trainer, [step]).save_weights_and_get_sampling_client(kind="inflight").weight_version
+        wait_for(lambda last=last: not row(service.store, Sampler, last).held_until)
+    housekeeping.expire_weights()
+    with service.store.db.write() as session:
+        expiry.expire_samplers(session, 2**40, Sampler.run_id == trainer.model_id)
+    assert samplers_of(service, trainer) == {follower.weight_version, last}
+    assert probe_sampler(follower) == probe_sampler(trainer.save_weights_and_get_sampling_client())
+    del follower
+    wait_for(lambda: housekeeping.expire_weights() or not samplers_of(service, trainer))
 
 
 def test_one_that_others_may_have_outlives_its_client(service, model, monkeypatch):

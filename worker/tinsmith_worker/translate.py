@@ -8,6 +8,7 @@ import numpy as np
 from tinsmith.errors import BadRequestError, InternalServerError, RequestFailedError, TinsmithError
 from tinsmith.protocol.draws import unpack_experts
 from tinsmith.protocol.experts import ExpertRecord, applicable, most_tokens
+from tinsmith.protocol.versions import pack_versions
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1 import operations_pb2, sampling_pb2
 
@@ -117,6 +118,7 @@ def sampled_sequence(job: SampleJob, model: str, completion: Completion) -> samp
         stop_reason=_STOP_REASONS[completion.stopped],
         topk_logprobs=_top_k(completion.top),
         drawn=drawn and sampling_pb2.Drawn(logprobs=pack_tensor(drawn.logprobs), draws=pack_tensor(drawn.draws)),
+        versions=pack_versions(completion.versions),
     )
 
 
@@ -136,6 +138,7 @@ def prompt_response(
         prompt_alt_tokens=_top_k(result.alternatives),
         score=result.score,
         prompt_draws=record,
+        engine=result.engine,
     )
 
 
@@ -149,6 +152,7 @@ def streamed_response(samples: Iterable[Sequence[TokenEvent]]) -> sampling_pb2.S
             logprobs=pack_tensor(np.array([part.logprob for part in parts], np.float32)),
             stop_reason=_STOP_REASONS[parts[-1].stopped],
             topk_logprobs=_top_k(TopK(*map(np.stack, zip(*tops, strict=True))) if tops else None),
+            versions=pack_versions(part.version for part in parts if part.version),
         )
     return response
 

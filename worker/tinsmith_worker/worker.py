@@ -9,12 +9,10 @@ from typing import Protocol
 
 import torch
 
-from tinsmith_store.database.outage import STORAGE_ERRORS, cause_of
 from tinsmith_store.messaging import messages
 from tinsmith_store.process.settings import WorkerSettings
 from tinsmith_store.store import Store
 from tinsmith_store.tables import WorkerRole, WorkerState
-from tinsmith_store.workers import sweep
 from tinsmith_store.workers.reports import Report
 from tinsmith_store.workers.roster import OtherBaseError
 
@@ -28,12 +26,14 @@ from .reporting import Reporter
 from .runs.driver import Host
 from .runs.drivers import Runs
 from .runs.residency import Residency
+from .sampling.following import Following
 from .sampling.open_samples import OpenSamples
 from .sampling.samplers import Samplers
+from .sweeper import Sweeper
 
 logger = logging.getLogger(__name__)
 
-SWEEP_SECONDS = 1
+TIDY_SECONDS = 1
 STORAGE_THREADS = 16
 LEAVE_SECONDS = 3
 OFFLOAD_SHARE = 1 / 4
@@ -63,13 +63,15 @@ class Worker:
     # Made once the engine has chosen its device.
     _runs: Runs
     _samplers: Samplers
+    _following: Following
     _samples: OpenSamples
     _reporter: Reporter
+    _sweeper: Sweeper
 
     def __init__(self, store: Store, link: Messenger, membership: Membership, settings: WorkerSettings) -> None:
         self._store, self._link, self._membership, self._settings = store, link, membership, settings
         self._thread, self._role = EngineThread(), membership.offer.role
-        self._serving, self._split_roles = False, True
+        self._serving = False
 
     @property
     def report(self) -> Report | None:
@@ -107,11 +109,12 @@ class Worker:
         self._membership.base_id = await load(self._thread, self._store, self._membership.model)
         self._assemble()
         await self._membership.become(WorkerState.READY)
-        await self._sweep(stop)
+        await self._sweeper.sweep(stop)
         if not stop.is_set():
             self._link.send(messages.Ready(self._membership.id))
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._keep_sweeping(stop))
+            group.create_task(self._sweeper.keep_sweeping(stop))
+            group.create_task(self._keep_tidying())
             while True:
                 self._handle(await self._link.inbox.get())
 
@@ -131,6 +134,7 @@ class Worker:
             isolation,
             settings.snapshot_seconds,
             on_weights=self._keep_weights,
+            on_published=lambda version: self._following.note(version),
             on_stored=self._announce_weights,
             on_progress=lambda run_id, position: link.send(messages.Progress(run_id, position)),
             on_placed=link.ring,
@@ -138,8 +142,19 @@ class Worker:
         )
         self._runs = Runs(host, self._membership)
         self._samplers = Samplers(self._store, thread, self._runs.unstored_weights, settings.resident_runs)
-        self._samples = OpenSamples(self._membership.model, thread, self._samplers, isolation, link.send, link.drain)
+        self._following = Following(self._store.db, self._samplers)
+        self._samples = OpenSamples(
+            self._membership.model,
+            thread,
+            thread.submit,
+            self._samplers,
+            self._following,
+            isolation,
+            link.send,
+            link.drain,
+        )
         self._reporter = Reporter(thread, residency, self._samplers, self._samples)
+        self._sweeper = Sweeper(self._store.db, self._membership, self._runs, self._reporter)
         self._serving = True
 
     def _keep_weights(self, version: str, adapter: Adapter) -> None:
@@ -155,15 +170,11 @@ class Worker:
 
         This wakes every worker, so it is done only when training and sampling have separate workers.
         """
-        if self._split_roles:
+        if self._sweeper.split_roles:
             self._link.send(messages.WeightsStored(self._membership.model, version))
 
     def _handle(self, message: messages.Message) -> None:
         match message:
-            case messages.Wake(run_id):
-                self._runs.wake(run_id)
-            case messages.Fenced(run_id, fence):
-                self._runs.restart_below(run_id, fence)
             case messages.Deleted(run_id):
                 self._samplers.cache.release(run_id)
                 self._runs.drop(run_id)
@@ -177,30 +188,15 @@ class Worker:
                 self._samples.keep(tickets)
             case messages.WeightsStored(model, version) if model == self._membership.model:
                 self._samplers.note_stored(version, new_runs=self._role == WorkerRole.SAMPLE)
+                self._following.note(version)
+            case _:
+                self._sweeper.handle(message)
 
-    async def _keep_sweeping(self, stop: asyncio.Event) -> None:
+    async def _keep_tidying(self) -> None:
         while True:
-            await asyncio.sleep(SWEEP_SECONDS)
+            await asyncio.sleep(TIDY_SECONDS)
             self._samplers.cache.trim()
             self._samples.cancel_unwanted_for(self._link.unwanted_seconds)
-            await self._sweep(stop)
-
-    async def _sweep(self, stop: asyncio.Event) -> None:
-        db = self._store.db
-        try:
-            outlook = await db.call(sweep.outlook, db, self._membership.id, self._membership.model)
-            self._split_roles = outlook.split_roles
-            if outlook.silence:
-                await self._membership.reap(db)
-            if self._role != WorkerRole.SAMPLE:
-                if outlook.orphans or outlook.silence:
-                    await self._runs.place_orphans()
-                await self._runs.sweep()
-            if outlook.drain_asked:
-                stop.set()
-            await self._reporter.publish_if_due(db, self._membership.id)
-        except STORAGE_ERRORS as error:
-            logger.debug("cannot sweep the journal: %s", cause_of(error))
 
     def _drop_all(self) -> None:
         if self._serving:

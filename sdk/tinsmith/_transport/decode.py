@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from .. import types
+from ..protocol.versions import unpack_versions
 from ..protocol.wire import CheckpointPath, unpack_json, unpack_tensor
 from ..types.catalog import WeightsInfoResponse
 from ..types.sampling import TopLogprobs
@@ -68,6 +69,7 @@ def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -
             weight_version=response.weight_version,
             topk_logprobs=_top_k(sequence.topk_logprobs) if sequence.HasField("topk_logprobs") else None,
             drawn=_drawn(sequence.drawn, prompt_draws) if sequence.HasField("drawn") else None,
+            token_versions=unpack_versions(sequence.versions) or [response.weight_version] * sequence.tokens.shape[0],
         )
         for sequence in response.sequences
     ]
@@ -82,6 +84,7 @@ def sample_response(response: sampling_pb2.SampleResponse, prompt_length: int) -
         target_prompt_logprobs=_tensor(response.target_prompt_logprobs) if targeted else None,
         prompt_alt_tokens=_alt_tokens(response.prompt_alt_tokens) if response.HasField("prompt_alt_tokens") else None,
         score=response.score if response.HasField("score") else None,
+        engine=response.engine or "tinsmith",
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._transport.connection import Connection
 from ..errors import EpisodeLostError, NotFoundError, RequestFailedError
+from ..protocol.versions import unpack_versions
 from ..protocol.wire import unpack_tensor
 from ..types import Drawn, EpisodeRecord, RecordedCall, RecordedSequence, TensorData
 from ..v1 import episodes_pb2 as pb
@@ -85,6 +86,7 @@ def _record(response: pb.FinishEpisodeResponse) -> EpisodeRecord:
                 logprobs=sequences[call.datum].logprobs[reply].tolist(),
                 stop_reason="stop" if call.stop_reason == STOP_REASON_STOP else "length",
                 weight_version=call.weight_version,
+                token_versions=unpack_versions(call.versions) or [call.weight_version] * call.reply_length,
             )
         )
     return EpisodeRecord(calls, sequences, response.overflowed)

@@ -1,4 +1,4 @@
-"""Sampling from frozen weights."""
+"""Sampling from a version of the weights."""
 
 import uuid
 from concurrent.futures import Future
@@ -22,7 +22,7 @@ from .episodes import Episode
 
 
 class SamplingClient(ClientFuture):
-    """Samples from one frozen version of the weights, which later training of the run does not change."""
+    """Samples from one frozen version of the weights, or if it is in flight, from the last that its run published."""
 
     def __init__(
         self, session: Session, base_model: str, sampler_id: Promise[str], chat_format: ChatFormat, sole: bool = False

@@ -164,19 +164,22 @@ class TrainingClient(ClientFuture):
         return APIFuture(saved.then(lambda result: SaveWeightsExternalResponse(result.path)))
 
     def save_weights_and_get_sampling_client(
-        self, name: str | None = None, *, kind: Literal["snapshot"] = "snapshot"
+        self, name: str | None = None, *, kind: Literal["snapshot", "inflight"] = "snapshot"
     ) -> SamplingClient:
         """A sampler on the weights as they are after all earlier calls. It can be used at once.
 
         Without a name, the weights are freed when the client is garbage-collected. With a name, they are also saved
-        as a sampler checkpoint, replacing any of that name. Of Tinker's kinds, only `snapshot` is supported.
+        as a sampler checkpoint, replacing any of that name.
+
+        A `snapshot` keeps these weights. `inflight` publishes them, and every in-flight sampler of the run moves on
+        to the last that were published, even in the middle of a sample.
         """
-        if kind != "snapshot":
-            raise BadRequestError(
-                f"kind is {show(kind)}; it must be 'snapshot', since a sampler's weights never change"
-            )
+        if kind not in ("snapshot", "inflight"):
+            raise BadRequestError(f"kind is {show(kind)}; it must be 'snapshot' or 'inflight'")
+        if (inflight := kind == "inflight") and name is not None:
+            raise BadRequestError("kind is 'inflight', which takes no name, since a checkpoint's weights never change")
         if name is None:
-            opened = self._submit(lambda: ops.Operation(freeze_weights=ops.FreezeWeights(hold=True)))
+            opened = self._submit(lambda: ops.Operation(freeze_weights=ops.FreezeWeights(hold=True, inflight=inflight)))
         else:
             opened = self._save(runs_pb2.CHECKPOINT_KIND_SAMPLER, name, overwrite=True)
         sampler_id = opened.then(lambda result: result.sampler_id)

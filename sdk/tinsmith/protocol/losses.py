@@ -68,8 +68,8 @@ def policy(*inputs: str, **defaults: float) -> Loss:
     return Loss(
         "policy",
         ("target_tokens", "logprobs", "advantages"),
-        ("mask", *inputs, "loss_weights", "ref_logprobs", "cross_entropy_weights", "draws"),
-        {"temperature": 1.0} | defaults | {"ref_kl_coeff": 0.0, "entropy_coeff": 0.0},
+        ("mask", *inputs, "loss_weights", "ref_logprobs", "cross_entropy_weights", "draws", "old_logprobs"),
+        {"temperature": 1.0} | defaults | {"ref_kl_coeff": 0.0, "entropy_coeff": 0.0, "importance_cap": 0.0},
         {"ref_kl_estimator": ("k3", "k3_weighted")},
         positive=("temperature",),
     )

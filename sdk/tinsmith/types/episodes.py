@@ -19,6 +19,8 @@ class RecordedCall:
     """The model's own, for each of `tokens`."""
     stop_reason: Literal["stop", "length"]
     weight_version: str
+    token_versions: list[str]
+    """As in `SampledSequence`."""
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class SampledSequence:
     topk_logprobs: list[TopLogprobs] | None = None
     drawn: Drawn | None = None
     """None with `skip_draws`, or if the sample is greedy or from the model's own distribution, and has no experts."""
+    token_versions: list[str] = field(default_factory=list, repr=False)
+    """For each token, the version of the weights that drew it. Only an in-flight sampler's differ from its own id."""
 
     @property
     def tokens_np(self) -> np.ndarray:
@@ -112,3 +114,5 @@ class SampleResponse:
     """Shaped like the `target_prompt_logprobs` argument of `sample`, with 0 wherever that argument has -1."""
     prompt_alt_tokens: PromptAltTokens | None = None
     score: float | None = None
+    engine: str = "tinsmith"
+    """What computed it: `tinsmith`, which also trains, or `vllm`."""

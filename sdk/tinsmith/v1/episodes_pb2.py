@@ -28,7 +28,7 @@ from tinsmith.v1 import operations_pb2 as tinsmith_dot_v1_dot_operations__pb2
 from tinsmith.v1 import sampling_pb2 as tinsmith_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atinsmith/v1/episodes.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tinsmith/v1/common.proto\x1a\x1ctinsmith/v1/operations.proto\x1a\x1atinsmith/v1/sampling.proto\"\xd4\x01\n\x12OpenEpisodeRequest\x12\x12\n\nsampler_id\x18\x01 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\nskip_draws\x18\x06 \x01(\x08\x42\x0e\n\x0c_ttl_secondsB\x0e\n\x0c_temperatureB\r\n\x0b_max_tokensB\x07\n\x05_seed\"\x8c\x01\n\x13OpenEpisodeResponse\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x03 \x01(\t\x12\x11\n\thttp_port\x18\x04 \x01(\r\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"*\n\x14\x46inishEpisodeRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\"\xb7\x01\n\x0cRecordedCall\x12\r\n\x05\x64\x61tum\x18\x01 \x01(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x14\n\x0creply_length\x18\x03 \x01(\r\x12,\n\x0bstop_reason\x18\x04 \x01(\x0e\x32\x17.tinsmith.v1.StopReason\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\x12%\n\x08logprobs\x18\x06 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\"w\n\x15\x46inishEpisodeResponse\x12 \n\x04\x64\x61ta\x18\x01 \x03(\x0b\x32\x12.tinsmith.v1.Datum\x12(\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x19.tinsmith.v1.RecordedCall\x12\x12\n\noverflowed\x18\x03 \x01(\x08\"*\n\x14\x44\x65leteEpisodeRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteEpisodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atinsmith/v1/episodes.proto\x12\x0btinsmith.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tinsmith/v1/common.proto\x1a\x1ctinsmith/v1/operations.proto\x1a\x1atinsmith/v1/sampling.proto\"\xd4\x01\n\x12OpenEpisodeRequest\x12\x12\n\nsampler_id\x18\x01 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\nskip_draws\x18\x06 \x01(\x08\x42\x0e\n\x0c_ttl_secondsB\x0e\n\x0c_temperatureB\r\n\x0b_max_tokensB\x07\n\x05_seed\"\x8c\x01\n\x13OpenEpisodeResponse\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x03 \x01(\t\x12\x11\n\thttp_port\x18\x04 \x01(\r\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"*\n\x14\x46inishEpisodeRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\"\xe3\x01\n\x0cRecordedCall\x12\r\n\x05\x64\x61tum\x18\x01 \x01(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x14\n\x0creply_length\x18\x03 \x01(\r\x12,\n\x0bstop_reason\x18\x04 \x01(\x0e\x32\x17.tinsmith.v1.StopReason\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\x12%\n\x08logprobs\x18\x06 \x01(\x0b\x32\x13.tinsmith.v1.Tensor\x12*\n\x08versions\x18\x07 \x03(\x0b\x32\x18.tinsmith.v1.VersionSpan\"w\n\x15\x46inishEpisodeResponse\x12 \n\x04\x64\x61ta\x18\x01 \x03(\x0b\x32\x12.tinsmith.v1.Datum\x12(\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x19.tinsmith.v1.RecordedCall\x12\x12\n\noverflowed\x18\x03 \x01(\x08\"*\n\x14\x44\x65leteEpisodeRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteEpisodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,11 +42,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINISHEPISODEREQUEST']._serialized_start=518
   _globals['_FINISHEPISODEREQUEST']._serialized_end=560
   _globals['_RECORDEDCALL']._serialized_start=563
-  _globals['_RECORDEDCALL']._serialized_end=746
-  _globals['_FINISHEPISODERESPONSE']._serialized_start=748
-  _globals['_FINISHEPISODERESPONSE']._serialized_end=867
-  _globals['_DELETEEPISODEREQUEST']._serialized_start=869
-  _globals['_DELETEEPISODEREQUEST']._serialized_end=911
-  _globals['_DELETEEPISODERESPONSE']._serialized_start=913
-  _globals['_DELETEEPISODERESPONSE']._serialized_end=936
+  _globals['_RECORDEDCALL']._serialized_end=790
+  _globals['_FINISHEPISODERESPONSE']._serialized_start=792
+  _globals['_FINISHEPISODERESPONSE']._serialized_end=911
+  _globals['_DELETEEPISODEREQUEST']._serialized_start=913
+  _globals['_DELETEEPISODEREQUEST']._serialized_end=955
+  _globals['_DELETEEPISODERESPONSE']._serialized_start=957
+  _globals['_DELETEEPISODERESPONSE']._serialized_end=980
 # @@protoc_insertion_point(module_scope)

@@ -153,6 +153,7 @@ class RecordedCall(_message.Message):
     STOP_REASON_FIELD_NUMBER: _builtins.int
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     datum: _builtins.int
     """The index of the datum that trains on the reply."""
     prompt_length: _builtins.int
@@ -167,6 +168,10 @@ class RecordedCall(_message.Message):
     def logprobs(self) -> _common_pb2.Tensor:
         """The model's own logprobs of the reply, if the datum has those of another distribution."""
 
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.VersionSpan]:
+        """From an in-flight sampler only: the weights that drew the reply's tokens, in their order."""
+
     def __init__(
         self,
         *,
@@ -176,10 +181,11 @@ class RecordedCall(_message.Message):
         stop_reason: _sampling_pb2.StopReason.ValueType = ...,
         weight_version: _builtins.str = ...,
         logprobs: _common_pb2.Tensor | None = ...,
+        versions: _abc.Iterable[_sampling_pb2.VersionSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["datum", b"datum", "logprobs", b"logprobs", "prompt_length", b"prompt_length", "reply_length", b"reply_length", "stop_reason", b"stop_reason", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["datum", b"datum", "logprobs", b"logprobs", "prompt_length", b"prompt_length", "reply_length", b"reply_length", "stop_reason", b"stop_reason", "versions", b"versions", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

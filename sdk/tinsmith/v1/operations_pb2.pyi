@@ -404,16 +404,22 @@ class FreezeWeights(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HOLD_FIELD_NUMBER: _builtins.int
+    INFLIGHT_FIELD_NUMBER: _builtins.int
     hold: _builtins.bool
     """As if HoldSamplers were called for it at once."""
+    inflight: _builtins.bool
+    """Publish the weights. Every in-flight sampler of the run, and so this one, draws from the last that were published,
+    and moves on to them in the middle of a sample.
+    """
     def __init__(
         self,
         *,
         hold: _builtins.bool = ...,
+        inflight: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "inflight", b"inflight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -371,6 +371,32 @@ class Drawn(_message.Message):
 Global___Drawn: _TypeAlias = Drawn  # noqa: Y015
 
 @_typing.final
+class VersionSpan(_message.Message):
+    """Consecutive tokens that one version of the weights drew."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    weight_version: _builtins.str
+    """The id of the sampler with which those weights were published."""
+    tokens: _builtins.int
+    """How many tokens."""
+    def __init__(
+        self,
+        *,
+        weight_version: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VersionSpan: _TypeAlias = VersionSpan  # noqa: Y015
+
+@_typing.final
 class SampledSequence(_message.Message):
     """One sample."""
 
@@ -381,6 +407,7 @@ class SampledSequence(_message.Message):
     STOP_REASON_FIELD_NUMBER: _builtins.int
     TOPK_LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAWN_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     stop_reason: Global___StopReason.ValueType
     """Why it ended."""
     @_builtins.property
@@ -399,6 +426,10 @@ class SampledSequence(_message.Message):
     def drawn(self) -> Global___Drawn:
         """Absent with `skip_draws`, or if the sample is greedy or from the model's own distribution, and has no experts."""
 
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___VersionSpan]:
+        """From an in-flight sampler only: the weights that drew the tokens, in their order."""
+
     def __init__(
         self,
         *,
@@ -407,10 +438,11 @@ class SampledSequence(_message.Message):
         stop_reason: Global___StopReason.ValueType = ...,
         topk_logprobs: Global___TopK | None = ...,
         drawn: Global___Drawn | None = ...,
+        versions: _abc.Iterable[Global___VersionSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drawn", b"drawn", "logprobs", b"logprobs", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drawn", b"drawn", "logprobs", b"logprobs", "stop_reason", b"stop_reason", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drawn", b"drawn", "logprobs", b"logprobs", "stop_reason", b"stop_reason", "tokens", b"tokens", "topk_logprobs", b"topk_logprobs", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -431,12 +463,15 @@ class SampleResponse(_message.Message):
     PROMPT_ALT_TOKENS_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
     PROMPT_DRAWS_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
     weight_version: _builtins.str
-    """The id of the sampler, which names its weights."""
+    """The id of the sampler, which names its weights. An in-flight sampler may have moved on from those."""
     prompt_cache_hit_tokens: _builtins.int
     """How much of the prompt did not have to be computed."""
     score: _builtins.float
     """If `include_score` was set."""
+    engine: _builtins.str
+    """`vllm` if that computed the response. Empty for the engine that also trains."""
     @_builtins.property
     def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledSequence]:
         """`num_samples` of them."""
@@ -475,10 +510,11 @@ class SampleResponse(_message.Message):
         prompt_alt_tokens: Global___TopK | None = ...,
         score: _builtins.float | None = ...,
         prompt_draws: _common_pb2.Tensor | None = ...,
+        engine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_draws", b"prompt_draws", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_cache_hit_tokens", b"prompt_cache_hit_tokens", "prompt_draws", b"prompt_draws", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "sequences", b"sequences", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "engine", b"engine", "prompt_alt_tokens", b"prompt_alt_tokens", "prompt_cache_hit_tokens", b"prompt_cache_hit_tokens", "prompt_draws", b"prompt_draws", "prompt_logprobs", b"prompt_logprobs", "score", b"score", "sequences", b"sequences", "target_prompt_logprobs", b"target_prompt_logprobs", "topk_prompt_logprobs", b"topk_prompt_logprobs", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__score: _TypeAlias = _typing.Literal["score"]  # noqa: Y015
     _WhichOneofArgType__score: _TypeAlias = _typing.Literal["_score", b"_score"]  # noqa: Y015

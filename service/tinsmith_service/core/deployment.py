@@ -30,10 +30,11 @@ class SampleOrder:
     body: bytes
     alone: bool = False
     on_progress: OnProgress | None = None
+    inflight: bool = False
 
     def message(self, ticket: str) -> messages.StartSample:
         has_adapter, streamed = self.run_id is not None, self.on_progress is not None
-        return messages.StartSample(ticket, self.tenant_id, has_adapter, self.alone, self.body, streamed)
+        return messages.StartSample(ticket, self.tenant_id, has_adapter, self.alone, self.body, streamed, self.inflight)
 
 
 class WorkerLostError(Exception):

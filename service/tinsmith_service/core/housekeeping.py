@@ -76,7 +76,7 @@ class Housekeeping:
             self._revive_holds(now)
         self._expired_at, idle_since = now, now - self._retention.sampler_idle_seconds * (1 + USE_LAG)
         idle = (Sampler.last_used_at < idle_since) & (Sampler.held_until < idle_since)
-        unwanted = idle | forsaken_samplers(self._retention), Sampler.held_until < now, ~expiry.SAVED
+        unwanted = idle | forsaken_samplers(self._retention), Sampler.held_until < now, ~expiry.SAVED, ~expiry.FOLLOWED
         for table, where in (Checkpoint, [Checkpoint.expires_at <= now]), (Sampler, unwanted):
             with self._store.db.write() as session:
                 garbage.delete_rows(session, table, *where)

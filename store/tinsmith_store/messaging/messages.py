@@ -40,6 +40,8 @@ class StartSample:
     body: bytes
     streamed: bool = False
     """Send `SampleProgress` as tokens are drawn."""
+    inflight: bool = False
+    """Follow the weights that the sampler's run publishes."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,12 @@ _RECORD = Statement(
     .values(error_message=null(), compute_seconds=bindparam("seconds"))
     .returning(Operation.id)
 )
+_PUBLISHED = Statement(
+    select(Sampler.id)
+    .where(Sampler.run_id == bindparam("run"), Sampler.inflight)
+    .order_by(Sampler.position.desc())
+    .limit(1)
+)
 _POINT = Statement(
     lambda dialect: (
         upsert(dialect, Metric)
@@ -209,13 +215,14 @@ class RunLease:
 
         await retry_on_outage(attempt)
 
-    def finish_freeze(self, operation: Operation, size_bytes: int, hold: bool) -> None:
+    def finish_freeze(self, operation: Operation, size_bytes: int, hold: bool, inflight: bool = False) -> None:
         """Record the operation's result and create its sampler. `store_sampler` stores the weights later."""
         version = weight_version(self.run.id, operation.position)
         with self._write() as session:
             if _record(session, operation, Payload(pb.OperationResult(sampler_id=version).SerializeToString(), None)):
                 sampler = Sampler(id=version, run_id=self.run.id, position=operation.position, size_bytes=size_bytes)
                 sampler.held_until = time.time() + SAMPLER_HOLD_SECONDS if hold else 0
+                sampler.inflight = inflight
                 add_sampler(session, self.run.tenant_id, sampler)
 
     def finish_save(self, operation: Operation, save: pb.SaveCheckpoint, data: Content, least_bytes: int) -> None:
@@ -338,6 +345,14 @@ def add_sampler(session: Session, tenant_id: str, sampler: Sampler) -> None:
             message = f"{refusal.message}; or let go of some of the run's {count} samplers"
             raise QuotaExceededError(message, limit=refusal.limit, retry_after=refusal.retry_after)
     session.add(sampler)
+
+
+def newest_published(db: Database, run_id: str) -> str:
+    """The weight version that the run's in-flight samplers draw from."""
+    with db.direct() as direct:
+        if row := _PUBLISHED.first(direct, run=run_id):
+            return str(row.id)
+    raise NotFoundError(f"the in-flight samplers of {run_id} were closed, or the run could not be restored")
 
 
 def sampler_blob(db: Database, version: str) -> str | None:

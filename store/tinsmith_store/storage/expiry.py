@@ -8,7 +8,7 @@ import time
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, exists, func, or_, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
 from ..tables import ROW_BYTES, Blob, Checkpoint, Operation, Run, Sampler
 from . import garbage
@@ -17,6 +17,15 @@ SPARED_SAMPLERS = 4
 """An open run can always keep this many samplers, so that a training loop continues however short storage is."""
 
 SAVED = exists().where(Checkpoint.run_id == Sampler.run_id, Checkpoint.position == Sampler.position)
+
+_other = aliased(Sampler)
+_OTHER_INFLIGHT = exists().where(_other.run_id == Sampler.run_id, _other.inflight).correlate(Sampler)
+FOLLOWED = (
+    Sampler.inflight
+    & _OTHER_INFLIGHT.where(_other.position < Sampler.position)
+    & ~_OTHER_INFLIGHT.where(_other.position > Sampler.position)
+)
+"""Matches the sampler whose weights a run's earlier in-flight samplers draw from. It must last as long as they do."""
 
 
 def _size(inline: Any, blob: Any) -> ColumnElement[int]:
@@ -51,7 +60,7 @@ def expire_samplers(session: Session, wanted_bytes: int, *runs: ColumnElement[bo
     recency = func.row_number().over(partition_by=Sampler.run_id, order_by=Sampler.last_used_at.desc())
     unnamed = select(Sampler.id, recency.label("rank"), Run.released_at).join(Run).where(~SAVED, *runs).subquery()
     spare = select(unnamed.c.id).where(or_(unnamed.c.rank > SPARED_SAMPLERS, unnamed.c.released_at.is_not(None)))
-    unused = Sampler.held_until < now, func.coalesce(Sampler.open_until, 0) < now
+    unused = Sampler.held_until < now, func.coalesce(Sampler.open_until, 0) < now, ~FOLLOWED
     oldest = select(Sampler.id, Sampler.size_bytes).where(Sampler.id.in_(spare), *unused).order_by(Sampler.last_used_at)
     ids, freed = [], 0
     for id_, size in session.execute(oldest.with_for_update(skip_locked=True)).all():

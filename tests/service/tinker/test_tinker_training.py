@@ -159,6 +159,15 @@ def test_samplers_keep_the_weights_of_their_save(their_run, theirs):
     assert close(probe_sampler(theirs.create_sampling_client(path).result()), probe(trainer))
 
 
+def test_inflight_samplers_share_the_weights_that_were_published_last(their_run):
+    trainer = train(their_run(), [0])
+    first, saved = trainer.save_weights_and_get_sampling_client(kind="inflight").result(), probe(trainer)
+    frozen = trainer.save_weights_and_get_sampling_client().result()
+    second = train(trainer, [1]).save_weights_and_get_sampling_client(kind="inflight").result()
+    assert close(probe_sampler(first), probe(trainer)) and close(probe_sampler(second), probe(trainer))
+    assert close(probe_sampler(frozen), saved) and not close(saved, probe(trainer))
+
+
 def test_a_name_that_is_taken_fails_once_unless_overwritten(their_run):
     trainer = their_run()
     path = trainer.save_state("name").result().path

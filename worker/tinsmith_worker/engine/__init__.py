@@ -10,7 +10,7 @@ from .engine import Engine
 from .errors import ConstraintError, EngineError, NonFiniteError
 from .lora.adapter import Adapter, LoraSpec
 from .lora.optimizer import AdamSettings, TrainState
-from .sampling.jobs import Completion, SampleJob, SampleResult, SamplingOptions, TokenEvent, TopK
+from .sampling.jobs import Completion, Moving, SampleJob, SampleResult, SamplingOptions, TokenEvent, TopK, Weights
 from .sharded.orders import Group
 from .training.jobs import Datum, Run, TrainJob, TrainResult
 
@@ -25,6 +25,7 @@ __all__ = [
     "EngineError",
     "Group",
     "LoraSpec",
+    "Moving",
     "NonFiniteError",
     "Run",
     "SampleJob",
@@ -35,4 +36,5 @@ __all__ = [
     "TrainJob",
     "TrainResult",
     "TrainState",
+    "Weights",
 ]

@@ -161,7 +161,7 @@ class Engine:
             if job.options.stop_strings and self.tokenizer is None:
                 raise EngineError("stop strings need a tokenizer, and this model has none")
             if job.options.score:
-                _require_head(job.adapter, "a score needs weights")
+                _require_head(job.weights.adapter, "a score needs weights")
             self._sampler.submit(job)
             self._pool.expect(job)
 

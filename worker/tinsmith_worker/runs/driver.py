@@ -50,6 +50,8 @@ class Host:
     isolation: Isolation
     snapshot_seconds: float | None
     on_weights: Callable[[str, Adapter], None]
+    on_published: Callable[[str], None]
+    """Called with a weight version once in-flight samplers may move to it."""
     on_stored: Callable[[str], None]
     """Called with a weight version once other workers can fetch it."""
     on_progress: Callable[[str, int | None], None]
@@ -157,7 +159,7 @@ class RunDriver:
 
     async def _take_turn(self, lease: RunLease, held: HeldState, backlog: deque[Operation], blame: CrashBlame) -> None:
         host, deadline = self._host, time.monotonic() + TURN_SECONDS
-        executor = Executor(held, lease, host.thread, host.on_weights, self._report_progress)
+        executor = Executor(held, lease, host.thread, host.on_weights, host.on_published, self._report_progress)
         while backlog:
             step, suspect = _next_step(backlog), None
             if blame.active:

@@ -46,13 +46,14 @@ class Executor:
         lease: RunLease,
         thread: EngineThread,
         on_weights: Callable[[str, Adapter], None],
+        on_published: Callable[[str], None],
         on_progress: Callable[[int], None],
     ) -> None:
         state, self._let_go = held.state, held.let_go
         self._run, self._failure = Run(state.train, lease.run.tenant_id), state.failure
         self._tally = state.tally
         self._lease, self._thread, self._writes = lease, thread, held.writes
-        self._on_weights, self._on_progress = on_weights, on_progress
+        self._on_weights, self._on_published, self._on_progress = on_weights, on_published, on_progress
 
     @property
     def state(self) -> RunState:
@@ -159,15 +160,17 @@ class Executor:
     async def _freeze(self, operation: Operation) -> None:
         version, adapter = weight_version(operation.run_id, operation.position), self._run.state.adapter
         if operation.status == Status.PENDING:
-            hold = self._lease.request(operation).freeze_weights.hold
+            freeze = self._lease.request(operation).freeze_weights
             self._on_weights(version, adapter)
             try:
                 await self._lease.retry_on_outage(
-                    lambda: self._lease.finish_freeze(operation, adapter.flat.nbytes, hold)
+                    lambda: self._lease.finish_freeze(operation, adapter.flat.nbytes, freeze.hold, freeze.inflight)
                 )
             except QuotaExceededError as error:
                 await self._fail(operation, error)
                 return
+            if freeze.inflight:
+                self._on_published(version)
             self._done(operation)
         elif not await self._lease.retry_on_outage(lambda: self._lease.sampler_needs_weights(version)):
             return

@@ -4,8 +4,8 @@ import asyncio
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from tinsmith.v1 import sampling_pb2
@@ -13,9 +13,10 @@ from tinsmith_store.messaging import messages, pieces
 from tinsmith_store.process import log_lines
 
 from .. import translate
-from ..engine import TokenEvent
+from ..engine import SampleJob, SampleResult, TokenEvent
 from ..engine_thread import EngineThread
 from ..recovery.isolation import Isolation
+from .following import Following
 from .grammars.cache import Grammars
 from .samplers import Samplers
 
@@ -25,12 +26,14 @@ class OpenSamples:
         self,
         model: str,
         thread: EngineThread,
+        submit: Callable[[SampleJob], Awaitable[SampleResult]],
         samplers: Samplers,
+        following: Following,
         isolation: Isolation,
         send: Callable[[messages.Message], None],
         drain: Callable[[], Awaitable[None]],
     ) -> None:
-        self._thread, self._samplers, self._isolation = thread, samplers, isolation
+        self._submit, self._samplers, self._following, self._isolation = submit, samplers, following, isolation
         self._model, self._send, self._drain = model, send, drain
         self._grammars = Grammars(thread)
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -77,17 +80,15 @@ class OpenSamples:
         tenant = message.tenant_id
         # The service has looked this id up, so it is not arbitrary user text.
         log_lines.begin(sampler_id=request.sampler_id)
-        weights = self._samplers.weights(request.sampler_id, tenant) if message.has_adapter else nullcontext()
         kind = request.params.WhichOneof("constraint")
         grammar = self._grammars.compiled(tenant, kind, getattr(request.params, kind)) if kind else nullcontext()
         suspect = message.ticket if message.alone else None
         try:
-            async with grammar as constraint, weights as adapter, self._isolation.sampling(suspect):
-                job = translate.sample_job(request, adapter, tenant)
+            async with grammar as constraint, self._job(message, request) as job, self._isolation.sampling(suspect):
                 job.constraint = constraint
                 if message.streamed:
                     job.on_tokens = ProgressRelay(message.ticket, self._send).add
-                result = await self._thread.submit(job)
+                result = await self._submit(job)
             rest = sampling_pb2.SampleOutcome(response=translate.prompt_response(request, self._model, result))
             outcome = pieces.cut(map(partial(translate.sampled_sequence, job, self._model), result.completions), rest)
         except Exception as error:
@@ -96,6 +97,23 @@ class OpenSamples:
             self._send(messages.SampleEnded(message.ticket, *piece))
             if piece.more:
                 await self._drain()
+
+    @asynccontextmanager
+    async def _job(
+        self, message: messages.StartSample, request: sampling_pb2.SampleRequest
+    ) -> AsyncIterator[SampleJob]:
+        """The request as a job, whose weights stay in memory."""
+        tenant = message.tenant_id
+        if message.inflight:
+            async with self._following.weights(request.sampler_id, tenant) as moving:
+                job = translate.sample_job(request, None, tenant)
+                job.moving = moving
+                yield job
+        elif message.has_adapter:
+            async with self._samplers.weights(request.sampler_id, tenant) as adapter:
+                yield translate.sample_job(request, adapter, tenant)
+        else:
+            yield translate.sample_job(request, None, tenant)
 
 
 class ProgressRelay:

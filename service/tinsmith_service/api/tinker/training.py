@@ -109,7 +109,6 @@ class SaveForSampler(Save):
     sampling_session_seq_id: Counter | None = None
     """Ignored, since it changes when the SDK retries. The sampler is identified by the id of its weights instead."""
     kind: Literal["snapshot", "inflight"] = "snapshot"
-    """An inflight sampler may serve the saved weights or later ones, so a frozen copy satisfies both kinds."""
 
 
 class SaveExternal(Save):
@@ -141,11 +140,14 @@ async def optim_step(context: Context, body: OptimStep) -> Json:
 
 @router.post("/save_weights_for_sampler")
 async def save_weights_for_sampler(context: Context, body: SaveForSampler) -> Json:
+    refusal = None
     if body.path is None and body.ttl_seconds is None and not body.user_metadata:
-        save = ops.Operation(freeze_weights=ops.FreezeWeights())
+        save = ops.Operation(freeze_weights=ops.FreezeWeights(inflight=body.kind == "inflight"))
     else:
         save = body.checkpoint(runs_pb2.CHECKPOINT_KIND_SAMPLER, overwrite=True)
-    return await _submit(context, _request(body.model_id, body.seq_id, save))
+        if body.kind == "inflight":
+            refusal = BadRequestError("kind is 'inflight', which takes no path, ttl_seconds or user_metadata")
+    return await _submit(context, _request(body.model_id, body.seq_id, save), refusal)
 
 
 @router.post("/save_weights")

@@ -11,7 +11,7 @@ from tinsmith.errors import QuotaExceededError
 from tinsmith.protocol import experts
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1.episodes_pb2 import FinishEpisodeResponse
-from tinsmith.v1.sampling_pb2 import Drawn, SampledSequence, StopReason
+from tinsmith.v1.sampling_pb2 import Drawn, SampledSequence, StopReason, VersionSpan
 from tinsmith_store.storage import quota
 from tinsmith_store.tables import ROW_BYTES, Episode, EpisodeCall
 
@@ -77,6 +77,7 @@ def append(session: Session, episode: Episode, call: Call) -> None:
         tokens=unpack_tensor(call.reply.tokens).astype(_TOKEN).tobytes(),
         logprobs=unpack_tensor(call.reply.logprobs).astype(_LOGPROB).tobytes(),
         drawn=_drawn(call, parent, MAX_EXPERT_BYTES - drawn_before) if call.reply.HasField("drawn") else None,
+        versions=[[span.weight_version, span.tokens] for span in call.reply.versions],
     )
     size, drawn = ROW_BYTES + len(row.context) + len(row.tokens) + len(row.logprobs), len(row.drawn or b"")
     for what, count, limit in (
@@ -105,6 +106,7 @@ def read(session: Session, episode: Episode) -> FinishEpisodeResponse:
             reply_length=len(reply),
             stop_reason=StopReason.ValueType(row.stop_reason),
             weight_version=row.weight_version,
+            versions=[VersionSpan(weight_version=version, tokens=count) for version, count in row.versions or ()],
         )
         if row.drawn:
             call.logprobs.CopyFrom(pack_tensor(logprobs))

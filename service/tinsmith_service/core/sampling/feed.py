@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 
 from tinsmith.errors import APIConnectionError
+from tinsmith.protocol.versions import pack_versions, unpack_versions
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1.common_pb2 import Error
 from tinsmith.v1.sampling_pb2 import SampledSequence, SampleOutcome, SampleResponse
@@ -100,4 +101,6 @@ def _from_row(part: SampledSequence, start: int) -> SampledSequence:
     for tensor in (rest.tokens, rest.logprobs, rest.topk_logprobs.tokens, rest.topk_logprobs.logprobs):
         if tensor.data:
             tensor.CopyFrom(pack_tensor(unpack_tensor(tensor)[start:]))
+    del rest.versions[:]
+    rest.versions.extend(pack_versions(unpack_versions(part.versions)[start:]))
     return rest

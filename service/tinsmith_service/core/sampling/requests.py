@@ -252,6 +252,7 @@ def _verdict(
         prompt=prompt,
         most_tokens=_most_tokens(request),
         body=request.SerializeToString(),
+        inflight=source.inflight,
     )
     account = Account(caller.tenant_id, caller.key_id, model)
     charge = Charge(digest[16:].hex(), account, len(prompt), order.most_tokens)

@@ -22,7 +22,7 @@ from tinsmith_store.database.dialects import Now, upsert
 from tinsmith_store.database.statement import Direct, Statement
 from tinsmith_store.process.settings import IdleSettings
 from tinsmith_store.storage import garbage
-from tinsmith_store.storage.expiry import SAVED
+from tinsmith_store.storage.expiry import FOLLOWED, SAVED
 from tinsmith_store.tables import Blob, Checkpoint, Model, Run, Sampler
 
 from ..catalog.chat_formats import format_of
@@ -47,7 +47,7 @@ _NEWEST_USE = (
 )
 _SAMPLER = Statement(
     select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at, Sampler.blob, STOPPED.label("stopped"))
-    .add_columns(Run.end_tokens, _NEWEST_USE.scalar_subquery().label("newest_used_at"))
+    .add_columns(Run.end_tokens, Sampler.inflight, _NEWEST_USE.scalar_subquery().label("newest_used_at"))
     .join(Sampler)
     .where(Sampler.id == bindparam("sampler"), or_(Run.tenant_id == bindparam("tenant"), _PUBLIC))
 )
@@ -59,6 +59,7 @@ class Source(NamedTuple):
     worker_id: str | None = None
     stored: bool = True
     run_end_tokens: str | None = None
+    inflight: bool = False
 
     @property
     def end_tokens(self) -> list[int]:
@@ -112,8 +113,11 @@ class Samplers:
     @threaded
     def close(self, caller: Caller, request: pb.CloseSamplersRequest) -> pb.CloseSamplersResponse:
         caller.require_member("close samplers")
+        closing = _own(caller, request.sampler_ids), ~SAVED
         with self._db.write() as session:
-            garbage.delete_rows(session, Sampler, _own(caller, request.sampler_ids), ~SAVED)
+            garbage.delete_rows(session, Sampler, *closing, ~FOLLOWED)
+            # What is left now counts as long idle, and so expires as soon as no other sampler follows it.
+            session.execute(update(Sampler).where(*closing).values(last_used_at=0, held_until=0, holds={}))
         return pb.CloseSamplersResponse()
 
     async def base_model(self, caller: Caller, sampler_id: str) -> str:
@@ -173,7 +177,7 @@ class Samplers:
         if self._is_stale(row.last_used_at) or row.newest_used_at > row.last_used_at:
             stale.add(sampler_id)
         model = self._models.require(direct, row.base_model)
-        return Source(model, row.run_id, row.worker_id, bool(row.blob), row.end_tokens)
+        return Source(model, row.run_id, row.worker_id, bool(row.blob), row.end_tokens, bool(row.inflight))
 
     def _is_stale(self, last_used_at: float) -> bool:
         """Whether `last_used_at` is due for an update.

@@ -38,9 +38,11 @@ def complete_batch(batch: pb.ForwardBackward, model: Model) -> None:
         )
     if batch.include_entropy and loss.reads_head:
         raise BadRequestError(f"include_entropy needs a loss that computes logits, and {batch.loss_fn} does not")
-    for names in (["ref_logprobs"], ["cross_entropy_weights"], ["returns", "values"]):
+    for names in (["ref_logprobs"], ["old_logprobs"], ["cross_entropy_weights"], ["returns", "values"]):
         if given := next((name for name in names for datum in batch.data if name in datum.loss_fn_inputs), None):
             needs |= dict.fromkeys(names, f"a batch with {given}")
+    if "old_logprobs" in needs and "old_logprobs" in loss.optional and not batch.loss_fn_config["importance_cap"]:
+        raise BadRequestError("old_logprobs has no effect without loss_fn_config importance_cap")
     samples_left = MAX_DRAWN_SAMPLES
     for index, datum in enumerate(batch.data, batch.first_datum):
         try:

@@ -110,9 +110,16 @@ def _policy_terms(name: str, config: Config, outputs: Outputs, inputs: Inputs, s
     counted = inputs["counted"]
     # Rows that the loss does not read get ratio 1, so that their padding cannot overflow.
     log_ratio = (outputs.logprobs - inputs["logprobs"]).where(inputs["needed"], 0)
+    gaps, weights = log_ratio.detach().where(counted, 0), inputs["mask"]
+    if cap := config.get("importance_cap"):
+        # The ratio is split in two. Only the policy's own change is clipped, and the rest becomes a capped weight.
+        old = inputs.get("old_logprobs", outputs.logprobs.detach())
+        importance = (old - inputs["logprobs"]).where(inputs["needed"], 0).exp()
+        log_ratio, weights = (outputs.logprobs - old).where(inputs["needed"], 0), weights * importance.clamp(max=cap)
+        sums["truncated_fraction:mean"] = ((importance > cap) & counted).sum()
     rows = PolicyRows(outputs.logprobs, log_ratio, inputs["advantages"], inputs["sequence_ratio_mask"], inputs["datum"])
     objective, clipped = policy.FUNCTIONS[name](rows, config)
-    terms, gaps, entropy = -objective * inputs["mask"], log_ratio.detach().where(counted, 0), outputs.entropy * counted
+    terms, entropy = -objective * weights, outputs.entropy * counted
     sums["entropy:mean"] = row_sums(entropy)
     sums["clip_fraction:mean"] = (torch.zeros_like(counted) if clipped is None else clipped & counted).sum()
     sums |= {"sampler_kl:mean": -row_sums(gaps), "sampler_gap:mean": row_sums(gaps.abs())}

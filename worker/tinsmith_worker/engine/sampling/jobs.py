@@ -1,6 +1,6 @@
 """What goes into and comes out of sampling."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -61,6 +61,23 @@ class SamplingOptions:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
+class Weights(NamedTuple):
+    version: str
+    adapter: Adapter | None
+
+
+@dataclass(eq=False)
+class Moving:
+    """Weights that change while samples are drawn from them. Any thread may replace `latest`.
+
+    A sample goes on with the new weights, and keeps the keys, values and states that earlier ones computed.
+    """
+
+    name: str
+    """The jobs of one name count as one when the batch is shared out."""
+    latest: Weights
+
+
 class TopK(NamedTuple):
     """The likeliest tokens, `[rows, k]`, best first."""
 
@@ -85,6 +102,8 @@ class Completion:
     drawn: Drawn | None = None
     experts: np.ndarray | None = None
     """`[tokens, layers, k]`: those of the row that drew each token. None unless the model records its routing."""
+    versions: Sequence[str] = ()
+    """Of the weights that drew each token, if the job's are moving."""
 
 
 class TokenEvent(NamedTuple):
@@ -99,6 +118,8 @@ class TokenEvent(NamedTuple):
     """One row."""
     stopped: bool | None
     """As in `Completion`, or None if more will follow."""
+    version: str = ""
+    """As in `Completion`."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +137,8 @@ class SampleResult:
     score: float | None = None
     prompt_experts: np.ndarray | None = None
     """As in `Completion`, for the prompt's tokens but the last, which each sample computes for itself."""
+    engine: str = ""
+    """`vllm` if that computed the result in place of this engine. Recipes then correct for its gap to the trainer."""
 
     def experts_of(self, completion: Completion) -> dict[int, np.ndarray]:
         """`Datum.experts` for the prompt and this completion."""
@@ -141,6 +164,13 @@ class SampleJob:
     on_tokens: Callable[[list[TokenEvent]], None] | None = None
     """Called with each pass's new tokens, before `future` resolves. It must be quick and must not raise."""
     constraint: Constraint | None = None
+    moving: Moving | None = None
+    """Takes the place of `adapter` and `version`."""
+
+    @property
+    def weights(self) -> Weights:
+        """What a sample that starts now is drawn from."""
+        return self.moving.latest if self.moving else Weights(self.version, self.adapter)
 
     @property
     def steered(self) -> bool:

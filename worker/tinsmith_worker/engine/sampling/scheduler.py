@@ -14,7 +14,7 @@ from .sequence import Sample
 from .side_caches import SideCache, States, Windows
 
 Lane = tuple[str, str]
-"""A tenant and a weight version."""
+"""A tenant, and a weight version or the name of moving weights."""
 Plan = list[tuple[Sample, Span]]
 
 REWRITTEN_TOKENS = 8
@@ -63,6 +63,8 @@ class Scheduler:
         self._lanes: Counter[Lane] = Counter()
         """How many samples each lane has running."""
         self._waiting: dict[Lane, deque[Sample]] = {}
+        self._moving: set[Sample] = set()
+        """The running samples whose weights may change."""
         self._job_ended = False
         """Any thread may set this. Asking each job's future at every step would take a lock for each."""
         self.resize(budgets)
@@ -105,6 +107,10 @@ class Scheduler:
                 self.remove(sample)
         for lane in list(self._waiting):
             self._drop_ended(lane)
+        for sample in self._moving:
+            # A prompt's slots are shared, and must hold what the version that they are cached under computes.
+            if sample.computed >= len(sample.job.prompt):
+                sample.move_on()
         plan: Plan = []
         if self._make_room_for_the_underserved():
             others = self._continue_decoding(plan)
@@ -121,10 +127,15 @@ class Scheduler:
         self._lanes[sample.lane] -= 1
         if not self._lanes[sample.lane]:
             del self._lanes[sample.lane]
-        filled = sample.computed if keep_cached and self._share else 0
+        self._moving.discard(sample)
+        # No later sample starts from superseded weights, and what two versions computed together belongs to neither.
+        superseded = self._share and sample.slot_table.namespace != (sample.job.tenant, sample.job.weights.version)
+        filled = sample.computed if keep_cached and self._share and not superseded else 0
         for side in self.side_caches:
             side.close(sample.slot_table, filled)
         self.cache.close(sample.slot_table, sample.tokens[:filled])
+        if superseded:
+            self.cache.drop(sample.slot_table.namespace)
         sample.slot_table, sample.span, sample.computed, sample.memo, sample.held = None, None, 0, {}, None
 
     def forget(self, version: str) -> None:
@@ -225,7 +236,8 @@ class Scheduler:
                 too_large[lane] = self._waiting[lane][0]
 
     def _admit(self, sample: Sample, plan: Plan, quotas: Counter[Lane]) -> bool:
-        namespace: Hashable = sample.lane if self._share else None
+        sample.move_on()
+        namespace: Hashable = (sample.job.tenant, sample.version) if self._share else None
         slot_table = self.cache.open(namespace)
         self.cache.reuse(slot_table, sample.tokens[: sample.next_row])
         # Leave a slot for each running sample's next token, or the newcomer would be preempted at once.
@@ -243,6 +255,8 @@ class Scheduler:
         self._drop_ended(sample.lane)
         sample.slot_table, sample.overtaken = slot_table, 0
         self.running.append(sample)
+        if sample.job.moving:
+            self._moving.add(sample)
         self._lanes[sample.lane] += 1
         reserved = self._reserve(sample, plan, quotas)
         assert reserved

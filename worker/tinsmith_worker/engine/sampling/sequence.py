@@ -1,5 +1,6 @@
 """Samples in progress. No tensor code."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,7 +65,10 @@ class Sample:
     def __init__(self, job: SampleJob, results: Results, index: int = 0) -> None:
         self.job, self.results, self.index = job, results, index
         self.options = options = job.options
-        self.lane, self.adapter = (job.tenant, job.version), job.adapter
+        self.lane = job.tenant, job.moving.name if job.moving else job.version
+        self.version, self.adapter = job.weights
+        self._versions = [(0, self.version)]
+        """Each version that the sample has had, with the offset of the first token that it was to draw."""
         self.steered = job.steered
         self.plain = options.temperature == 1 and not (self.steered or options.truncates)
         """Whether it draws from the model's own distribution."""
@@ -113,6 +117,19 @@ class Sample:
     @property
     def finished(self) -> bool:
         return self.stopped or self.read_row >= self.end_row
+
+    def move_on(self) -> None:
+        """Take the job's latest weights, unless that would split one result between two versions.
+
+        A prompt's scores and its first token belong together, and so do a held row's features and its logits.
+        """
+        version, adapter = self.job.weights
+        drawn = max(0, self.next_row - self.first_drawing_row)
+        if version != self.version and (drawn or not self.started) and self.held is None:
+            self.version, self.adapter = version, adapter
+            self._versions.append((drawn, version))
+            if self.span:
+                self.span.adapter = adapter
 
     def start(self, cached_tokens: int) -> "Sample | None":
         """Mark the sample as started, and return the job's next sample, if there is one."""
@@ -164,7 +181,8 @@ class Sample:
             return None
         self.reported += 1
         top, stopped = scores.top(offset), self.stopped if self.finished else None
-        return TokenEvent(self.index, offset, int(self.tokens[self.read_row]), scores.logprobs[offset], top, stopped)
+        token, version = int(self.tokens[self.read_row]), self._version_of(offset) if self.job.moving else ""
+        return TokenEvent(self.index, offset, token, scores.logprobs[offset], top, stopped, version)
 
     def deliver(self) -> None:
         """Record a finished sample. The job's last sample resolves its future."""
@@ -176,6 +194,7 @@ class Sample:
             self.scores.top(),
             self._recorder.finish() if self._recorder else None,
             None if self.experts is None else self.experts[: len(self.scores.logprobs)].copy(),
+            list(map(self._version_of, range(len(self.scores.logprobs)))) if job.moving else (),
         )
         # Where no tokens are asked for, the first sample stands for all.
         results.completions |= dict.fromkeys([self.index] if job.options.max_tokens else range(job.count), completion)
@@ -191,6 +210,9 @@ class Sample:
                 results.prompt_experts,
             )
             settle(job.future, result)
+
+    def _version_of(self, offset: int) -> str:
+        return self._versions[bisect_right(self._versions, offset, key=lambda each: each[0]) - 1][1]
 
     def _has_stop_string(self, tokens: np.ndarray, decode: Callable[[list[int]], str]) -> bool:
         stops, prompt_length = self.options.stop_strings, len(self.job.prompt)
