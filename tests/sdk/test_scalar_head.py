@@ -89,6 +89,13 @@ REFUSED = [
     ([reply()] * 2, "ipo", {"beta": 0}, "beta is 0"),
     ([reply(label=[2])], "kto", {}, "must be 0 or 1"),
     ([reply(**POLICY, ref_logprobs=None)], "cispo", {"ref_kl_coeff": 0.1}, "ref_kl_coeff needs on every datum"),
+    ([reply(**POLICY, old_logprobs=[0, -1.0])], "ppo", {}, "no effect without loss_fn_config importance_cap"),
+    (
+        [reply(**POLICY, old_logprobs=[0, -1.0]), reply(**POLICY)],
+        "ppo",
+        {"importance_cap": 2},
+        "1: .* lacks old_logprobs",
+    ),
     ([reply(**POLICY, returns=[0, 1.0])], "ppo", {}, "lacks values"),
     ([reply(**POLICY, returns=[0, 1.0], values=[0, 0])], "ppo", {}, "scalar_head=True"),
 ]

@@ -10,6 +10,7 @@ import numpy as np
 import tinsmith
 from tinsmith.recipes.parts import Outcome, Run, option
 from tinsmith.recipes.rl import Group, Monitor, Reply, Rewards, RlConfig, Rollouts, metrics
+from tinsmith.recipes.rl.importance import correction
 from tinsmith.recipes.rl.replies import minibatches
 
 
@@ -91,7 +92,10 @@ def train(config: GrpoConfig, service: tinsmith.ServiceClient) -> Outcome:
                 run.log({"kl": fmean(reply.log_ratio(own).sum() for reply, own in zip(replies, known, strict=True))})
             items = list(map(Item, replies, (each for group in groups for each in advantages(config, group)), frozen))
 
+            corrected = correction(config, trainer, replies)
             batches = [batch(config, part) for part in minibatches(items, config, step)]
-            updates = [run.update(trainer, data, variant.loss, options) for data, options in batches if data]
+            updates = [
+                run.update(trainer, data, variant.loss, options | corrected) for data, options in batches if data
+            ]
             run.log(metrics.of_updates(updates))
         return run.outcome()

@@ -11,6 +11,7 @@ import tinsmith
 from tinsmith.recipes.parts import Metrics, Outcome, Run, option
 from tinsmith.recipes.parts.models import open_alike
 from tinsmith.recipes.rl import Monitor, Reply, Rewards, RlConfig, Rollouts, metrics
+from tinsmith.recipes.rl.importance import correction
 from tinsmith.recipes.rl.replies import minibatches
 
 
@@ -69,11 +70,16 @@ def estimate(
 
 
 def update(
-    run: Run, config: PpoConfig, policy: tinsmith.TrainingClient, critic: tinsmith.TrainingClient, items: Sequence[Item]
+    run: Run,
+    config: PpoConfig,
+    policy: tinsmith.TrainingClient,
+    critic: tinsmith.TrainingClient,
+    items: Sequence[Item],
+    corrected: Metrics,
 ) -> Metrics:
     weight, shared = 1 / sum(item.reply.length for item in items), critic is policy
     options = {"clip_low_threshold": 1 - config.clip, "clip_high_threshold": 1 + config.clip}
-    options |= {"entropy_coeff": config.entropy_coeff, "temperature": config.temperature}
+    options |= {"entropy_coeff": config.entropy_coeff, "temperature": config.temperature, **corrected}
     acting, valuing = [], []
     for reply, values, advantages, returns in items:
         critique = {"values": values, "returns": returns}
@@ -103,7 +109,8 @@ def train(config: PpoConfig, service: tinsmith.ServiceClient) -> Outcome:
             beta, kl = run.state.get("kl_coeff", config.kl_coeff), fmean(own.sum() for own in log_ratios)
             items = estimate(config, replies, log_ratios, critic, beta)
 
-            updates = [update(run, config, policy, critic, part) for part in minibatches(items, config, step)]
+            corrected, parts = correction(config, policy, replies), minibatches(items, config, step)
+            updates = [update(run, config, policy, critic, part, corrected) for part in parts]
             run.log(metrics.of_updates(updates) | {"kl": kl, "kl_coeff": beta})
             horizon = config.kl_horizon or min(run.total_steps * len(replies) / 10, 10_000)
             run.state["kl_coeff"] = adapt(beta, kl, config.kl_target, len(replies), horizon)

@@ -1,5 +1,6 @@
 """Loss and gradient against TRL's trainers, which read and tokenize the same rows by themselves."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -120,10 +121,15 @@ GRPO_IN_TRL = {
 }
 
 
-@pytest.mark.parametrize("kl_coeff", [0, 0.3])
-@pytest.mark.parametrize("variant", GRPO_IN_TRL)
-def test_grpo(adapter, peer, client, service, model, variant, kl_coeff):
-    """TRL samples and scores. Its samples are then cut to unlike lengths and made stale, so that clipping acts."""
+@pytest.mark.parametrize(
+    ("variant", "kl_coeff", "cap"), [*product(GRPO_IN_TRL, (0, 0.3), [0]), ("grpo", 0.3, 1.5), ("cispo", 0, 1.5)]
+)
+def test_grpo(adapter, peer, client, service, model, variant, kl_coeff, cap):
+    """TRL samples and scores. Its samples are then cut to unlike lengths and made stale, so that clipping acts.
+
+    With a `cap`, the sampler's logprobs differ from those stale ones too, as vLLM's would. GSPO is then not compared,
+    because TRL spreads a reply's mean weight over its tokens, where ours keep their own.
+    """
 
     def reward(completion_ids, **_):
         return [float(ids[0] % 7) for ids in completion_ids]
@@ -145,12 +151,18 @@ def test_grpo(adapter, peer, client, service, model, variant, kl_coeff):
     trainer = client.create_training_client_from_state(policy.path)
     sampler, replies = trainer.save_weights_and_get_sampling_client(), []
     stale = inputs["old_per_token_logps"] = torch.zeros(8, 8)
+    sampled = inputs["sampling_per_token_logps"] = torch.zeros(8, 8) if cap else stale
+    theirs.use_vllm, theirs.vllm_importance_sampling_clip_max = bool(cap), cap
+    theirs.vllm_importance_sampling_mode = "token_truncate"
     for n, score in enumerate(reward(inputs["completion_ids"])):
         prompt, tokens = (inputs[f"{p}_ids"][n][inputs[f"{p}_mask"][n] > 0].tolist() for p in ("prompt", "completion"))
         fresh = sampler.compute_logprobs(prompt + tokens).result()[-len(tokens) :]
         stale[n, : len(tokens)] = torch.tensor(fresh + random.normal(0, 1.2, len(tokens)))
-        sample = tinsmith.SampledSequence(tokens, stale[n, : len(tokens)].tolist(), "length", "")
-        replies.append(Reply(Row(None, [Rendered.of_reply(prompt, [])]), sample, "", score))
+        if cap:
+            sampled[n] = stale[n] + torch.tensor(random.normal(0, 0.5, 8))
+        sample = tinsmith.SampledSequence(tokens, sampled[n, : len(tokens)].tolist(), "length", "")
+        old = stale[n, : len(tokens)].numpy() if cap else None
+        replies.append(Reply(Row(None, [Rendered.of_reply(prompt, [])]), sample, "", score, old_logprobs=old))
     frozen = Tempered(client.create_lora_training_client(model, 1), 0.8).logprobs([r.sequence for r in replies])
     (loss := theirs.compute_loss(policy.model, inputs)).backward()
 
@@ -158,8 +170,10 @@ def test_grpo(adapter, peer, client, service, model, variant, kl_coeff):
     config = grpo.GrpoConfig(**paths, variant=variant, kl_coeff=kl_coeff, max_tokens=8, temperature=0.8)
     advantages = [each for group in (replies[:4], replies[4:]) for each in grpo.advantages(config, group)]
     data, options = grpo.batch(config, list(map(grpo.Item, replies, advantages, frozen)))
+    options["importance_cap"] = cap
     ours = trainer.forward_backward(data, grpo.VARIANTS[variant].loss, options).result().metrics
     assert 0 < ours["clip_fraction:mean"] < 1
+    assert (0 < ours.get("truncated_fraction:mean", 0) < 1) == bool(cap)
     assert ours["loss:sum"] == pytest.approx(loss.item(), rel=TOLERANCE)
     gradient = stored_tensors(service, trainer.save_state("s").result().path, "gradient")
     assert gradient_error(gradient, policy.model) < TOLERANCE

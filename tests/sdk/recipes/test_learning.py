@@ -1,9 +1,14 @@
 """Each command learns, on a tiny model, by the measure of its held-out rows."""
 
+from dataclasses import replace
+from statistics import fmean
+
 import pytest
 
 import tinsmith
 from tests.support.commands import write_rows
+from tinsmith._transport import decode
+from tinsmith.recipes.rl import Rollouts
 
 REWARDS = "tests.sdk.recipes.rewards"
 RL = ["--max-tokens=4", "--learning-rate=3e-3", "--rank=4", "--eval-share=0.3", "--eval-every=100"]
@@ -56,6 +61,50 @@ def test_asynchronous_rl_learns_from_stale_samples(train, primed, client):
     rollouts = client.create_rest_client().list_rollouts(outcome["run_id"], limit=1000).result()
     assert len(rollouts) == 7 * 16
     assert len({rollout.weight_version for rollout in rollouts}) > 3
+
+
+def test_asynchronous_rl_learns_from_inflight_weights_and_counts_staleness_by_token(train, primed, monkeypatch):
+    taken, take = [], Rollouts.take
+
+    def spy(self, *wanted):
+        batch = take(self, *wanted)
+        taken.append([version for group in batch for reply in group for version in reply.sample.token_versions])
+        return batch
+
+    published, publish = [], tinsmith.TrainingClient.save_weights_and_get_sampling_client
+
+    def publishing(self, kind="snapshot"):
+        sampler = publish(self, kind=kind)
+        published.extend([sampler.weight_version] * (kind == "inflight"))
+        return sampler
+
+    monkeypatch.setattr(Rollouts, "take", spy)
+    monkeypatch.setattr(tinsmith.TrainingClient, "save_weights_and_get_sampling_client", publishing)
+    outcome = train(
+        "grpo", *RL, "--steps=7", "--steps-ahead=2", "--inflight", f"--reward={REWARDS}:digits", start=primed
+    )
+    assert change(outcome, "reward") > 0.15
+    expected = [fmean(step - published.index(each) for each in versions) for step, versions in enumerate(taken)]
+    assert [line["staleness"] for line in outcome["lines"][1:]] == pytest.approx(expected) and any(expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"), [("grpo", ["--variant=gspo"]), ("grpo", ["--minibatches=2"]), ("ppo", [])]
+)
+def test_another_engine_s_gap_is_corrected_and_shown_and_not_clipped(train, primed, monkeypatch, method, flags):
+    def skewed(*args):
+        response = read(*args)
+        for sample in response.sequences:
+            sample.logprobs[:] = [logprob - 1 for logprob in sample.logprobs]
+        return replace(response, engine="vllm")
+
+    read = decode.sample_response
+    monkeypatch.setattr(decode, "sample_response", skewed)
+    flags = [*RL, *flags, "--steps=1", "--learning-rate=1e-7", f"--reward={REWARDS}:digits"]
+    line = train(method, *flags, start=primed)["lines"][1]
+    assert (line["sampler_gap"], line["truncated_fraction"], line["clip_fraction"]) == pytest.approx(
+        (1, 1, 0), abs=1e-4
+    )
 
 
 def test_the_kl_starts_at_zero_at_any_temperature(train, primed):

@@ -64,6 +64,18 @@ def sampler_gap(trainer, record):
     return max(np.abs((own - given["logprobs"].to_numpy()) * given["mask"].to_numpy()).max() for given, own in rows)
 
 
+def test_an_episode_on_inflight_weights_records_which_drew_each_turn(trainer, connect):
+    sampler = trainer.save_weights_and_get_sampling_client(kind="inflight")
+    with sampler.open_episode(seed=1) as episode:
+        api, messages = connect(episode), [user("Tin?")]
+        messages += [say(api, messages), user("More")]
+        later = train(trainer, [1]).save_weights_and_get_sampling_client(kind="inflight").weight_version
+        say(api, messages)
+        first, second = episode.finish().calls
+    assert first.token_versions == [sampler.weight_version] * len(first.tokens)
+    assert second.token_versions == [later] * len(second.tokens)
+
+
 def test_turns_on_any_replica_form_one_sequence_of_the_sampled_tokens(service, trainer, sampler, connect):
     with sampler.open_episode(seed=1) as episode:
         apis, messages = [connect(episode, f"{url}/v1") for url in service.http_urls] * 3, [user("Tin?")]

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tinsmith.errors import APIConnectionError, RequestFailedError
+from tinsmith.protocol.versions import pack_versions
 from tinsmith.protocol.wire import pack_tensor, unpack_tensor
 from tinsmith.v1 import sampling_pb2 as pb
 from tinsmith_service.core.sampling.feed import Feed
@@ -24,6 +25,7 @@ def part(tokens, ends):
         logprobs=pack_tensor(-ids.astype(np.float32)),
         stop_reason=pb.STOP_REASON_STOP if ends else None,
         topk_logprobs=pb.TopK(tokens=pack_tensor(top), logprobs=pack_tensor(-top.astype(np.float32))),
+        versions=pack_versions(f"run:v{token // 2}" for token in tokens),
     )
 
 

@@ -23,6 +23,7 @@ from tinsmith.recipes.parts.folder import saved_in
 from tinsmith.recipes.parts.record import fingerprint
 from tinsmith.recipes.parts.report import Report
 from tinsmith.recipes.rl import metrics
+from tinsmith.recipes.rl.config import IMPORTANCE_CAP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class AgentConfig(SourceConfig, LoopConfig):
     learning_rate: float = option(3e-4, "At its peak.")
     train_role: tuple[str, ...] = option((), "NAME=MODEL is an agent's role with a run of its own, from that model.")
     echo: float = option(0.0, "ECHO's lambda: the weight of the loss on the environment's tokens.")
+    importance_cap: float = option(IMPORTANCE_CAP, "Of the weight that corrects for the sampler's gap, or 0.")
     rewards: bool = option(True, "Without them, only --echo teaches.")
     max_difficulty: int | None = option(None, "Climb from --difficulty to this level.")
     promote_at: float = option(0.7, "The success rate at which the next level begins.", high=1)
@@ -171,7 +173,7 @@ def _train(config: AgentConfig, service: tinsmith.ServiceClient, source: Source)
 
             for name, trainer in trainers.items():
                 data = batch(of_roles(by_opening(groups), config.roles_of(name)), config.echo, config.rewards)
-                updates = [run.update(trainer, data, "ppo")] if data else []
+                updates = [run.update(trainer, data, "ppo", {"importance_cap": config.importance_cap})] if data else []
                 suffix = "" if name == POLICY else f"/{name}"
                 run.log({metric + suffix: value for metric, value in metrics.of_updates(updates).items()})
                 if config.echo and updates and updates[0]["cross_entropy:sum"]:

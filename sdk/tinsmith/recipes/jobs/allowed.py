@@ -26,11 +26,11 @@ PLAIN = frozenset(
     """
     batch_size beta center_coeff chat_template clip clip_high clip_low column desirable_weight disagreement_coeff
     encoding ensemble entropy_coeff epochs eval_every eval_rows eval_share expert_rank gae_lambda gamma grad_clip_norm
-    group_size hint hint_column ignore_column judge_question kl_coeff kl_horizon kl_target learning_rate
-    length_normalization length_penalty logged_rollouts margin max_kl max_length max_staleness max_tokens minibatches
-    on_hacking overlong overlong_tokens rank replies reward_learning_rate reward_models reward_steps save_every schedule
-    seed sft_learning_rate sft_steps steps steps_ahead temperature template_option top_k train_on_prompt
-    undesirable_weight unfinished_penalty value_clip value_coeff variant warmup_steps weight_decay
+    group_size hint hint_column ignore_column importance_cap inflight judge_question kl_coeff kl_horizon kl_target
+    learning_rate length_normalization length_penalty logged_rollouts margin max_kl max_length max_staleness max_tokens
+    minibatches on_hacking overlong overlong_tokens rank replies reward_learning_rate reward_models reward_steps
+    save_every schedule seed sft_learning_rate sft_steps steps steps_ahead temperature template_option top_k
+    train_on_prompt undesirable_weight unfinished_penalty value_clip value_coeff variant warmup_steps weight_decay
     """.split()  # noqa: SIM905
 )
 MODELS = ("model", "reference", "critic", "teacher", "probe_judge")

@@ -45,7 +45,8 @@ class Report(ExitStack):
         self._feeds.log(step, metrics)
         if step:
             pace = self._pace.mark(step)
-            headline = "  ".join(f"{name} {metrics[name]:.4g}" for name in HEADLINE if name in metrics)
+            shown = (*HEADLINE, "sampler_gap") if metrics.get("sampler_gap") else HEADLINE
+            headline = "  ".join(f"{name} {metrics[name]:.4g}" for name in shown if name in metrics)
             self._display.bars.update(self._bar, completed=step, pace=pace, headline=headline)
             if not self._display.is_live:
                 self.say(pace + (headline and f": {headline}"))

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ...errors import BadRequestError
 from ..parts import Config, option
 from ..parts.chat import ChatSettings
 
 Source = str | Callable[..., float]
+IMPORTANCE_CAP = 2.0
 SOURCES = "FILE.py:FUNCTION, MODULE:FUNCTION, reward checkpoints joined by commas, judge:MODEL, answer or length"
 
 
@@ -41,7 +43,11 @@ class RlConfig(RewardSettings, Config):
     unfinished_penalty: float = option(0.0, "Subtracted from a sample that reaches --max-tokens.")
 
     steps_ahead: int = option(0, "How many steps sampling may run ahead of training.", high=16)
-    max_staleness: int | None = option(None, "Older samples are dropped. Default: one more than --steps-ahead.")
+    max_staleness: int | None = option(None, "Staler groups are dropped. Default: one more than --steps-ahead.")
+    inflight: bool = option(False, "With --steps-ahead, samples in progress move on to each step's new weights.")
+    importance_cap: float | None = option(
+        None, f"Of the weight that corrects for the sampler's gap, or 0. Default: {IMPORTANCE_CAP:g} if vLLM samples."
+    )
 
     evaluator: Source | None = option(None, "A SOURCE that is never trained on, or raters:VOTES_FILE.")
     probe_judge: str | None = option(None, "A model that looks for sycophancy, hedging and refusal.")
@@ -50,6 +56,11 @@ class RlConfig(RewardSettings, Config):
     logged_rollouts: int = option(
         16, "How many of each step's samples to store with the run, in whole groups.", free=True
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inflight and not self.steps_ahead:
+            raise BadRequestError("inflight needs steps_ahead, since no sample is in progress during a step without it")
 
     @property
     def votes(self) -> Path | None:

@@ -10,6 +10,7 @@ _NAMES = {
     "grad_norm": "grad_norm",
     "entropy:mean": "entropy",
     "clip_fraction:mean": "clip_fraction",
+    "truncated_fraction:mean": "truncated_fraction",
     "value_loss:mean": "value_loss",
 }
 

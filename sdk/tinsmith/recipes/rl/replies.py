@@ -26,6 +26,9 @@ class Reply:
     """The score from each reward source, before weights and penalties."""
     message: Message = field(default_factory=dict)
     """The sample as content, reasoning and tool calls."""
+    engine: str = "tinsmith"
+    old_logprobs: np.ndarray | None = None
+    """The trainer's, from before the step's first update, if the loss needs them."""
 
     @property
     def length(self) -> int:
@@ -43,7 +46,7 @@ class Reply:
     def datum(self, **rows: Any) -> tinsmith.Datum:
         """For a policy loss. Each input is one number, one for each sampled token, or None to leave it out."""
         drawn = self.sample.drawn
-        inputs = self._spread({"logprobs": (drawn or self.sample).logprobs} | rows)
+        inputs = self._spread({"logprobs": (drawn or self.sample).logprobs, "old_logprobs": self.old_logprobs} | rows)
         return self.sequence.datum(**inputs, **({"draws": drawn.draws} if drawn else {}))
 
     def value_datum(self, **rows: Any) -> tinsmith.Datum:
@@ -82,7 +85,13 @@ def ask(
 def read(row: Row, response: tinsmith.SampleResponse, renderer: Renderer) -> Group:
     reader = renderer.reader(row.example.prompt, row.example.tools)
     return [
-        Reply(row, sample, renderer.text(sample.tokens, reader), message=reader.read(sample.tokens))
+        Reply(
+            row,
+            sample,
+            renderer.text(sample.tokens, reader),
+            message=reader.read(sample.tokens),
+            engine=response.engine,
+        )
         for sample in response.sequences
     ]
 

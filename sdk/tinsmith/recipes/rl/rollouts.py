@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from statistics import mean
+from statistics import fmean
 
 import tinsmith
 
@@ -21,7 +21,7 @@ MAX_ROUNDS = 3
 @dataclass(frozen=True)
 class _Open:
     step: int
-    """The training step in which this group's sampling began, from which its staleness is counted."""
+    """The training step in which this group's sampling began."""
     sampling: tinsmith.APIFuture[tinsmith.SampleResponse]
     scored: Future[Group]
 
@@ -31,6 +31,8 @@ class Rollouts:
         self._run, self._config, self._trainer, self._rewards = run, config, trainer, rewards
         self._threads = ThreadPoolExecutor(min(config.batch_size * (1 + config.steps_ahead), MAX_THREADS), "rewards")
         self._open: dict[int, _Open] = {}
+        self._published: dict[str, int] = {}
+        """The training step in which each version of the in-flight weights was published."""
         # Prompts that were in flight at a checkpoint are sampled again, so none is skipped or trained on twice.
         self._again: list[int] = list(run.state.get("open_positions", ()))
         run.state.setdefault("position", 0)
@@ -42,12 +44,15 @@ class Rollouts:
         Stale groups and those that `wanted` rejects are replaced by new ones.
         """
         run, config, size = self._run, self._config, self._config.batch_size
-        sampler = self._trainer.save_weights_and_get_sampling_client()
+        sampler = self._trainer.save_weights_and_get_sampling_client(kind="inflight" if config.inflight else "snapshot")
+        if config.inflight:
+            self._published[sampler.weight_version] = run.step
         capacity = size * (1 + min(config.steps_ahead, run.total_steps - run.step))
         limit = config.steps_ahead + 1 if config.max_staleness is None else config.max_staleness
         batch: list[Group] = []
         fresh: list[Group] = []
-        ages, dropped = [], Counter({"stale_groups": 0, "skipped_groups": 0})
+        staleness: list[int] = []
+        dropped = Counter({"stale_groups": 0, "skipped_groups": 0})
         while len(batch) < size:
             while len(self._open) + len(batch) < capacity:
                 self._start(sampler)
@@ -56,21 +61,26 @@ class Rollouts:
             done = wait(futures, return_when=FIRST_COMPLETED if config.steps_ahead else ALL_COMPLETED).done
             for position in [at for at, each in self._open.items() if each.scored in done][: size - len(batch)]:
                 entry = self._open.pop(position)
-                if (age := run.step - entry.step) > limit:
+                if fmean(own := self._staleness(entry)) > limit:
                     dropped["stale_groups"] += 1
                     continue
                 fresh.append(group := entry.scored.result())
                 if wanted(group) or dropped["skipped_groups"] >= MAX_ROUNDS * size:
                     batch.append(group)
-                    ages.append(age)
+                    staleness += own
                 else:
                     dropped["skipped_groups"] += 1
         run.state["open_positions"] = [*self._open, *self._again]
-        run.log(summarise([reply for group in fresh for reply in group]) | dropped | {"staleness": mean(ages)})
+        run.log(summarise([reply for group in fresh for reply in group]) | dropped | {"staleness": fmean(staleness)})
         if config.length_normalization == "residual":
             remove_length_trend(batch)
         self._log(batch)
         return batch
+
+    def _staleness(self, entry: _Open) -> list[int]:
+        """For each of the group's tokens, how many steps ago the weights that drew it were the newest."""
+        versions = (version for sample in entry.sampling.result().sequences for version in sample.token_versions)
+        return [self._run.step - self._published.get(version, entry.step) for version in versions]
 
     def _start(self, sampler: tinsmith.SamplingClient) -> None:
         run = self._run
