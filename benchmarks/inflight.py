@@ -2,8 +2,9 @@
 
 python -m benchmarks.inflight
 
-It starts a service, and runs the GRPO recipe with snapshots and with in-flight weights on the same prompts and seeds.
-Each prompt has its own limit on a reply's length, from a tenth of the longest to all of it, so both do the same work.
+It starts a service, and runs the GRPO recipe on the same prompts and seeds: with snapshots and a buffer that is always
+full, with snapshots, and with in-flight weights. Each prompt has its own limit on a reply's length, from a tenth of
+the longest to all of it, so all three do the same work.
 """
 
 import json
@@ -71,11 +72,19 @@ def measure(service: tinsmith.ServiceClient, longest: int, **settings: Any) -> d
 @click.option("--batch-size", default=4, show_default=True)
 @click.option("--group-size", default=8, show_default=True)
 @click.option("--longest", default=60, show_default=True, help="In tokens.")
-def main(model: str, **settings: Any) -> None:
-    with TemporaryDirectory() as home, LocalService([model], Path(home)) as local, local.client() as service:
-        frozen, moving = (measure(service, model=model, inflight=inflight, **settings) for inflight in (False, True))
-    for name in frozen:
-        click.echo(f"{name:<18} snapshots {frozen[name]:8.3f}   in flight {moving[name]:8.3f}")
+@click.option("--kv-cache-tokens", type=int, help="The service's. A small cache makes samples queue.")
+def main(kv_cache_tokens: int | None, **settings: Any) -> None:
+    options = [f"--kv-cache-tokens={kv_cache_tokens}"] if kv_cache_tokens else []
+    with (
+        TemporaryDirectory() as home,
+        LocalService([settings["model"]], Path(home), options) as local,
+        local.client() as service,
+    ):
+        with mock.patch.object(rollouts, "SHEDDING", 0):
+            sides = {"full buffer": measure(service, **settings)}
+        sides |= {"snapshots": measure(service, **settings), "in flight": measure(service, inflight=True, **settings)}
+    for name, figures in sides.items():
+        click.echo(f"{name:<12}" + "  ".join(f"{figure} {value:.3f}" for figure, value in figures.items()))
 
 
 if __name__ == "__main__":

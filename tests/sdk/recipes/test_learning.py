@@ -9,6 +9,7 @@ import tinsmith
 from tests.support.commands import write_rows
 from tinsmith._transport import decode
 from tinsmith.recipes.rl import Rollouts
+from tinsmith.recipes.rl.rollouts import next_room
 
 REWARDS = "tests.sdk.recipes.rewards"
 RL = ["--max-tokens=4", "--learning-rate=3e-3", "--rank=4", "--eval-share=0.3", "--eval-every=100"]
@@ -105,6 +106,16 @@ def test_another_engine_s_gap_is_corrected_and_shown_and_not_clipped(train, prim
     assert (line["sampler_gap"], line["truncated_fraction"], line["clip_fraction"]) == pytest.approx(
         (1, 1, 0), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(("steps_to_finish", "expected"), [(1, 9), (2, 13), (4, 20), (8, 20)])
+def test_sampling_runs_only_as_far_ahead_as_it_must(steps_to_finish, expected):
+    """A step takes four groups, so it needs four open for each step that they take to finish, and five ready."""
+    rooms, started = [20], []
+    for step in range(100):
+        rooms.append(next_room(rooms[-1], sum(step - at >= steps_to_finish for at in started), 4, 8, 20))
+        started = (started + [step] * (round(rooms[-1]) - len(started)))[4:]
+    assert fmean(rooms[50:]) == pytest.approx(expected, abs=1)
 
 
 def test_the_kl_starts_at_zero_at_any_temperature(train, primed):

@@ -16,6 +16,10 @@ from .rewards import Rewards, remove_length_trend, summarise
 MAX_THREADS = 128
 MAX_ROUNDS = 3
 """A step skips at most this many batches' worth of groups that `wanted` rejects."""
+SPARE = 0.25
+"""The share of a step's groups that should be ready beyond its needs, since their arrival varies."""
+SHEDDING = 0.5
+"""The share of any further surplus by which fewer groups are kept open. More would overshoot."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,20 @@ class _Open:
     scored: Future[Group]
 
 
+def next_room(room: float, ready: int, needed: int, least: int, most: int) -> float:
+    """How many groups to keep open, given how many were `ready` when a step began. Those that wait only go stale."""
+    surplus = ready - needed * (1 + SPARE)
+    return min(max(room - surplus * (SHEDDING if surplus > 0 else 1), least), most)
+
+
 class Rollouts:
     def __init__(self, run: Run, config: RlConfig, trainer: tinsmith.TrainingClient, rewards: Rewards) -> None:
         self._run, self._config, self._trainer, self._rewards = run, config, trainer, rewards
-        self._threads = ThreadPoolExecutor(min(config.batch_size * (1 + config.steps_ahead), MAX_THREADS), "rewards")
         self._open: dict[int, _Open] = {}
+        self._most_open = config.batch_size * (1 + config.steps_ahead)
+        self._room, self._needed = float(self._most_open), config.batch_size
+        """How many groups are kept open, and how many the last step went through."""
+        self._threads = ThreadPoolExecutor(min(self._most_open, MAX_THREADS), "rewards")
         self._published: dict[str, int] = {}
         """The training step in which each version of the in-flight weights was published."""
         # Prompts that were in flight at a checkpoint are sampled again, so none is skipped or trained on twice.
@@ -47,7 +60,9 @@ class Rollouts:
         sampler = self._trainer.save_weights_and_get_sampling_client(kind="inflight" if config.inflight else "snapshot")
         if config.inflight:
             self._published[sampler.weight_version] = run.step
-        capacity = size * (1 + min(config.steps_ahead, run.total_steps - run.step))
+        ready = sum(each.scored.done() for each in self._open.values())
+        self._room = next_room(self._room, ready, self._needed, 2 * size, self._most_open)
+        capacity = min(round(self._room), size * (1 + run.total_steps - run.step))
         limit = config.steps_ahead + 1 if config.max_staleness is None else config.max_staleness
         batch: list[Group] = []
         fresh: list[Group] = []
@@ -70,6 +85,7 @@ class Rollouts:
                     staleness += own
                 else:
                     dropped["skipped_groups"] += 1
+        self._needed = size + dropped.total()
         run.state["open_positions"] = [*self._open, *self._again]
         run.log(summarise([reply for group in fresh for reply in group]) | dropped | {"staleness": fmean(staleness)})
         if config.length_normalization == "residual":
