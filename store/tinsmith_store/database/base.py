@@ -2,12 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from sqlalchemy import Column, Engine, MetaData, PoolProxiedConnection, String, Table, inspect
 from sqlalchemy.exc import DBAPIError
@@ -17,7 +17,7 @@ from tinsmith.errors import TinsmithError
 
 from ..disk import Disk
 from ..tables import REVISION, Base
-from .statement import Direct
+from .statement import ByKeys, Direct, Statement
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Database(ABC):
 
     | The query runs | To read | To write | From an event loop |
     |---|---|---|---|
-    | For every operation or sample | `direct` | `commit` | Read through `call_small` |
+    | For every operation or sample | `direct` | `commit`, `write_one` | Read through `look_up` or `call_small` |
     | Less often | `read` | `write` | Use `call` |
 
     `direct` and `commit` run precompiled `Statement`s, since the ORM would cost ten times as much as the query. The
@@ -70,6 +70,11 @@ class Database(ABC):
             session.connection().exec_driver_sql(self._BEGIN_READ)
             yield session
 
+    def write_one(self, statement: Statement, **parameters: Any) -> list[Any]:
+        """Run a statement as a transaction of its own, and return its rows."""
+        with self.write() as session:
+            return statement.run(session, **parameters)
+
     async def call(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """From an event loop, call a function that uses one connection at a time, and no blob."""
         # The context is copied so that the function's log lines carry the caller's ids.
@@ -80,6 +85,10 @@ class Database(ABC):
     async def call_small(self, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Like `call`, for a function that only reads a few small rows by their keys."""
         return await self.call(read, *args, **kwargs)
+
+    @abstractmethod
+    async def look_up(self, query: ByKeys, keys: Sequence[str]) -> dict[str, Any]:
+        """From an event loop, read a few small rows as of now. Keys without a row are left out."""
 
     def revision(self) -> str | None:
         with self.read() as session:
@@ -112,6 +121,10 @@ class Database(ABC):
                 command.upgrade(config, revision)
             except util.CommandError as error:
                 raise TinsmithError(f"{self.name} is from a later release, or from none: {error}") from error
+
+    def _rows(self, query: ByKeys, keys: Sequence[str]) -> dict[str, Any]:
+        with self.direct() as direct:
+            return query.run(direct, keys)
 
     def _connect(self) -> PoolProxiedConnection:
         """Unlike the rest of SQLAlchemy, `raw_connection` lets the driver's own errors through."""

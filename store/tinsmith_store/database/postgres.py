@@ -1,8 +1,9 @@
 """PostgreSQL, shared by all processes of a cluster."""
 
+import asyncio
 import itertools
 import selectors
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,7 +14,8 @@ from sqlalchemy.exc import DBAPIError, InvalidatePoolError
 from sqlalchemy.orm import Session
 
 from .base import LOCK_SECONDS, Database
-from .statement import Direct, execute_as_one
+from .lookups import SharedLookups
+from .statement import ByKeys, Direct, Statement, execute_as_one
 
 T = TypeVar("T")
 
@@ -39,6 +41,7 @@ class Postgres(Database):
     def __init__(self, url: str, connections: int) -> None:
         options = _TIMEOUTS | _parse(url) | {"target_session_attrs": "read-write"}
         self._refused = False
+        self._lookups: dict[tuple[ByKeys, asyncio.AbstractEventLoop], SharedLookups] = {}
         engine = create_engine(
             URL.create("postgresql+psycopg", database=options.get("dbname")),
             connect_args=options,
@@ -72,6 +75,17 @@ class Postgres(Database):
         with self._noting_refusal(), self._sessions.begin() as session:
             session.connection().exec_driver_sql(_BEGIN_WRITE)
             yield session
+
+    def write_one(self, statement: Statement, **parameters: Any) -> list[Any]:
+        """Without BEGIN and COMMIT, the server is woken once and not three times."""
+        with self.direct() as direct:
+            return statement.run(direct, **parameters)
+
+    async def look_up(self, query: ByKeys, keys: Sequence[str]) -> dict[str, Any]:
+        """The switch to a thread and the round trip cost far more than a row does, so callers share them."""
+        if (which := (query, asyncio.get_running_loop())) not in self._lookups:
+            self._lookups[which] = SharedLookups(lambda some: self.call(self._rows, query, some))
+        return await self._lookups[which].find(keys)
 
     async def commit(self, change: Callable[[Direct], T], small: bool = True) -> T:
         return await self.call(self._commit, change)
@@ -144,6 +158,7 @@ def _execute_many(cursor: Any, sql: str, rows: Any, _: Any) -> bool:
 def _configure(connection: Any, _: Any) -> None:
     connection.execute(f"SET lock_timeout = '{LOCK_SECONDS}s'")
     connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'")
+    connection.execute("SET default_transaction_isolation = 'read committed'")  # For `write_one`.
     # An acknowledgement promises that the operation is on disk. Any server setting other than off is kept.
     if connection.execute("SHOW synchronous_commit").fetchone() == ("off",):
         connection.execute("SET synchronous_commit = on")

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from ..disk import Disk
 from .base import LOCK_SECONDS, Database
-from .statement import Direct
+from .statement import ByKeys, Direct
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,6 +88,9 @@ class Sqlite(Database):
     async def call_small(self, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Read on the event loop itself. In WAL mode readers never block, so this is cheaper than using a thread."""
         return read(*args, **kwargs)
+
+    async def look_up(self, query: ByKeys, keys: Sequence[str]) -> dict[str, Any]:
+        return self._rows(query, keys)
 
     def empty_wal(self) -> None:
         """Checkpoint and truncate the WAL, so that the database file alone is a complete copy.

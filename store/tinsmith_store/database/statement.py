@@ -5,10 +5,10 @@ about a dozen statements.
 """
 
 from collections import namedtuple
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Delete, Dialect, Insert, Select, Update
+from sqlalchemy import Delete, Dialect, Insert, Select, Update, bindparam
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -25,11 +25,13 @@ class Direct(NamedTuple):
             cursor = self.connection.cursor()
             if self.dialect.name != "postgresql":
                 (cursor.executemany if many else cursor.execute)(sql, parameters)
-            elif many:
+                return list(cursor)
+            if many:
                 execute_as_one(cursor, sql, parameters)
             else:
                 cursor.execute(sql, parameters, prepare=False if replan else None)
-            return cursor.fetchall() if cursor.description else []
+            # psycopg's `description` would build an object for each column.
+            return cursor.fetchall() if cursor.pgresult.nfields else []
         except driver_error as error:
             raise DBAPIError.instance(sql, None, error, driver_error) from error
 
@@ -73,14 +75,14 @@ class Statement:
 
     def run(self, via: Direct | Session, **parameters: Any) -> list[Any]:
         """Returns the rows as named tuples. Given a session, the statement runs in that session's transaction."""
-        if isinstance(via, Session):
-            via = Direct(via.connection().connection.driver_connection, via.connection().dialect)
-        compiled = self._compile(via.dialect)
-        rows = via.execute(compiled.sql, compiled.bind(parameters), replan=self._replan)
+        direct = _direct(via)
+        compiled = self._compile(direct.dialect)
+        rows = direct.execute(compiled.sql, compiled.bind(parameters), replan=self._replan)
         return [compiled.row(*each) for each in rows]
 
-    def run_many(self, direct: Direct, parameters: Iterable[dict[str, Any]]) -> None:
+    def run_many(self, via: Direct | Session, parameters: Iterable[dict[str, Any]]) -> None:
         """Run the statement once for each set of parameters, without a round trip for each."""
+        direct = _direct(via)
         compiled = self._compile(direct.dialect)
         if bound := [compiled.bind(each) for each in parameters]:
             direct.execute(compiled.sql, bound, many=True)
@@ -97,3 +99,27 @@ class Statement:
         row = namedtuple("Row", map(str, statement.exported_columns.keys()))  # type: ignore[misc]
         self._compiled[dialect.name] = _Compiled(str(compiled), constants, compiled.positiontup, row)
         return self._compiled[dialect.name]
+
+
+class ByKeys:
+    """A query for the rows whose first column, which is unique, has one of several values."""
+
+    def __init__(self, query: "Select[*tuple[Any, ...]]") -> None:
+        self._query = query
+        self._statements: dict[int, Statement] = {}
+
+    def run(self, via: Direct | Session, keys: Sequence[str]) -> dict[str, Any]:
+        """Returns the rows by key."""
+        count = 1 << (len(keys) - 1).bit_length()  # Padded, so that a few statements serve all lengths.
+        if count not in self._statements:
+            among = self._query.selected_columns[0].in_([bindparam(f"key{n}") for n in range(count)])
+            self._statements[count] = Statement(self._query.where(among))
+        rows = self._statements[count].run(via, **{f"key{n}": keys[n % len(keys)] for n in range(count)})
+        return {row[0]: row for row in rows}
+
+
+def _direct(via: Direct | Session) -> Direct:
+    if isinstance(via, Direct):
+        return via
+    connection = via.connection()
+    return Direct(connection.connection.driver_connection, connection.dialect)

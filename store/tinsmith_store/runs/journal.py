@@ -3,7 +3,6 @@
 Change the journal only inside a write transaction.
 """
 
-import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from tinsmith.errors import ConflictError, QuotaExceededError, RateLimitError, R
 from tinsmith.protocol.ids import named_operation_id, operation_id
 
 from ..blobs import Payload
-from ..database.statement import Direct, Statement
+from ..database.statement import ByKeys, Direct, Statement
 from ..storage import garbage
 from ..tables import Checkpoint, Kind, Metric, Operation, Recovery, Rollout, Run, Sampler, Status
 
@@ -88,19 +87,12 @@ _ADVANCE = Statement(
 )
 _EMPTY: dict[str, Any] = dict.fromkeys(Operation.__table__.c.keys())
 _INSERT = Statement(insert(Operation).values({name: bindparam(name) for name in _EMPTY}))
-
-
-@functools.cache
-def _by_ids(count: int) -> Statement:
-    columns = (getattr(Operation, name) for name in OperationRow._fields)
-    return Statement(select(*columns).where(Operation.id.in_([bindparam(f"id{n}") for n in range(count)])))
+_ROWS = ByKeys(select(*(getattr(Operation, name) for name in OperationRow._fields)))
 
 
 def operation_rows(via: Direct | Session, run_id: str, ids: Sequence[str]) -> dict[str, OperationRow]:
     """The rows, by id, of those `ids` that belong to this run."""
-    count = 1 << (len(ids) - 1).bit_length()  # Padded, so that a few statements serve all lengths.
-    rows = _by_ids(count).run(via, **{f"id{n}": ids[n % len(ids)] for n in range(count)})
-    return {row.id: OperationRow(*row) for row in rows if row.run_id == run_id}
+    return {id_: OperationRow(*row) for id_, row in _ROWS.run(via, ids).items() if row.run_id == run_id}
 
 
 def append(
@@ -110,7 +102,9 @@ def append(
     if (run := _HEAD.first(direct, run=run_id)) is None:
         return None
     ids = [entry.id(run_id, epoch) for entry in entries]
-    known, refusal, released_at = operation_rows(direct, run_id, ids), None, run.released_at
+    # The journal has no number of this epoch above the run's last, so such entries are no repeats.
+    all_new = epoch == run.epoch and all(entry.sequence > run.last_sequence for entry in entries)
+    known, refusal, released_at = {} if all_new else operation_rows(direct, run_id, ids), None, run.released_at
     sequence, position, batch_open = run.last_sequence, run.last_position, run.batch_open
     for id_, entry in zip(ids, entries, strict=True):
         if id_ in known:

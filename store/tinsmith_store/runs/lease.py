@@ -63,6 +63,7 @@ _PUBLISHED = Statement(
     .order_by(Sampler.position.desc())
     .limit(1)
 )
+_SAMPLER_BLOB = Statement(select(Sampler.blob).where(Sampler.id == bindparam("version")))
 _POINT = Statement(
     lambda dialect: (
         upsert(dialect, Metric)
@@ -239,8 +240,8 @@ class RunLease:
                 saving.add(session, blob, size)
 
     def sampler_needs_weights(self, version: str) -> bool:
-        with self._store.db.read() as session:
-            return bool(session.scalar(select(exists().where(Sampler.id == version, Sampler.blob.is_(None)))))
+        with self._store.db.direct() as direct:
+            return _SAMPLER_BLOB.run(direct, version=version) == [(None,)]
 
     def store_sampler(self, version: str, data: Content) -> None:
         blob = self._store.blobs.put("sampler", data)

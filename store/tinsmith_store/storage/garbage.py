@@ -22,8 +22,7 @@ _RECORD = Statement(insert(Blob).values(key=bindparam("key"), size_bytes=bindpar
 
 def record(db: Database, key: str, size_bytes: int) -> None:
     """Add a new blob's row. Called before the blob becomes visible under its key."""
-    with db.write() as session:
-        _RECORD.run(session, key=key, size=size_bytes)
+    db.write_one(_RECORD, key=key, size=size_bytes)
 
 
 def drop(session: Session, keys: Iterable[str | None]) -> None:

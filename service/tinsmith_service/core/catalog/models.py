@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from typing import Any
 
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
@@ -17,16 +18,10 @@ from ..common import threaded
 from ..deployment import Workers
 from ..tenancy.access import Caller
 
-_MODEL = Statement(
-    select(
-        Model.name,
-        Model.vocab_size,
-        Model.context_length,
-        Model.training_length,
-        Model.tokenizer_blob,
-        Model.end_tokens,
-    ).where(Model.name == bindparam("model"))
-)
+_FIELDS = "name", "vocab_size", "context_length", "training_length", "tokenizer_blob", "end_tokens"
+MODEL_COLUMNS = [getattr(Model, name).label(f"model_{name}") for name in _FIELDS]
+"""For a query of runs, with an outer join to their models. `Models.joined` takes such a row."""
+_MODEL = Statement(select(*(getattr(Model, name) for name in _FIELDS)).where(Model.name == bindparam("model")))
 
 
 class Models:
@@ -63,6 +58,12 @@ class Models:
             # The model's limits are unknown until a worker first loads it. Clients retry this error.
             raise APIConnectionError(f"waiting for {self._workers.obstacle(name) or 'its worker to load it'}")
         return Model(**row._asdict())
+
+    async def joined(self, row: Any) -> Model:
+        """Like `require`, for a row that has a `base_model` and `MODEL_COLUMNS`, and so needs no query of its own."""
+        if row.model_name is None or not self.offers(row.base_model):
+            return await self.find(row.base_model)
+        return Model(**{name: getattr(row, f"model_{name}") for name in _FIELDS})
 
     def _unknown(self, name: str) -> str:
         return f"unknown base model {show(name)}; this service has {', '.join(self._workers.models) or 'none now'}"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import bindparam, case, delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from tinsmith.errors import ConflictError
@@ -16,6 +16,7 @@ from tinsmith.v1.sampling_pb2 import SampleOutcome
 from tinsmith_store.database import Database
 from tinsmith_store.database.dialects import Now
 from tinsmith_store.database.outage import STORAGE_ERRORS
+from tinsmith_store.database.statement import Statement
 from tinsmith_store.storage.expiry import SAVED
 from tinsmith_store.tables import Run, Sampler, SampleWait
 
@@ -29,6 +30,7 @@ MOST_SAMPLERS = 1000
 
 STOPPED = Run.cancelled_at.is_not(None) & ~SAVED
 """Matches a sampler, joined to its run, if the run was cancelled. Its checkpoints can still be sampled."""
+_BEGAN = Statement(update(Sampler).where(Sampler.id == bindparam("sampler")).values(open_since=bindparam("began")))
 
 
 def stopped_error() -> ConflictError:
@@ -120,8 +122,11 @@ class LongSamples:
                 terms = {"replica": self._replica, "expires_at": Now() + MARK_SECONDS}
                 session.execute(insert(SampleWait).values(**wait._asdict(), **terms))
             # Skip locked rows: their marks can wait for the next round, and waiting for a lock could deadlock.
-            free = select(Sampler.id).where(Sampler.id.in_({*since, *marked})).with_for_update(skip_locked=True)
-            for id_ in session.scalars(free).all():
-                mark = {"open_since": since.get(id_), "open_until": time.time() + MARK_SECONDS * (id_ in since)}
-                session.execute(update(Sampler).where(Sampler.id == id_).values(last_used_at=time.time(), **mark))
+            free = select(Sampler.id, Sampler.open_since).where(Sampler.id.in_({*since, *marked}))
+            now, marks = time.time(), dict(session.execute(free.with_for_update(skip_locked=True)).all())
+            changed = [id_ for id_, began in marks.items() if began != since.get(id_)]
+            _BEGAN.run_many(session, ({"sampler": id_, "began": since.get(id_)} for id_ in changed))
+            until = case((Sampler.open_since.is_(None), now), else_=now + MARK_SECONDS)
+            renewal = update(Sampler).where(Sampler.id.in_(marks)).values(last_used_at=now, open_until=until)
+            session.execute(renewal, execution_options={"synchronize_session": False})
             return list(session.scalars(select(Sampler.id).join(Run).where(Sampler.id.in_(since), STOPPED)))

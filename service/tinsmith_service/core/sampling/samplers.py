@@ -1,11 +1,12 @@
 """Opening samplers, and finding whose weights each one has."""
 
+import asyncio
 import json
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, exists, or_, select, update
+from sqlalchemy import ColumnElement, exists, or_, select, update
 from sqlalchemy.orm import aliased
 
 from tinsmith.errors import (
@@ -19,7 +20,7 @@ from tinsmith.v1 import service_pb2 as pb
 from tinsmith.v1.text_pb2 import ChatFormat
 from tinsmith_store.database import Database
 from tinsmith_store.database.dialects import Now, upsert
-from tinsmith_store.database.statement import Direct, Statement
+from tinsmith_store.database.statement import ByKeys
 from tinsmith_store.process.settings import IdleSettings
 from tinsmith_store.storage import garbage
 from tinsmith_store.storage.expiry import FOLLOWED, SAVED
@@ -27,7 +28,7 @@ from tinsmith_store.tables import Blob, Checkpoint, Model, Run, Sampler
 
 from ..catalog.chat_formats import format_of
 from ..catalog.checkpoints import find_usable
-from ..catalog.models import Models
+from ..catalog.models import MODEL_COLUMNS, Models
 from ..common import threaded
 from ..tenancy.access import Caller
 from ..validation.checks import MAX_NAME, check_text, in_range
@@ -45,12 +46,14 @@ _newest = aliased(Sampler)
 _NEWEST_USE = (
     select(_newest.last_used_at).where(_newest.run_id == Sampler.run_id).order_by(_newest.position.desc()).limit(1)
 )
-_SAMPLER = Statement(
-    select(Run.base_model, Run.worker_id, Sampler.run_id, Sampler.last_used_at, Sampler.blob, STOPPED.label("stopped"))
-    .add_columns(Run.end_tokens, Sampler.inflight, _NEWEST_USE.scalar_subquery().label("newest_used_at"))
-    .join(Sampler)
-    .where(Sampler.id == bindparam("sampler"), or_(Run.tenant_id == bindparam("tenant"), _PUBLIC))
+_SAMPLERS = ByKeys(
+    select(Sampler.id, Sampler.run_id, Sampler.last_used_at, Sampler.blob, Sampler.inflight, STOPPED.label("stopped"))
+    .add_columns(Run.tenant_id, Run.base_model, Run.worker_id, Run.end_tokens, *MODEL_COLUMNS)
+    .add_columns(_NEWEST_USE.scalar_subquery().label("newest_used_at"))
+    .join_from(Sampler, Run)
+    .outerjoin(Model, Model.name == Run.base_model)
 )
+_PUBLISHED = ByKeys(select(Sampler.id).where(_PUBLIC))
 
 
 class Source(NamedTuple):
@@ -129,7 +132,7 @@ class Samplers:
         return source.model.name, await self._format(source.run_id) if source.run_end_tokens else None
 
     async def _require(self, caller: Caller, sampler_id: str) -> Source:
-        if isinstance(source := await self._db.call_small(self._source, caller, sampler_id, set()), TinsmithError):
+        if isinstance(source := await self._source(caller, sampler_id, set()), TinsmithError):
             raise source
         return source
 
@@ -143,8 +146,9 @@ class Samplers:
         stale: set[str] = set()
         sources: dict[str, Source | TinsmithError] = {}
         for sampler_id in sampler_ids:
-            find = self._db.call_small if len(sources) < BRIEF_SAMPLERS else self._db.call
-            sources[sampler_id] = await find(self._source, caller, sampler_id, stale)
+            if len(sources) >= BRIEF_SAMPLERS:
+                await asyncio.sleep(0)  # With SQLite, a lookup does not let other calls run.
+            sources[sampler_id] = await self._source(caller, sampler_id, stale)
         if stale:
             await self._note_use(stale)
         return sources
@@ -154,18 +158,22 @@ class Samplers:
         with self._db.write() as session:
             session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids)).values(last_used_at=time.time()))
 
-    def _source(self, caller: Caller, sampler_id: str, stale: set[str]) -> Source | TinsmithError:
-        with self._db.direct() as direct:
-            try:
-                check_text("sampler_id", sampler_id)
-                if sampler_id.startswith(BASE_SAMPLER_PREFIX):
-                    return Source(self._models.require(direct, sampler_id.removeprefix(BASE_SAMPLER_PREFIX)))
-                return self._adapter_source(direct, caller, sampler_id, stale)
-            except TinsmithError as error:
-                return error
+    async def _source(self, caller: Caller, sampler_id: str, stale: set[str]) -> Source | TinsmithError:
+        try:
+            check_text("sampler_id", sampler_id)
+            if sampler_id.startswith(BASE_SAMPLER_PREFIX):
+                return await self._db.call_small(self._base_source, sampler_id.removeprefix(BASE_SAMPLER_PREFIX))
+            return await self._adapter_source(caller, sampler_id, stale)
+        except TinsmithError as error:
+            return error
 
-    def _adapter_source(self, direct: Direct, caller: Caller, sampler_id: str, stale: set[str]) -> Source:
-        if (row := _SAMPLER.first(direct, sampler=sampler_id, tenant=caller.tenant_id)) is None:
+    def _base_source(self, name: str) -> Source:
+        with self._db.direct() as direct:
+            return Source(self._models.require(direct, name))
+
+    async def _adapter_source(self, caller: Caller, sampler_id: str, stale: set[str]) -> Source:
+        row = (await self._db.look_up(_SAMPLERS, [sampler_id])).get(sampler_id)
+        if row is None or not (row.tenant_id == caller.tenant_id or await self._db.look_up(_PUBLISHED, [sampler_id])):
             raise NotFoundError(
                 f"there is no sampler {show(sampler_id)}; one without a checkpoint closes with its run or its client, "
                 f"and unless a program holds it, after {self._idle_seconds:g} idle seconds or when storage is short"
@@ -176,7 +184,7 @@ class Samplers:
         # recorded again whenever the run's newest sampler was used more recently.
         if self._is_stale(row.last_used_at) or row.newest_used_at > row.last_used_at:
             stale.add(sampler_id)
-        model = self._models.require(direct, row.base_model)
+        model = await self._models.joined(row)
         return Source(model, row.run_id, row.worker_id, bool(row.blob), row.end_tokens, bool(row.inflight))
 
     def _is_stale(self, last_used_at: float) -> bool:

@@ -3,14 +3,14 @@
 import hashlib
 import time
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, select
 
 from tinsmith.errors import AuthenticationError, PermissionDeniedError, RateLimitError
 from tinsmith.v1.runs_pb2 import Run
 from tinsmith_store.database import Database
-from tinsmith_store.database.statement import Statement
+from tinsmith_store.database.statement import ByKeys, Statement
 from tinsmith_store.process import log_lines
 from tinsmith_store.tables import ApiKey, Episode, Job, Role, Tenant
 
@@ -81,11 +81,10 @@ class Caller:
             raise PermissionDeniedError(f"only an admin key of the tenant {OPERATORS} can {to}")
 
 
-_CALLER = Statement(
-    select(ApiKey.tenant_id, Tenant.name, ApiKey.id, ApiKey.role, ApiKey.expires_at, ApiKey.revoked_at)
+_KEYS = ByKeys(
+    select(ApiKey.sha256, ApiKey.tenant_id, Tenant.name, ApiKey.id, ApiKey.role, ApiKey.expires_at, ApiKey.revoked_at)
     .add_columns(*(getattr(Tenant, name) for name in Quotas._fields))
     .join(Tenant)
-    .where(ApiKey.sha256 == bindparam("hash"))
 )
 _EPISODE = Statement(
     select(Episode.id, Episode.sampler_id, Episode.key_sha256, Episode.expires_at, Episode.finished).where(
@@ -105,8 +104,11 @@ class Access:
             raise AuthenticationError("no API key was sent; the service expects `authorization: Bearer KEY`")
         if (of_episode := key.startswith(EPISODE_KEY_PREFIX)) and not for_episodes:
             raise AuthenticationError("an episode's key can only ask the model for a reply")
-        find = self._job_caller if key.startswith(JOB_KEY_PREFIX) else self.caller_of
-        caller = await self._db.call_small(self._episode_caller if of_episode else find, hash_key(key))
+        key_hash = hash_key(key)
+        if of_episode or key.startswith(JOB_KEY_PREFIX):
+            caller = await self._db.call_small(self._episode_caller if of_episode else self._job_caller, key_hash)
+        else:
+            caller = _caller((await self._db.look_up(_KEYS, [key_hash])).get(key_hash))
         log_lines.begin(tenant=caller.tenant_name, key_id=caller.key_id)
         return caller
 
@@ -119,13 +121,7 @@ class Access:
 
     def caller_of(self, key_hash: str) -> Caller:
         with self._db.direct() as direct:
-            if (row := _CALLER.first(direct, hash=key_hash)) is None:
-                raise AuthenticationError("this service does not know the API key; check TINSMITH_API_KEY")
-        if row.revoked_at is not None:
-            raise AuthenticationError(f"the API key {row.id} was revoked")
-        if row.expires_at is not None and row.expires_at <= time.time():
-            raise AuthenticationError(f"the API key {row.id} has expired")
-        return Caller(row.tenant_id, row.name, row.id, row.role, Quotas(*row[-len(Quotas._fields) :]))
+            return _caller(_KEYS.run(direct, [key_hash]).get(key_hash))
 
     def _episode_caller(self, key_hash: str) -> Caller:
         with self._db.direct() as direct:
@@ -139,6 +135,16 @@ class Access:
             if (row := _JOB.first(direct, hash=key_hash)) is None:
                 raise AuthenticationError("the key's attempt at its job is over")
         return replace(self.caller_of(row.key_sha256), role=Role.MEMBER, job_id=row.id)
+
+
+def _caller(row: Any) -> Caller:
+    if row is None:
+        raise AuthenticationError("this service does not know the API key; check TINSMITH_API_KEY")
+    if row.revoked_at is not None:
+        raise AuthenticationError(f"the API key {row.id} was revoked")
+    if row.expires_at is not None and row.expires_at <= time.time():
+        raise AuthenticationError(f"the API key {row.id} has expired")
+    return Caller(row.tenant_id, row.name, row.id, row.role, Quotas(*row[-len(Quotas._fields) :]))
 
 
 def is_operator(tenant_name: str, role: str) -> bool:
