@@ -484,7 +484,7 @@ class Sampler(Base):
     """The weights that a run had at one position of its journal."""
 
     __tablename__ = "samplers"
-    # Every worker looks for samplers without a blob every second. They are rare, so they have a partial index.
+    # Every sweep looks for samplers without a blob. They are rare, so they have a partial index.
     __table_args__ = (
         Index("ix_samplers_unstored", "run_id", postgresql_where=_NO_BLOB, sqlite_where=_NO_BLOB),
         Index(None, "run_id", "position"),

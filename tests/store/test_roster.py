@@ -64,7 +64,7 @@ def test_a_worker_keeps_its_runs_until_it_is_declared_dead(store):
     with pytest.raises(LeaseLostError):
         lease.store_snapshot(0, b"")
     assert not roster.renew(store.db, first, WorkerState.READY, 60)
-    assert [sweep.outlook(store.db, second, model).orphans for model in ("m", "x")] == [True, False]
+    assert [sweep.has_orphans(store.db, model) for model in ("m", "x")] == [True, False]
     assert placed(store, "r", first) == second
 
 

@@ -27,16 +27,33 @@ def add_work(store, run_id, sequence=1):
     return append(store, [journal.Entry(sequence, Kind.ZERO_GRAD, "", Payload(b"", None))], run_id)
 
 
-def test_the_outlook_shows_a_drain_a_silent_worker_and_orphans_to_whom_they_concern(store):
+def findings(store, worker, model):
+    outlook = sweep.outlook(store.db, worker, model)
+    return outlook.drain_asked, outlook.lease_left < 0, outlook.split_roles, sweep.has_orphans(store.db, model)
+
+
+def test_a_sweep_shows_a_drain_a_silent_worker_and_orphans_to_whom_they_concern(store):
     first, second, stranger = join(store), join(store), join(store, "other")
-    assert sweep.outlook(store.db, first, "m") == (False, False, False, True)
+    assert findings(store, first, "m") == (False, False, False, True)
     RunLease(store, "r", first)
-    assert sweep.outlook(store.db, first, "m") == (False,) * 4
+    assert findings(store, first, "m") == (False,) * 4
     roster.renew(store.db, second, WorkerState.READY, -1)
     with store.db.write() as session:
         session.execute(update(Worker).where(Worker.id == first).values(drain_asked=True))
-    assert sweep.outlook(store.db, first, "m") == (True, True, False, False)
-    assert sweep.outlook(store.db, stranger, "other") == (False,) * 4
+    assert findings(store, first, "m") == (True, True, False, False)
+    assert findings(store, stranger, "other") == (False,) * 4
+
+
+def test_the_lookouts_are_the_oldest_and_the_newest_worker_that_can_sweep(store):
+    def lookouts():
+        return [sweep.outlook(store.db, worker, "m").lookout for worker in workers]
+
+    workers = [*(join(store) for _ in range(4)), join(store, state=WorkerState.LOADING)]
+    join(store, "other")
+    assert lookouts() == [True, False, False, True, False]
+    roster.renew(store.db, workers[0], WorkerState.READY, -1)
+    roster.leave(store.db, workers[3])
+    assert lookouts() == [False, True, True, False, False]
 
 
 @pytest.mark.parametrize("role", [WorkerRole.TRAIN, WorkerRole.SAMPLE])
@@ -55,7 +72,8 @@ def test_a_run_whose_only_work_is_an_unstored_sampler_is_an_orphan_even_if_it_na
     with store.db.write() as session:  # As when it was placed there while the worker was being declared dead.
         session.execute(update(Worker).where(Worker.id == first).values(state=WorkerState.DEAD))
     assert sweep.place_orphans(store.db, first, "m") == {}
-    assert sweep.outlook(store.db, second := join(store), "m").orphans
+    second = join(store)
+    assert sweep.has_orphans(store.db, "m")
     assert sweep.place_orphans(store.db, second, "m") == {"r": second}
 
 
@@ -101,6 +119,6 @@ def test_a_sweep_keeps_no_plan_from_when_the_tables_were_small(store):
     store.db.engine.dispose()
     for _ in range(10):
         sweep.own_runs(store.db, "")
-        sweep.outlook(store.db, "", "m")
+        sweep.has_orphans(store.db, "m")
     with store.db.direct() as direct:
         assert direct.execute("SELECT statement FROM pg_prepared_statements") == []

@@ -29,18 +29,25 @@ from .recovery.membership import Membership
 
 logger = logging.getLogger(__name__)
 
+QUIET_SECONDS = 5
+"""A worker tests its subscription less often than an API does, since each test wakes every worker."""
+
 
 class QueueLink:
     unwanted_seconds = 30.0
 
     def __init__(self, redis_url: str, address: str, role: WorkerRole) -> None:
-        app, loop = queues.make_app(redis_url), asyncio.get_running_loop()
-        self._workers, self._apis = queues.to_workers(app), replies.to_apis(redis_url)
+        app, loop, self._role = queues.make_app(redis_url), asyncio.get_running_loop(), role
+        self._workers, self._apis = queues.to_workers(redis_url), replies.to_apis(redis_url)
         self.drain = self._apis.drain
         self.inbox: asyncio.Queue[messages.Message] = asyncio.Queue()
-        queues.receive(app, address, lambda message: loop.call_soon_threadsafe(self.inbox.put_nowait, message))
-        if role != WorkerRole.TRAIN:
-            self._news = asyncio.create_task(replies.subscribe(redis_url, replies.SAMPLERS, self.inbox.put_nowait))
+        hear = self.inbox.put_nowait
+        queues.receive(app, address, lambda message: loop.call_soon_threadsafe(hear, message))
+        channels = [replies.WORKERS] if role == WorkerRole.TRAIN else [replies.WORKERS, replies.SAMPLERS]
+        on_gap, on_failure = partial(hear, messages.Sweep()), partial(hear, messages.Deaf())
+        self._news = asyncio.create_task(
+            replies.subscribe(redis_url, channels, hear, on_gap, on_failure, QUIET_SECONDS)
+        )
 
     def send(self, message: messages.Message) -> None:
         match message:
@@ -48,6 +55,11 @@ class QueueLink:
                 self._apis.send(ticket.partition("/")[0], message)
             case messages.WeightsStored() | messages.Rewound():
                 self._apis.send(replies.SAMPLERS, message)
+            case messages.Sweep():
+                self._apis.send(replies.WORKERS, message)
+            case messages.Ready() if self._role != WorkerRole.BOTH:  # The roles may be split only now.
+                self._apis.send(replies.EVERYONE, message)
+                self.send(messages.Sweep())
             case _:
                 self._apis.send(replies.EVERYONE, message)
 
@@ -100,6 +112,7 @@ def run(
         except LoadError as error:
             logger.error("cannot load %s: %s", model, error)
             return 1
+        link.send(messages.Sweep())  # It may have left orphans, and another worker may be a lookout now.
         link.flush()
         team.part()
         return 0

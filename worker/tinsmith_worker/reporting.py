@@ -1,8 +1,10 @@
 """Measures a worker's memory use and load, notes its kernels, and publishes them to the database."""
 
+import asyncio
+import logging
 import math
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from resource import getpagesize
 from typing import Any
@@ -10,18 +12,21 @@ from typing import Any
 import torch
 
 from tinsmith_store.database import Database
+from tinsmith_store.database.outage import STORAGE_ERRORS, cause_of
 from tinsmith_store.workers import reports
 from tinsmith_store.workers.reports import Report
 
 from .engine.config import total_memory
 from .engine_status import describe_engine
 from .engine_thread import EngineThread
+from .recovery.membership import Membership
 from .runs.residency import Residency
 from .sampling.open_samples import OpenSamples
 from .sampling.samplers import Samplers
 
-PAUSE_SECONDS = 1.9
-"""The least time between two readings: just under two of the worker's sweep intervals."""
+logger = logging.getLogger(__name__)
+
+PAUSE_SECONDS = 2
 
 
 class Reporter:
@@ -31,18 +36,29 @@ class Reporter:
         self._thread, self._residency, self._samplers, self._samples = thread, residency, samplers, samples
         self._device = device = thread.engine.model.device
         self._name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self._memory_limit = total_memory(device)
         self._read_at = self._published_at = -math.inf
         self._busy_seconds = 0.0
         self._published: tuple[str, Report] | None = None
         self.latest = Report()
 
-    async def publish_if_due(self, db: Database, worker_id: str) -> None:
-        if (now := time.monotonic()) - self._read_at < PAUSE_SECONDS:
-            return
+    async def keep_publishing(self, db: Database, membership: Membership) -> None:
+        while True:
+            await asyncio.sleep(PAUSE_SECONDS)
+            await self.publish(db, membership.id)
+
+    async def publish(self, db: Database, worker_id: str) -> None:
+        """Take a reading, and write it if it has news or if one is due."""
+        now = time.monotonic()
         self.latest = report = self._read(now, asdict(describe_engine(self._thread.engine)))
-        if (worker_id, report) != self._published or now - self._published_at >= reports.LONGEST_PAUSE_SECONDS:
-            await db.call(reports.publish, db, worker_id, report)
-            self._published, self._published_at = (worker_id, report), now
+        news = worker_id, replace(report, pass_seconds=0)  # That a long pass goes on is no news.
+        if news != self._published or now - self._published_at >= reports.LONGEST_PAUSE_SECONDS:
+            try:
+                await db.call(reports.publish, db, worker_id, report)
+            except STORAGE_ERRORS as error:
+                logger.debug("cannot report: %s", cause_of(error))
+            else:
+                self._published, self._published_at = news, now
 
     def _read(self, now: float, engine: dict[str, Any]) -> Report:
         cache, (busy_seconds, pass_seconds) = self._thread.engine.kv_cache, self._thread.busy_seconds()
@@ -51,7 +67,7 @@ class Reporter:
         return Report(
             device=self._name,
             memory_bytes=self._memory() >> 20 << 20,  # Rounded, so that an idle worker has nothing new to write.
-            memory_limit_bytes=total_memory(self._device),
+            memory_limit_bytes=self._memory_limit,
             kv_active_tokens=cache.capacity - cache.available,
             kv_cached_tokens=cache.evictable,
             kv_limit_tokens=cache.capacity,

@@ -13,6 +13,7 @@ from sqlalchemy import select
 from tinsmith.v1.sampling_pb2 import SampleOutcome
 from tinsmith_store.database import Database
 from tinsmith_store.database.outage import STORAGE_ERRORS
+from tinsmith_store.database.statement import Statement
 from tinsmith_store.messaging import messages, queues, replies
 from tinsmith_store.messaging.pieces import Assembly
 from tinsmith_store.tables import Model, WorkerRole, WorkerState
@@ -28,6 +29,8 @@ from .spreading import Spreader
 REFRESH_SECONDS = 1
 REMIND_SECONDS = 2
 
+_MODELS = Statement(select(Model.name))
+
 
 @dataclass
 class _OpenSample:
@@ -42,7 +45,7 @@ class ClusterWorkers:
     def __init__(self, db: Database, redis_url: str, listed: Sequence[str], wakeups: Wakeups) -> None:
         """If `listed` is empty, the replica offers every model that any worker has or has had."""
         self._db, self._redis_url, self._listed, self._wakeups = db, redis_url, listed, wakeups
-        self._to_workers, self._to_apis = queues.to_workers(queues.make_app(redis_url)), replies.to_apis(redis_url)
+        self._to_workers, self._to_apis = queues.to_workers(redis_url), replies.to_apis(redis_url)
         self.peers = RedisPeers(self._to_apis)
         self._address, self._tickets = self.peers.address, itertools.count()
         self._open: dict[str, _OpenSample] = {}
@@ -139,9 +142,9 @@ class ClusterWorkers:
         self._changed = asyncio.Event()
 
     def _read(self) -> tuple[Sequence[str], dict[str, Member]]:
-        with self._db.read() as session:
-            members = {member.id: member for member in roster.members(session)}
-            known = {*session.scalars(select(Model.name)), *(member.base_model for member in members.values())}
+        with self._db.direct() as direct:
+            members = {member.id: member for member in roster.members(direct)}
+            known = {row.name for row in _MODELS.run(direct)} | {member.base_model for member in members.values()}
         return self._listed or sorted(known), members
 
     async def _keep_reminding(self) -> None:

@@ -74,7 +74,7 @@ class Core:
         self.playground = Playground(db, self.access, self.models, self.texts, self.samplers, self.sampling)
         self.leftovers = Leftovers(db, self.runs, self.operations, self.checkpoints)
         self.jobs = Jobs(store, self.models, workers, self.leftovers)
-        self.fleet = Fleet(db)
+        self.fleet = Fleet(db, workers)
         self.hosting = Hosting(db, workers, self.sampling, host)
         self.timelines = Timelines(db)
         self.curves = Curves(db)

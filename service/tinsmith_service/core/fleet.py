@@ -11,6 +11,7 @@ from tinsmith.errors import NotFoundError
 from tinsmith.protocol.wire import show
 from tinsmith.v1 import admin_pb2 as pb
 from tinsmith_store.database import Database
+from tinsmith_store.messaging import messages
 from tinsmith_store.tables import Worker, WorkerRole, WorkerState
 from tinsmith_store.workers import reports, roster
 from tinsmith_store.workers.reports import Report
@@ -27,8 +28,8 @@ HUNG_SECONDS = 600
 
 
 class Fleet:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, workers: Workers) -> None:
+        self._db, self._workers = db, workers
 
     @threaded
     def list(self, caller: Caller, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
@@ -36,10 +37,15 @@ class Fleet:
         with self._db.read() as session:
             return pb.ListWorkersResponse(workers=describe_workers(session))
 
-    @threaded
-    def drain(self, caller: Caller, request: pb.DrainWorkerRequest) -> pb.DrainWorkerResponse:
-        """Set the worker's `drain_asked` flag, which the worker reads at its next sweep."""
+    async def drain(self, caller: Caller, request: pb.DrainWorkerRequest) -> pb.DrainWorkerResponse:
+        """Set the worker's `drain_asked` flag, and have the worker sweep, which reads it."""
         caller.require_operator("drain workers")
+        self._workers.tell(await self._ask_to_drain(caller, request), request.worker_id, messages.Sweep())
+        return pb.DrainWorkerResponse()
+
+    @threaded
+    def _ask_to_drain(self, caller: Caller, request: pb.DrainWorkerRequest) -> str:
+        """Returns the worker's model."""
         with self._db.write() as session:
             present = select(Worker).where(Worker.id == request.worker_id, roster.PRESENT)
             if (worker := session.scalar(present.with_for_update())) is None:
@@ -47,7 +53,7 @@ class Fleet:
             if not worker.drain_asked:
                 worker.drain_asked = True
                 audit.record_own(session, caller, "worker.drain", worker.id)
-        return pb.DrainWorkerResponse()
+        return worker.base_model
 
 
 class Ailment(NamedTuple):

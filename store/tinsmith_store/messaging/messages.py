@@ -29,6 +29,16 @@ class Deleted:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """To one worker or to all: the workers' rows have changed, or messages were missed."""
+
+
+@dataclass(frozen=True)
+class Deaf:
+    """To a worker, from its own link: Redis cannot be read, so no other message may arrive for a while."""
+
+
+@dataclass(frozen=True)
 class StartSample:
     """To the worker. The body is a `SampleRequest` with its defaults and its seed filled in."""
 
@@ -157,6 +167,6 @@ class SamplePolled:
     """Opaque data that the front end stored with the sample, in base64."""
 
 
-ToWorker = Wake | Fenced | Deleted | StartSample | CancelSample | KeepSamples | WeightsStored | Rewound
+ToWorker = Wake | Fenced | Deleted | Sweep | StartSample | CancelSample | KeepSamples | WeightsStored | Rewound
 FromWorker = Ready | Draining | LoadFailed | Progress | SampleProgress | SampleEnded | SampleUnknown
-Message = ToWorker | FromWorker | PollSample | SamplePolled
+Message = ToWorker | Deaf | FromWorker | PollSample | SamplePolled

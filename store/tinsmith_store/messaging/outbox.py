@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from . import messages
 from .frames import encode
@@ -22,11 +22,14 @@ PATIENCE_SECONDS = 5
 Workers' sweeps and `KeepSamples` reminders make up for the loss.
 """
 
+Batch = dict[str, bytes]
+"""The frames for each address."""
+
 
 class Outbox:
-    """Queued messages for the same address are sent in order, in batches of about `BATCH_BYTES`."""
+    """Queued messages share a round trip, up to about `BATCH_BYTES`. Those for the same address stay in order."""
 
-    def __init__(self, deliver: Callable[[str, bytes], None]) -> None:
+    def __init__(self, deliver: Callable[[Batch], None]) -> None:
         self._deliver = deliver
         self._waiting: queue.Queue[tuple[float, str, messages.Message]] = queue.Queue()
         self._failing = False
@@ -49,20 +52,16 @@ class Outbox:
             self._send_all([self._waiting.get(), *(self._waiting.get() for _ in range(self._waiting.qsize()))])
 
     def _send_all(self, taken: list[tuple[float, str, messages.Message]]) -> None:
-        by_address: dict[str, list[messages.Message]] = defaultdict(list)
-        for _, address, message in taken:
-            by_address[address].append(message)
-        for address, batch in by_address.items():
-            for frames in _pieces(batch):
-                self._try_until(taken[-1][0], address, frames)
+        for batch in _batches((address, message) for _, address, message in taken):
+            self._try_until(taken[-1][0], batch)
         for _ in taken:
             self._waiting.task_done()
 
-    def _try_until(self, deadline: float, address: str, frames: bytes) -> None:
+    def _try_until(self, deadline: float, batch: Batch) -> None:
         while not self._failing or time.monotonic() < deadline:
             try:
-                self._deliver(address, frames)
-            except Exception as error:  # kombu and redis-py each have several unrelated exception types.
+                self._deliver(batch)
+            except Exception as error:  # No error may end this thread.
                 if not self._failing:
                     logger.warning("cannot send through Redis, so work will be found more slowly: %s", error)
                 self._failing = True
@@ -72,12 +71,17 @@ class Outbox:
                 return
 
 
-def _pieces(batch: list[messages.Message]) -> Iterator[bytes]:
-    frames = bytearray()
-    for message in batch:
-        frames += encode(message)
-        if len(frames) >= BATCH_BYTES:
-            yield bytes(frames)
-            frames.clear()
-    if frames:
-        yield bytes(frames)
+def _batches(addressed: Iterable[tuple[str, messages.Message]]) -> Iterator[Batch]:
+    frames: dict[str, list[bytes]] = defaultdict(list)
+    size = 0
+    for address, message in addressed:
+        if size >= BATCH_BYTES:
+            yield _joined(frames)
+            frames, size = defaultdict(list), 0
+        frames[address].append(encode(message))
+        size += len(frames[address][-1])
+    yield _joined(frames)
+
+
+def _joined(frames: dict[str, list[bytes]]) -> Batch:
+    return {address: b"".join(own) for address, own in frames.items()}

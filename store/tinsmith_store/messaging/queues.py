@@ -1,8 +1,10 @@
 """Messages to workers: Celery on Redis, with one queue for each worker."""
 
 import base64
+import json
 import logging
 import os
+import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +15,8 @@ from kombu.transport import redis as transport
 
 from . import messages
 from .frames import decode
-from .outbox import Outbox
-from .redis_clients import pool_options
+from .outbox import Batch, Outbox
+from .redis_clients import client, pool_options
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,9 @@ _CONFIG: dict[str, Any] = {
     # limit would only delay the next message.
     "task_acks_late": False,
     "worker_prefetch_multiplier": 0,
-    "broker_transport_options": {"ack_emulation": False, "max_retries": 0},
-    # A consumer gives up after 100 tries by default. For senders, `Outbox` does the retrying.
+    # A message ends a pop at once, so the interval only says how often an idle consumer wakes to pop again.
+    "broker_transport_options": {"ack_emulation": False, "max_retries": 0, "polling_interval": 10},
+    # A consumer gives up after 100 tries by default.
     "broker_connection_max_retries": None,
     "broker_connection_retry_on_startup": True,
     "broker_channel_error_retry": True,
@@ -45,8 +48,8 @@ class _Channel(transport.Channel):
     """Uses our connection options, since kombu's own URL parser supports few of redis-py's."""
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
-        client: Any = self.connection.client
-        options: dict[str, Any] = client.transport_options["pool_options"]
+        broker: Any = self.connection.client
+        options: dict[str, Any] = broker.transport_options["pool_options"]
         self.connection_class = options["connection_class"]
         # kombu wraps the connection class, to be notified of a disconnection.
         own = super()._connparams(asynchronous)  # type: ignore[misc]
@@ -76,13 +79,33 @@ def queue_of(address: str) -> str:
     return f"tinsmith.worker.{address}"
 
 
-def to_workers(app: Celery) -> Outbox:
-    def deliver(address: str, frames: bytes) -> None:
-        # An undeclared queue is a plain Redis list. It needs no binding, which Redis would lose if emptied.
-        route: Any = {"exchange": "", "routing_key": queue_of(address), "queue": queue_of(address), "declare": []}
-        app.send_task(DELIVER, [base64.b64encode(frames).decode()], argsrepr="...", kwargsrepr="", **route)
+def to_workers(redis_url: str) -> Outbox:
+    sender = client(redis_url)
+
+    def deliver(batch: Batch) -> None:
+        pipeline = sender.pipeline(transaction=False)
+        for address, frames in batch.items():
+            pipeline.lpush(queue_of(address), _task(queue_of(address), frames))
+        pipeline.execute()
 
     return Outbox(deliver)
+
+
+def _task(queue: str, frames: bytes) -> str:
+    """A call of `DELIVER` in version 2 of Celery's message protocol, as kombu stores it in a Redis list.
+
+    `send_task` would cost an API more than the rest of a message's way, and a round trip for each worker.
+    """
+    id_ = secrets.token_hex(16)
+    return json.dumps(
+        {
+            "body": json.dumps([[base64.b64encode(frames).decode()], {}, {}]),
+            "content-type": "application/json",
+            "content-encoding": "utf-8",
+            "headers": {"lang": "py", "task": DELIVER, "id": id_, "argsrepr": "...", "kwargsrepr": ""},
+            "properties": {"delivery_tag": id_, "delivery_info": {"exchange": "", "routing_key": queue}},
+        }
+    )
 
 
 def receive(app: Celery, address: str, on_message: Callable[[messages.Message], object]) -> None:

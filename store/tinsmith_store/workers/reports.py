@@ -1,15 +1,17 @@
 """The status that each worker reports every few seconds. It is for people and metrics: no work depends on it."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
-from sqlalchemy import select
+from sqlalchemy import Dialect, bindparam, select
 from sqlalchemy.orm import Session
 
 from ..database import Database
 from ..database.dialects import Now, upsert
+from ..database.statement import Statement
 from ..tables import Worker, WorkerReport
 from .roster import PRESENT
 
@@ -40,11 +42,16 @@ class Report:
     """The path and the kernels in use, as the fields of the `WorkerEngine` message."""
 
 
+def _publication(dialect: Dialect) -> Any:
+    insert = upsert(dialect, WorkerReport).values(worker_id=bindparam("worker"), at=Now(), body=bindparam("json"))
+    return insert.on_conflict_do_update(index_elements=["worker_id"], set_={"at": Now(), "body": insert.excluded.body})
+
+
+_PUBLISH = Statement(_publication)
+
+
 def publish(db: Database, worker_id: str, report: Report) -> None:
-    columns = {"at": Now(), "body": asdict(report)}
-    insert = upsert(db.engine.dialect, WorkerReport).values(worker_id=worker_id, **columns)
-    with db.write() as session:
-        session.execute(insert.on_conflict_do_update(index_elements=["worker_id"], set_=columns))
+    db.write_one(_PUBLISH, worker=worker_id, json=json.dumps(vars(report)))
 
 
 def latest(session: Session) -> dict[str, tuple[Report, float]]:

@@ -13,7 +13,7 @@ from tinsmith.errors import TinsmithError
 
 from ..database import Database
 from ..database.dialects import Now, upsert
-from ..database.statement import Statement
+from ..database.statement import Direct, Statement
 from ..tables import Model, Operation, Recovery, Run, Sampler, Status, Worker, WorkerRole, WorkerState
 
 MAX_ATTEMPTS = 3
@@ -36,6 +36,18 @@ WITH_WORK = union(PENDING, UNSTORED)
 
 _MODEL = select(Model.name).where(Model.name == bindparam("model"))
 _LOCK, _LOCK_IF_FREE = Statement(_MODEL.with_for_update()), Statement(_MODEL.with_for_update(skip_locked=True))
+_RENEW = Statement(
+    update(Worker)
+    .where(Worker.id == bindparam("worker"), PRESENT)
+    .values(state=bindparam("new_state"), expires_at=Now() + bindparam("seconds"))
+    .returning(Worker.base_model)
+)
+_MEMBERS = Statement(
+    select(Worker.id, Worker.base_model, Worker.state, (Worker.expires_at < Now()).label("silent"))
+    .add_columns(Worker.started_at, Worker.role, Worker.ranks)
+    .where(PRESENT)
+    .order_by(Worker.id)
+)
 
 
 class OtherBaseError(TinsmithError):
@@ -88,14 +100,13 @@ def join(
 
 def renew(db: Database, worker_id: str, state: WorkerState, lease_seconds: float, base_id: str | None = None) -> bool:
     """False if the worker has been declared dead."""
-    renewal = (
-        update(Worker).where(Worker.id == worker_id, PRESENT).values(state=state, expires_at=Now() + lease_seconds)
-    )
+    terms = {"worker": worker_id, "new_state": state, "seconds": float(lease_seconds)}
+    if not base_id:
+        return bool(db.write_one(_RENEW, **terms))
     with db.write() as session:
-        base_model = session.scalar(renewal.returning(Worker.base_model))
-        if base_model and base_id:
-            require_base(session, base_model, base_id)
-    return base_model is not None
+        if renewed := _RENEW.first(session, **terms):
+            require_base(session, renewed.base_model, base_id)
+    return renewed is not None
 
 
 def require_base(session: Session, base_model: str, base_id: str) -> None:
@@ -150,9 +161,8 @@ def silent_for(seconds: float) -> ColumnElement[bool]:
     return Worker.expires_at < Now() - seconds
 
 
-def members(session: Session) -> list[Member]:
-    columns = Worker.id, Worker.base_model, Worker.state, silent_for(0), Worker.started_at, Worker.role, Worker.ranks
-    return [Member(*row) for row in session.execute(select(*columns).where(PRESENT).order_by(Worker.id))]
+def members(via: Direct | Session) -> list[Member]:
+    return [Member(*row) for row in _MEMBERS.run(via)]
 
 
 def run_counts(session: Session) -> dict[str | None, int]:

@@ -1,4 +1,4 @@
-"""The queries that every worker runs once a second. Their cost grows with the size of the cluster."""
+"""The queries of a worker's sweep, which finds what no message has announced."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, exists, func, or_, select, true
 from ..database import Database
 from ..database.dialects import Now
 from ..database.statement import Statement
-from ..tables import Operation, Run, Sampler, Worker, WorkerRole
+from ..tables import Operation, Run, Sampler, Worker, WorkerRole, WorkerState
 from . import roster
 
 PLACED_TOGETHER = 16
@@ -24,15 +24,20 @@ _ORPHANS = select(_WITH_WORK.c.run_id).where(
     _WITH_WORK.c.run_id.not_in(select(Run.id).where(*_HELD)),
     select(Run.base_model).where(Run.id == _WITH_WORK.c.run_id).scalar_subquery() == _MODEL,
 )
+# COUNT and not EXISTS: the plan for EXISTS expects an early match, and orphans are rare.
+_COUNT_ORPHANS = Statement(
+    _ORPHANS.with_only_columns(func.count().label("orphans")).select_from(_WITH_WORK), replan=True
+)
+_SWEEPING = select(Worker.id).where(*_PEERS, Worker.state != WorkerState.LOADING, Worker.expires_at >= Now())
+_OLDEST = _SWEEPING.order_by(Worker.started_at, Worker.id).limit(1).scalar_subquery()
+_NEWEST = _SWEEPING.order_by(Worker.started_at.desc(), Worker.id.desc()).limit(1).scalar_subquery()
 _OUTLOOK = Statement(
     select(
         exists().where(Worker.id == _WORKER, Worker.drain_asked).label("drain_asked"),
-        exists().where(*_PEERS, Worker.expires_at < Now()).label("silence"),
         exists().where(*_PEERS, Worker.role != WorkerRole.BOTH).label("split_roles"),
-        # COUNT and not EXISTS: the plan for EXISTS expects an early match, and orphans are rare.
-        _ORPHANS.with_only_columns(func.count()).select_from(_WITH_WORK).label("orphans"),
-    ),
-    replan=True,
+        or_(_OLDEST == _WORKER, _NEWEST == _WORKER).label("lookout"),
+        select(func.min(Worker.expires_at) - Now()).where(*_PEERS).label("lease_left"),
+    )
 )
 _HAS_WORK = or_(*(work.exists() for work in _WORK)).label("has_work")
 _OWN = Statement(select(Run.id, Run.fence, _HAS_WORK).where(Run.worker_id == _WORKER), replan=True)
@@ -40,18 +45,24 @@ _OWN = Statement(select(Run.id, Run.fence, _HAS_WORK).where(Run.worker_id == _WO
 
 class Outlook(NamedTuple):
     drain_asked: bool
-    silence: bool
-    """A lease of one of the model's workers has run out."""
     split_roles: bool
     """One of the model's workers only trains or only samples."""
-    orphans: bool
-    """A run of the model has work and no worker."""
+    lookout: bool
+    """This worker is the model's oldest or its newest, two that seldom fail together. They search for orphans."""
+    lease_left: float
+    """Seconds until the first lease of the model's workers runs out, unless it is renewed. Negative if one has."""
 
 
 def outlook(db: Database, worker_id: str, base_model: str) -> Outlook:
     with db.direct() as direct:
         [row] = _OUTLOOK.run(direct, worker=worker_id, model=base_model)
-    return Outlook(*map(bool, row))
+    return Outlook(bool(row.drain_asked), bool(row.split_roles), bool(row.lookout), row.lease_left or 0)
+
+
+def has_orphans(db: Database, base_model: str) -> bool:
+    """Whether a run of the model has work and no worker. The cost grows with the number of runs in the cluster."""
+    with db.direct() as direct:
+        return _COUNT_ORPHANS.run(direct, model=base_model) != [(0,)]
 
 
 def own_runs(db: Database, worker_id: str) -> dict[str, tuple[int, bool]]:
@@ -63,7 +74,7 @@ def own_runs(db: Database, worker_id: str) -> dict[str, tuple[int, bool]]:
 def place_orphans(db: Database, asker: str, base_model: str) -> dict[str, str]:
     """Place some of the runs that have work but no worker. Returns the new worker of each, by run id.
 
-    All workers find the same orphans at once, so this waits for no lock: whoever holds it is doing the job.
+    Several workers find the same orphans at once, so this waits for no lock: whoever holds it is doing the job.
     """
     with db.write() as session:
         if not roster.lock_placements(session, base_model, wait=False):

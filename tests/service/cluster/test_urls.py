@@ -135,7 +135,7 @@ def echo(message):
     done.set()
 
 queues.receive(app, "echo", echo)
-queues.to_workers(app).send("echo", messages.Progress("run"))
+queues.to_workers(sys.argv[1]).send("echo", messages.Progress("run"))
 done.wait(60)
 apis.flush()
 """
