@@ -282,4 +282,4 @@ def test_polls_grow_longer_while_nothing_ends_and_start_short_again(service, new
     trainer.zero_grad().result()
     assert waits[-1] < max(waits)
     monkeypatch.undo()
-    assert [writer.poll_seconds(waited) for waited in (0, 8, 600)] == [2, 8, 15]
+    assert [writer.poll_seconds(waited) for waited in (0, 8, 600)] == [2, 8, 50]

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tinsmith._transport.writer import LONGEST_POLL_SECONDS
 from tinsmith_service.local.backing import Backing, connections_for
 from tinsmith_store.process.settings import StoreSettings
 
@@ -61,10 +62,12 @@ async def _phases(plane: Plane, keys: list[str], size: Simulation) -> Reading:
     plane.hold.touch()
     held = await for_all(Loop.submit_batch)
     results = asyncio.gather(*map(Loop.results, loops, held))
-    await asyncio.sleep(2 * size.watch_seconds)  # Until the polls are at their longest.
+    # The runs began to wait together, so their polls come in waves, and a shorter watch could fall between two.
+    wave_seconds = LONGEST_POLL_SECONDS * size.watch_seconds / Simulation.watch_seconds
+    await asyncio.sleep(max(2 * size.watch_seconds, wave_seconds))  # Until the polls are at their longest.
     counts.clear()
     with plane.metered("waiting", reading):
-        await asyncio.sleep(size.watch_seconds)
+        await asyncio.sleep(wave_seconds)
     reading["waiting_polls"] = counts["polls"]
     with plane.metered("scrape", reading):
         await asyncio.to_thread(plane.scrape)

@@ -11,7 +11,7 @@ from ..errors import NotFoundError, RateLimitError, TinsmithError, from_proto
 from ..protocol.ids import operation_id
 from ..v1 import operations_pb2 as ops
 from ..v1 import service_pb2 as pb
-from .connection import Connection
+from .connection import CALL_SECONDS, Connection
 from .locks import Monitor
 from .outcome import Outcome, abandonment, cancellation
 from .retry import Retry, jittered, pause_for, room_for
@@ -22,14 +22,15 @@ logger = logging.getLogger("tinsmith")
 BUNDLE_BYTES = 8 << 20
 BUNDLE_OPERATIONS = 256
 CANCEL_OPERATIONS = 1000
-POLL_SECONDS, LONGEST_POLL_SECONDS = 2, 15
+POLL_SECONDS, LONGEST_POLL_SECONDS = 2, 50
+"""Many proxies cut off a call that has been silent for a minute."""
 FLUSH_SECONDS = 10
 
 
 def poll_seconds(waited: float) -> float:
     """The timeout of the next long poll, which grows with the time already waited.
 
-    A result ends a poll at once, so a long timeout only makes `waiting_for` stale. Short ones would load the API.
+    A result ends a poll at once, and a change of `waiting_for` within 15 seconds. Short timeouts would load the API.
     """
     return min(max(waited, POLL_SECONDS), LONGEST_POLL_SECONDS)
 
@@ -277,8 +278,14 @@ class Writer:
                         last_result = time.monotonic()
 
     def _poll(self, outcomes: dict[str, Outcome], seconds: float) -> None:
-        request = pb.WaitOperationsRequest(run_id=self._run_id, operation_ids=outcomes, timeout_seconds=seconds)
-        for status in self.connection.call(self.connection.stub.WaitOperations, request).statuses:
+        def attempt() -> pb.WaitOperationsResponse:
+            # The service reports only the changes during a poll, and much may have changed during an outage.
+            timeout = 0 if retry.in_doubt else seconds
+            request = pb.WaitOperationsRequest(run_id=self._run_id, operation_ids=outcomes, timeout_seconds=timeout)
+            return self.connection.call_once(self.connection.stub.WaitOperations, request, CALL_SECONDS)
+
+        retry = Retry(self.connection)
+        for status in self.connection.retrying(attempt, retry).statuses:
             self._update(outcomes[status.id], status)
 
     def _update(self, outcome: Outcome, status: ops.OperationStatus) -> None:

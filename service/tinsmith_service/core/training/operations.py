@@ -5,25 +5,23 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 
 from sqlalchemy import bindparam, select
 
 from tinsmith.errors import (
     BadRequestError,
-    NotFoundError,
     RateLimitError,
     RequestCancelledError,
     RequestFailedError,
     TinsmithError,
 )
-from tinsmith.protocol.wire import show, unpack_tensor
+from tinsmith.protocol.wire import unpack_tensor
 from tinsmith.v1 import operations_pb2 as ops
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_store.blobs import INLINE_BYTES, Payload
-from tinsmith_store.database.statement import Direct, Statement
+from tinsmith_store.database.statement import ByKeys, Direct, Statement
 from tinsmith_store.messaging import messages
 from tinsmith_store.process import log_lines
 from tinsmith_store.process.settings import IdleSettings
@@ -32,22 +30,22 @@ from tinsmith_store.runs.journal import Appended, Entry, OperationRow
 from tinsmith_store.store import Store
 from tinsmith_store.tables import Kind, Model, Run, Status
 
-from ..catalog.models import Models
+from ..catalog.models import MODEL_COLUMNS, Models
 from ..common import MAX_WAIT_SECONDS, SMALL_BYTES, fingerprint, in_thread_if_large, threaded
 from ..deployment import Workers
 from ..tenancy import audit
 from ..tenancy.access import Caller
-from ..tenancy.ownership import Whereabouts, find_overseen_run, find_whereabouts, no_such_run
+from ..tenancy.ownership import Whereabouts, find_overseen_run, no_such_run
 from ..tenancy.quotas import QuotaCheck
 from ..validation.checks import check_request_id, check_text, in_range
 from ..validation.training import complete_operation
 from .statuses import Statuses
+from .waits import Waits, require_all
 from .wakeups import Wakeups
 
 logger = logging.getLogger(__name__)
 
 MAX_BUNDLE = 1000
-BRIEF_OPERATIONS = 16
 
 Refusals = Mapping[int, BadRequestError]
 """Errors that a front end has already found, by the operation's index in the request.
@@ -55,6 +53,11 @@ Refusals = Mapping[int, BadRequestError]
 Each error is journalled in place of its operation, so that operation only needs its kind set.
 """
 
+_RUNS = ByKeys(
+    select(Run.id, Run.tenant_id, Run.deleted_at, Run.base_model, *MODEL_COLUMNS).outerjoin(
+        Model, Model.name == Run.base_model
+    )
+)
 _LAST_SEQUENCE = Statement(
     select(Run.last_sequence)
     .where(Run.id == bindparam("run"), Run.epoch == bindparam("epoch"))
@@ -65,7 +68,8 @@ _LAST_SEQUENCE = Statement(
 class Operations:
     def __init__(self, store: Store, models: Models, workers: Workers, wakeups: Wakeups, idle: IdleSettings) -> None:
         self._db, self._blobs, self._models, self._idle = store.db, store.blobs, models, idle
-        self._workers, self._wakeups, self._statuses = workers, wakeups, Statuses(store.blobs, workers)
+        self._workers, self._statuses = workers, Statuses(store.blobs, workers)
+        self._waits = Waits(store.db, workers, wakeups, self._statuses)
 
     async def submit(
         self, caller: Caller, request: pb.SubmitOperationsRequest, refusals: Refusals | None = None
@@ -96,7 +100,7 @@ class Operations:
     async def _accept(
         self, caller: Caller, request: pb.SubmitOperationsRequest, refusals: Refusals, gapless: bool = False
     ) -> list[ops.OperationStatus]:
-        model, size = await self._db.call_small(self._model, caller, request.run_id), request.ByteSize()
+        model, size = await self._model(caller, request.run_id), request.ByteSize()
         # Logged only after the lookup has shown that it is a run's id, not arbitrary text.
         log_lines.note(run_id=request.run_id)
         entries = await in_thread_if_large(
@@ -126,20 +130,7 @@ class Operations:
     async def wait(self, caller: Caller, request: pb.WaitOperationsRequest) -> pb.WaitOperationsResponse:
         in_range("the number of operation_ids", len(request.operation_ids), 1, MAX_BUNDLE)
         in_range("timeout_seconds", request.timeout_seconds, 0, MAX_WAIT_SECONDS)
-        read = self._db.call_small if len(request.operation_ids) <= BRIEF_OPERATIONS else self._db.call
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + request.timeout_seconds
-        with self._wakeups.listen(request.run_id) as progress:
-            while True:
-                progress.clear()  # Clear before reading, so that an operation that ends in between is not missed.
-                whereabouts, rows = await read(self._rows, caller, request)
-                progress.position = min(row.position for row in rows)
-                statuses = await self._statuses.of(whereabouts, rows)
-                if loop.time() >= deadline or not all(status.waiting_for for status in statuses):
-                    return pb.WaitOperationsResponse(statuses=statuses)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(deadline):
-                        await progress.wait()
+        return pb.WaitOperationsResponse(statuses=await self._waits.wait(caller, request))
 
     async def cancel(self, caller: Caller, request: pb.CancelOperationsRequest) -> pb.CancelOperationsResponse:
         caller.require_member("cancel operations")
@@ -159,7 +150,7 @@ class Operations:
         with self._db.write() as session:
             run, ids = find_overseen_run(session, caller, request.run_id, for_update=True), list(request.operation_ids)
             if ids:
-                _require_all(run.id, ids, journal.operation_rows(session, run.id, ids))
+                require_all(run.id, ids, journal.operation_rows(session, run.id, ids))
             if count := journal.cancel(session, run, ids or None, RequestCancelledError("it was cancelled")):
                 audit.record(session, caller.key_id, run.tenant_id, "run.cancel", run.id, operations=count)
             if request.stop and run.cancelled_at is None:
@@ -167,9 +158,11 @@ class Operations:
                 audit.record(session, caller.key_id, run.tenant_id, "run.stop", run.id)
         return run, count
 
-    def _model(self, caller: Caller, run_id: str) -> Model:
-        with self._db.direct() as direct:
-            return self._models.require(direct, find_whereabouts(direct, caller, run_id).base_model)
+    async def _model(self, caller: Caller, run_id: str) -> Model:
+        row = (await self._db.look_up(_RUNS, [run_id])).get(run_id)
+        if row is None or row.tenant_id != caller.tenant_id or row.deleted_at is not None:
+            raise no_such_run(run_id)
+        return await self._models.joined(row)
 
     def _stow(
         self, caller: Caller, request: pb.SubmitOperationsRequest, entries: list[Entry]
@@ -198,23 +191,10 @@ class Operations:
             raise held_back
         return entries[:count], held_back
 
-    def _rows(self, caller: Caller, request: pb.WaitOperationsRequest) -> tuple[Whereabouts, list[OperationRow]]:
-        with self._db.direct() as direct:
-            # In this order, so that a run deleted in between is reported as deleted.
-            found = journal.operation_rows(direct, request.run_id, request.operation_ids)
-            whereabouts = find_whereabouts(direct, caller, request.run_id)
-        return whereabouts, _require_all(request.run_id, request.operation_ids, found)
-
 
 def _log(row: OperationRow) -> None:
     level, what = (logging.INFO, "refused") if row.status == Status.REFUSED else (logging.DEBUG, "accepted")
     logger.log(level, "%s was %s", row.kind, what, extra={"fields": {"operation_id": row.id}})
-
-
-def _require_all(run_id: str, ids: Sequence[str], found: dict[str, OperationRow]) -> list[OperationRow]:
-    if missing := [id_ for id_ in ids if id_ not in found]:
-        raise NotFoundError(f"run {run_id} has no operation {show(missing[0])}")
-    return [found[id_] for id_ in ids]
 
 
 def _skipped(direct: Direct, request: pb.SubmitOperationsRequest, entry: Entry) -> list[Entry]:
