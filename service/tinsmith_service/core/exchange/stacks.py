@@ -13,13 +13,8 @@ TINKER_PARTS = {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": (
 """Tinker adapts the gate and up projections apart. Here they have the same A, and each a half of B."""
 
 
-def folded(a_ERI: np.ndarray, b_EOR: np.ndarray, naming: Naming) -> Pair:
-    """PEFT folds the expert axis into the rank axis: the expert index varies slowest in A, and fastest in B."""
-    a_ERI, b_EOR = (b_EOR.mT, a_ERI.mT) if naming.swapped else (a_ERI, b_EOR)
-    return a_ERI.reshape(-1, a_ERI.shape[-1]), b_EOR.transpose(1, 2, 0).reshape(b_EOR.shape[1], -1)
-
-
 def unfolded(a: np.ndarray, b: np.ndarray, experts: int, naming: Naming) -> Pair:
+    """The inverse of `peft_files.folded`."""
     a_ERI, b_EOR = a.reshape(experts, -1, a.shape[-1]), b.reshape(len(b), -1, experts).transpose(2, 0, 1)
     return (b_EOR.mT, a_ERI.mT) if naming.swapped else (a_ERI, b_EOR)
 

@@ -6,12 +6,13 @@ tools read only that layout, and PEFT only its own. For a dense text model they 
 
 import json
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 import numpy as np
 
 from tinsmith.protocol.adapter_files import write_header
-from tinsmith.protocol.peft_names import HEAD, PREFIX, expert_wrappers
+from tinsmith.protocol.peft_files import Adapted, folded, lora_config
+from tinsmith.protocol.peft_names import HEAD, PREFIX, expert_wrappers, matrix_names
 from tinsmith_store.tables import Model
 
 from ..catalog.anatomy import Naming
@@ -20,16 +21,6 @@ from .tensors import TensorFile
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NOT_FOR_PEFT = "experts in the layout of Tinker: use tinsmith checkpoint export to get an adapter for PEFT"
-
-
-class _Stored(NamedTuple):
-    """A site's adapter in a state."""
-
-    name: str
-    experts: int
-    rank: int
-    inputs: int
-    outputs: int
 
 
 def revisions_of(model: Model) -> list[str]:
@@ -42,19 +33,7 @@ def adapter_config(
 ) -> bytes:
     stored, rename = TensorFile(state), naming.text if tinker else naming.own
     lora, sites = json.loads(stored.metadata["tinsmith"])["lora"], _sites(stored)
-    config: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
-        "r": lora["rank"],
-        "lora_alpha": _plain(lora["alpha"]),
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "fan_in_fan_out": naming.conv1d,
-        "inference_mode": True,
-        # Whole names, since a last part such as q_proj may also match layers that have no adapter.
-        "target_modules": [rename(site.name) for site in sites if not site.experts],
-    }
+    config = lora_config(base_model, lora["rank"], lora["alpha"], sites, rename, naming.conv1d)
     if revision:
         config["revision"] = revision
     if lora.get("scalar_head"):
@@ -62,13 +41,8 @@ def adapter_config(
     if not tinker:
         model_class = "AutoModelForSequenceClassification" if lora.get("scalar_head") else naming.model_class
         config["auto_mapping"] = {"base_model_class": model_class, "parent_library": "transformers"}
-    if (parameters := [rename(site.name) for site in sites if site.experts]) and tinker:
+    if tinker and config.pop("target_parameters", None):
         config["target_modules"] = [NOT_FOR_PEFT]  # PEFT then fails with these words, and does not skip the experts.
-    elif parameters:
-        config["target_parameters"] = parameters
-    if ranks := {rename(site.name): site.rank for site in sites if site.rank != lora["rank"]}:
-        alphas = {name: _plain(lora["alpha"] * rank / lora["rank"]) for name, rank in ranks.items()}
-        config |= {"rank_pattern": ranks, "alpha_pattern": alphas}
     return json.dumps(config, indent=2).encode() + b"\n"
 
 
@@ -84,7 +58,7 @@ def adapter_weights(state: IO[bytes], naming: Naming, tinker: bool = False) -> I
         modules = stacks.tinker_modules(site.name) if tinker and site.experts else [wrappers.get(site.name, site.name)]
         pair = stacks.module_shapes(*site, naming, tinker)
         for module in map(naming.text if tinker else naming.own, modules):
-            shapes[f"{PREFIX}{module}.lora_A.weight"], shapes[f"{PREFIX}{module}.lora_B.weight"] = pair
+            shapes.update(zip(matrix_names(module), pair, strict=True))
     if has_head := f"weights/{HEAD}" in stored.entries:
         shapes[PREFIX + HEAD] = stored.shape(f"weights/{HEAD}")
     yield write_header(shapes, {"format": "pt"})
@@ -94,26 +68,22 @@ def adapter_weights(state: IO[bytes], naming: Naming, tinker: bool = False) -> I
         yield from tensors.data([stored.read(f"weights/{HEAD}")])
 
 
-def _sites(stored: TensorFile) -> list[_Stored]:
+def _sites(stored: TensorFile) -> list[Adapted]:
     """In the model's order, which is that of the file."""
     sites = []
     for key in stored.entries:
         if key.startswith("weights/") and key.endswith(".lora_A"):
             name = key.removeprefix("weights/").removesuffix(".lora_A")
             *stack, rank, inputs = stored.shape(key)
-            sites.append(_Stored(name, sum(stack), rank, inputs, stored.shape(f"weights/{name}.lora_B")[-2]))
+            sites.append(Adapted(name, sum(stack), rank, inputs, stored.shape(f"weights/{name}.lora_B")[-2]))
     return sites
 
 
-def _matrices(stored: TensorFile, site: _Stored, naming: Naming, tinker: bool) -> list[np.ndarray]:
+def _matrices(stored: TensorFile, site: Adapted, naming: Naming, tinker: bool) -> list[np.ndarray]:
     a, b = (stored.read(f"weights/{site.name}.lora_{letter}") for letter in "AB")
     if not site.experts:
         return [a, b]
     if not tinker:
-        return list(stacks.folded(a, b, naming))
+        return list(folded(a, b, naming.swapped))
     a, b = stacks.padded(a, b, site.rank)
     return [each for part in stacks.split(b, len(stacks.tinker_modules(site.name)), naming) for each in (a, part)]
-
-
-def _plain(number: float) -> float:
-    return int(number) if number % 1 == 0 else number
