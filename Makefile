@@ -1,5 +1,6 @@
 PYTHON ?= python3
 LOWEST_PYTHON ?= python3.12
+VLLM ?= .vllm
 BIN := .venv/bin
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # pip would take minutes: it compiles on one core, and the packages' own tests too.
@@ -24,7 +25,7 @@ COMMENTS_PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(sort $(PROTOS)) \
 MYPY_FOR = found=$$($(BIN)/mypy sdk --platform $(1) --cache-dir .mypy_cache/$(1) --config-file= --no-site-packages \
 	--exclude _pb2); [ $$? -lt 2 ] && ! echo "$$found" | grep -E 'error: Module .*has no attribute|name-defined'
 
-.PHONY: setup setup-clients demo test test-slow test-windows check-wheels chaos lint format proto proto-check bench bench-gpu rehearse-gpu
+.PHONY: setup setup-clients demo test test-slow test-vllm test-windows check-wheels chaos lint format proto proto-check bench bench-gpu rehearse-gpu
 
 setup: .venv/.installed
 
@@ -55,6 +56,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-vllm: setup
+	.ci/install-vllm $(VLLM)
+	TEST_VLLM=$(abspath $(VLLM))/bin/vllm $(BIN)/pytest -n0 -m '' --timeout=1200 -rP $(or $(ARGS),tests/vllm/served)
 
 test-windows: setup
 	.ci/install-windows

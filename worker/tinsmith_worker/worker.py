@@ -5,14 +5,16 @@ import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from tinsmith_store.database.outage import retry_on_outage
 from tinsmith_store.messaging import messages
 from tinsmith_store.process.settings import WorkerSettings
 from tinsmith_store.store import Store
 from tinsmith_store.tables import WorkerRole, WorkerState
+from tinsmith_store.workers import identities
 from tinsmith_store.workers.reports import Report
 from tinsmith_store.workers.roster import OtherBaseError
 
@@ -30,6 +32,9 @@ from .sampling.following import Following
 from .sampling.open_samples import OpenSamples
 from .sampling.samplers import Samplers
 from .sweeper import Sweeper
+
+if TYPE_CHECKING:
+    from .sampling.vllm.sampler import VllmSampler
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +77,7 @@ class Worker:
         self._store, self._link, self._membership, self._settings = store, link, membership, settings
         self._thread, self._role = EngineThread(), membership.offer.role
         self._serving = False
+        self._vllm: VllmSampler | None = None
 
     @property
     def report(self) -> Report | None:
@@ -80,7 +86,7 @@ class Worker:
     async def run(self, load: Load, stop: asyncio.Event, drain_seconds: float) -> None:
         """Work until `stop` is set or an operator asks, then hand the runs over.
 
-        Raises what `load` does, or `LoadError` if the service knows another model by the name.
+        Raises what `load` does, or `LoadError` if the service knows another model by the name or vLLM is of no use.
         """
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(STORAGE_THREADS, "storage"))
         await self._membership.join()
@@ -100,6 +106,8 @@ class Worker:
             load_error = str(turned_away or failures[0]) if failures else None
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._membership.leave(load_error), LEAVE_SECONDS)
+        if self._vllm:
+            await self._vllm.close()
         if turned_away:
             raise LoadError(turned_away.message)
         for task in done:
@@ -107,6 +115,8 @@ class Worker:
 
     async def _serve(self, load: Load, stop: asyncio.Event) -> None:
         self._membership.base_id = await load(self._thread, self._store, self._membership.model)
+        if self._settings.uses_vllm and self._role != WorkerRole.TRAIN:
+            await self._start_vllm()
         self._assemble()
         await self._membership.become(WorkerState.READY)
         await self._sweeper.sweep(stop)
@@ -117,6 +127,18 @@ class Worker:
             group.create_task(self._keep_tidying())
             while True:
                 self._handle(await self._link.inbox.get())
+
+    async def _start_vllm(self) -> None:
+        from .sampling.vllm.sampler import VllmSampler  # Other workers need not wait for its HTTP client to load.
+
+        db, offer = self._store.db, self._membership.offer
+        model = await retry_on_outage(lambda: db.call(identities.read_model, db, offer.base_model))
+        assert model
+        try:
+            self._vllm = VllmSampler(self._settings, self._thread, model, offer.ranks)
+            await self._vllm.start()
+        except Exception as error:
+            raise LoadError(f"vLLM cannot be its sampler: {error}") from None
 
     def _assemble(self) -> None:
         settings, thread, link = self._settings, self._thread, self._link
@@ -146,7 +168,7 @@ class Worker:
         self._samples = OpenSamples(
             self._membership.model,
             thread,
-            thread.submit,
+            self._vllm.submit if self._vllm else thread.submit,
             self._samplers,
             self._following,
             isolation,

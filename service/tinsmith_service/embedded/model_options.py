@@ -9,18 +9,21 @@ import click
 
 from tinsmith.errors import BadRequestError
 from tinsmith.protocol.wire import show
-from tinsmith_store.process.settings import EngineSettings, WorkerSettings
+from tinsmith_store.process.settings import EngineSettings, VllmSettings, WorkerSettings
 
 from ..core.deployment import Options
 
 _FOR_ONE_LOAD = ("revision", "accept_base")
 """The model's identity records their outcome. Were a branch kept, a restart would follow it to other weights."""
 _KINDS = {each.name: each.metadata["click"]["type"] for each in (*fields(EngineSettings), *fields(WorkerSettings))}
+_OPERATORS_OWN = {each.name for each in fields(VllmSettings)}
 
 
 def check(options: Options) -> None:
     """Hold each option to the rule of its flag."""
     for name, value in _values(options).items():
+        if name in _OPERATORS_OWN:
+            raise BadRequestError(f"{name} can be set only where the service is started")
         try:
             if value is not None:
                 _KINDS[name].convert(value, None, None)
@@ -52,6 +55,8 @@ def settings_for(model: str, options: Options | None, worker: WorkerSettings, en
     if options is not None:  # The service's --revision is meant for the models of its command line.
         given["revision"] = [f"{model}@{given['revision']}"] if "revision" in given else []
         given["accept_base"] = [given["accept_base"]] if "accept_base" in given else engine.accept_base
+        if worker.vllm_url:  # That server has another model.
+            given |= {"vllm_url": None, "vllm_fallback": "engine"}
     groups = {"worker": vars(worker), "engine": vars(engine)}
     return {group: {name: given.get(name, value) for name, value in own.items()} for group, own in groups.items()}
 

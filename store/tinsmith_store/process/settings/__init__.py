@@ -16,6 +16,7 @@ from .groups import (
     Retention,
     RoleSettings,
     StoreSettings,
+    VllmSettings,
     WorkerSettings,
 )
 
@@ -34,6 +35,7 @@ __all__ = [
     "Retention",
     "RoleSettings",
     "StoreSettings",
+    "VllmSettings",
     "WorkerSettings",
     "server_command",
 ]

@@ -1,9 +1,11 @@
 """Settings, in the groups that commands take. A field `some_name` is the flag `--some-name`."""
 
 import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
@@ -116,7 +118,63 @@ class JobSettings:
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
+class VllmSettings:
+    """They name a program to run and an address to call, so no request may set them. The key is in VLLM_API_KEY."""
+
+    vllm_command: str | None = setting(
+        click.STRING, None, "Sample on a vLLM that this starts, such as 'vllm serve'.", metavar="COMMAND"
+    )
+    vllm_url: str | None = setting(
+        Url("http://127.0.0.1:8000", "http", "https"), None, "Sample on the vLLM that runs here."
+    )
+    vllm_folder: str | None = setting(
+        click.Path(exists=True, file_okay=False, writable=True),
+        None,
+        "Where adapters are written for vLLM, which must see it at the same path.",
+        show_default="a temporary one, with --vllm-command",
+    )
+    vllm_fallback: str = setting(
+        click.Choice(["engine", "none"]), "engine", "What samples where vLLM cannot. With none, that is refused."
+    )
+    vllm_routing: str = setting(
+        click.Choice(["replay", "free"]), "replay", "With free, vLLM serves draws without their record of experts."
+    )
+    vllm_samples: int = setting(COUNT, 256, "Samples that the worker has on vLLM at once.")
+    vllm_tolerance: float | None = setting(
+        Number(0, 1, min_open=True),
+        None,
+        "The most that vLLM's logprobs may differ from the engine's, on average, in the check.",
+        show_default="0.001 in float32, else 0.15",
+    )
+    vllm_wait_seconds: float = setting(SECONDS, 900.0, "How long the worker and its samples wait for a missing vLLM.")
+
+    @property
+    def uses_vllm(self) -> bool:
+        return bool(self.vllm_command or self.vllm_url)
+
+    def __post_init__(self) -> None:
+        if self.vllm_command and self.vllm_url:
+            raise click.UsageError("give either --vllm-command or --vllm-url")
+        if self.vllm_fallback == "none" and not self.uses_vllm:
+            raise click.UsageError("--vllm-fallback none needs --vllm-command or --vllm-url")
+        if self.vllm_url and not self.vllm_folder:
+            raise click.UsageError("--vllm-url needs --vllm-folder, a folder that the worker writes and vLLM reads")
+        if self.vllm_url and "@" in urlsplit(self.vllm_url).netloc:
+            raise click.UsageError("--vllm-url would show its password in logs; put vLLM's key in VLLM_API_KEY")
+        try:
+            flags = {word.partition("=")[0].replace("_", "-") for word in shlex.split(self.vllm_command or "")}
+        except ValueError as error:
+            raise click.UsageError(f"--vllm-command is not a command line: {error}") from None
+        if self.vllm_command and not flags:
+            raise click.UsageError("--vllm-command names no program")
+        if taken := sorted(flags & {"--api-key", "--grpc-port", "--host", "--model", "--port", "--uds"}):
+            raise click.UsageError(
+                f"--vllm-command cannot have {taken[0]}: the worker chooses the model and the socket"
+            )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(VllmSettings):
     snapshot_seconds: float | None = setting(
         SECONDS, None, "A run's compute time between snapshots.", show_default="2 to 30, by the state's size"
     )

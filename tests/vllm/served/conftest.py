@@ -1,0 +1,25 @@
+"""These tests run on the stand-in, and with `make test-vllm` on a real vLLM."""
+
+import pytest
+
+from tests.support.models import save_tiny_model
+from tests.support.vllm import REAL, VllmService
+
+collect_ignore = [] if REAL else ["test_other_models.py"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Tied, so that a run leaves its unembedding alone by default. vLLM's attention on a CPU has no smaller heads."""
+    return save_tiny_model("qwen3", tmp_path_factory.mktemp("qwen3"), head_dim=32, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def service(model, tmp_path_factory):
+    with VllmService(model, tmp_path_factory.mktemp("home"), "--vllm-samples=32") as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def gap():
+    return 1e-3
