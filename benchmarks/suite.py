@@ -111,12 +111,12 @@ class Suite(ExitStack):
                 ending.pop_all()
         return measurement
 
-    def measure_alone(self, job: Job) -> Measurement:
+    def measure_alone(self, job: Job, warm_up: bool = False) -> Measurement:
         """For a job that starts and stops services of its own."""
         self._end_cluster()
         with closing(SideProcess()) as side:
             side.start(job)
-            return alone(side, warm_up=False)
+            return alone(side, warm_up)
 
     def _end_cluster(self) -> None:
         if self._cluster:

@@ -152,6 +152,8 @@ class Sizes:
     resident_runs: int = 16
     samplers: int = 1000
     pool_samples: Groups = Groups(16, 64, 8, 32)
+    data_rows: int = 16
+    data_samples: Groups = Groups(4, 64, 8, 8)
     planned: tuple[tuple[int, int, int], ...] = ((1, 1, 256), (1, 4, 1024), (2, 2, 512))
     """Each case is a number of ranks, a number of runs and a sequence length."""
     listed_runs: int = 1000

@@ -42,6 +42,7 @@ CLUSTER: dict[str, Callable[[Suite], Result]] = {
 }
 SCALING: dict[str, Callable[[Suite], Result]] = {
     "ranks": scaling.ranks,
+    "data-ranks": scaling.data_ranks,
     "sampler-pool": scaling.sampler_pool,
     "plan": scaling.plan,
     "control-plane": control_plane.control_plane,

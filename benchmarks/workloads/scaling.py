@@ -1,6 +1,9 @@
-"""A worker on two ranks, a pool of samplers, and `tinsmith plan` against measured memory."""
+"""Workers of two ranks, a pool of samplers, and `tinsmith plan` against measured memory."""
+
+import statistics
 
 from tinsmith_worker.capacity.estimate import Work
+from tinsmith_worker.capacity.layout import RankLayout
 from tinsmith_worker.capacity.plan import make_plan
 
 from ..measure import Job
@@ -38,6 +41,58 @@ def ranks(suite: Suite) -> Result:
     return Result(work, {OURS: side}, figures, targets)
 
 
+def data_ranks(suite: Suite) -> Result:
+    size, groups = suite.sizes.data_rows, suite.sizes.data_samples
+    counts = [max(2, size // 4), *[size] * suite.settings.repeats]
+    steps = [suite.inputs.synthetic_rows(count, suite.sizes.sft_tokens) for count in counts]
+    work = {"model": suite.model, "tiny_model": suite.tiny_model, "steps": steps, "groups": groups}
+    side = suite.measure_alone(Job("scaling.data.run", **work, prompts=suite.prompts(groups)), warm_up=True)
+    titles = {"one": "one rank", "replicated": "two replicas", "sharded": "two shards"}
+    tokens = [sum(len(row.prompt) + len(row.completion) for row in step) for step in steps[1:]]
+    for layout in titles:
+        side.require(f"tokens_{layout}", tokens)
+        side.require(f"generated_{layout}", [groups.generated_tokens] * suite.settings.repeats)
+    figures = [
+        Figure(f"{title} {where}", [value / scale for value in side.each(f"{name}_{layout}")], unit)
+        for name, title, scale, unit in [
+            ("step", "A supervised step on", 1, "s"),
+            ("sampling", "Sampling on", 1, "s"),
+            ("held", "Weights of the fullest rank of", 1e6, "MB"),
+            ("peak", "The same at the height of loading,", 1e6, "MB"),
+        ]
+        for layout, where in titles.items()
+    ]
+
+    def ratio(name: str, first: str, second: str) -> float:
+        pairs = zip(side.each(f"{name}_{first}"), side.each(f"{name}_{second}"), strict=True)
+        return statistics.median(one / other for one, other in pairs)
+
+    targets = [
+        Target(
+            "Two replicas against one rank, in a supervised step",
+            ratio("step", "one", "replicated"),
+            "at least",
+            1.7,
+            "x",
+        ),
+        Target("A shard's weights at rest", 100 * ratio("held", "sharded", "one"), "under", 65, "%"),
+        Target("A shard's weights while loading", 100 * ratio("peak", "sharded", "one"), "under", 65, "%"),
+        *(
+            Target(
+                f"The gradient's norm on {titles[layout]} differs by",
+                abs(ratio("grad_norm", layout, "one") - 1),
+                "under",
+                1e-5,
+                "",
+            )
+            for layout in ("replicated", "sharded")
+        ),
+    ]
+    about = f"one update on {size} synthetic rows, a median of {statistics.median(tokens):.0f} tokens, and {groups}"
+    about += "; every rank has one thread, and weights are resident memory less that on a tiny model"
+    return Result(about, {OURS: side}, figures, targets)
+
+
 def sampler_pool(suite: Suite) -> Result:
     groups = suite.sizes.pool_samples
     job = Job("scaling.pool.run", model=suite.model, groups=groups, prompts=suite.prompts(groups))
@@ -66,7 +121,9 @@ def plan(suite: Suite) -> Result:
         job = Job("scaling.ranks.peak", model=suite.model, ranks=count, runs=runs, prompts=prompts, cache_tokens=cache)
         sides[title] = suite.measure_alone(job)
         measured = sides[title].median("peak_bytes")
-        [planned] = make_plan(suite.model, "cpu", None, count, Work(runs, RANK, context, cache))["estimates"]
+        [planned] = make_plan(suite.model, "cpu", None, RankLayout(tensor=count), Work(runs, RANK, context, cache))[
+            "estimates"
+        ]
         figures += [Figure(f"{title}: measured", [measured / 1e6], "MB")]
         figures += [Figure(f"{title}: planned", [planned["total"] / 1e6], "MB")]
         targets.append(Target(f"{title}: error", 100 * abs(planned["total"] / measured - 1), "at most", 20, "%"))

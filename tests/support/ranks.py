@@ -18,6 +18,12 @@ from tinsmith_worker.engine.attention.cached_attention import KvCache
 from tinsmith_worker.engine.sharded.orders import Order
 
 SETTINGS = {"device": "cpu", "kv_cache_tokens": 4096}
+LAYOUTS = {
+    "sharded": ["--ranks=2"],
+    "replicas": ["--ranks=2", "--parallel=data"],
+    "fsdp": ["--ranks=2", "--parallel=data", "--base-weights=sharded"],
+}
+"""The flags of the services that have two ranks, by the names of their fixtures."""
 
 
 def _join(path, rank, ranks):

@@ -18,6 +18,7 @@ from tinsmith_store.process.settings import EngineSettings
 from tinsmith_worker.capacity import neighbours, refusal
 from tinsmith_worker.capacity.estimate import Hardware, Work, estimate
 from tinsmith_worker.capacity.footprint import Footprint
+from tinsmith_worker.capacity.layout import RankLayout
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
 from tinsmith_worker.engine import engine as engine_module
 from tinsmith_worker.engine.check import adapt_and_check
@@ -214,14 +215,14 @@ def test_a_worker_refuses_before_it_looks_for_weights(large, monkeypatch):
 def test_a_refusal_counts_and_suggests_quantizing(large, monkeypatch):
     monkeypatch.setattr(refusal, "free_device_memory", lambda _: 44 * GIB)
     with pytest.raises(EngineError, match="it would load here with --quantize int4"):
-        refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int8"), 1)
-    refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int4"), 1)
+        refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int8"), RankLayout())
+    refusal.require_fit(large, EngineConfig("cuda", "bfloat16", quantize="int4"), RankLayout())
 
 
 def test_a_gpu_that_looks_free_keeps_the_memory_that_its_idle_workers_need(large, model, monkeypatch):
     def add(device, **theirs):
         beside = [neighbours.Neighbour(model, EngineSettings(device="cuda", dtype="bfloat16", **theirs))]
-        refusal.require_fit(large, EngineConfig(device, "bfloat16", quantize="int4"), 1, beside)
+        refusal.require_fit(large, EngineConfig(device, "bfloat16", quantize="int4"), RankLayout(), beside)
 
     monkeypatch.setattr(refusal, "free_device_memory", lambda _: 75 * GIB)
     for module in (refusal, neighbours):
@@ -236,9 +237,9 @@ def test_a_gpu_that_looks_free_keeps_the_memory_that_its_idle_workers_need(large
 
 def test_only_the_weights_have_to_fit_beside_a_gpus_context(model, monkeypatch):
     monkeypatch.setattr(refusal, "free_device_memory", lambda _: 1 << 20)
-    refusal.require_fit(model, EngineConfig("cuda", "float32"), 1)
+    refusal.require_fit(model, EngineConfig("cuda", "float32"), RankLayout())
     with pytest.raises(EngineError, match="it needs"):
-        refusal.require_fit(model, EngineConfig("cuda", "float32", kv_cache_tokens=1 << 20), 1)
+        refusal.require_fit(model, EngineConfig("cuda", "float32", kv_cache_tokens=1 << 20), RankLayout())
 
 
 def test_a_model_that_cannot_be_estimated_is_not_refused(model, monkeypatch):
@@ -262,3 +263,66 @@ def test_other_ranks_hear_of_the_role(model):
 def test_a_trainer_has_no_cache_and_the_whole_context(model):
     engine = Engine.load(model, *Team(Place(), EngineSettings(device="cpu", kv_cache_tokens=16), False).prepare(model))
     assert (engine.kv_cache.capacity, engine.context_length) == (2, CONTEXT)
+
+
+def test_data_ranks_divide_the_moments_and_with_shards_the_weights(large):
+    def estimated(*flags):
+        return plan(large, "--gpu=h100", "--role=train", "--runs=8", "--ranks=8", *flags, "--json")["estimates"][0]
+
+    one = plan(large, "--gpu=200GiB", "--role=train", "--runs=8", "--ranks=1", "--json")["estimates"][0]
+    sharded = estimated("--parallel=data", "--base-weights=sharded")
+    both = estimated("--parallel=data", "--base-weights=sharded", "--tensor-ranks=2")
+    table = 2 * 128256 * 8192  # The largest unit, which is gathered beside the shard.
+    assert sharded["weights"] == pytest.approx(one["weights"] / 8 + 2 * table, rel=0.001)
+    assert both["weights"] == pytest.approx(one["weights"] / 8 + table, rel=0.001)
+    assert sharded["least_adapters"] < 0.65 * one["least_adapters"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        (["--gpu=400GiB"], {"data": 8, "tensor": 1, "sharded": False}),
+        (["--gpu=b200", "--runs=1"], {"data": 4, "tensor": 2, "sharded": False}),
+        (["--gpu=h200", "--role=train", "--runs=1", "--context=1024"], {"data": 4, "tensor": 2, "sharded": True}),
+    ],
+)
+def test_the_layout_that_is_recommended(large, flags, layout):
+    made = plan(large, "--devices=8", "--json", *flags)
+    assert made["layout"] == layout and made["estimates"][0]["total"] <= made["memory_bytes"]
+    assert made["flags"][:2] == ["--ranks=8", "--parallel=data"]
+
+
+def test_longer_replies_get_more_samplers(large):
+    flags = "--gpu=h100", "--devices=32", "--runs=1", "--context=8192"
+    short, long = (plan(large, *flags, f"--reply-tokens={n}", "--json")["split"] for n in (16, 8000))
+    assert short["sampling_share"] < long["sampling_share"] and short["samplers"] < long["samplers"]
+    assert all(each["trainer_ranks"] + each["samplers"] * each["sampler_ranks"] == 32 for each in (short, long))
+    assert "--role=train" in long["trainer_flags"] and "--role=sample" in long["sampler_flags"]
+    assert f"Samplers: {long['samplers']}, each with --ranks=" in plan(large, *flags, "--reply-tokens=8000")
+
+
+def test_a_base_is_sharded_only_if_a_replica_does_not_fit(large, monkeypatch):
+    def chosen(gib, data=4, may_shard=True):
+        monkeypatch.setattr(refusal, "free_device_memory", lambda _: gib * GIB)
+        return refusal.require_fit(large, EngineConfig("cuda", "bfloat16"), RankLayout(data), may_shard=may_shard)
+
+    assert [chosen(gib).sharded for gib in (178, 133, 79)] == [False, True, True]
+    assert not chosen(133, may_shard=False).sharded
+    with pytest.raises(EngineError, match=r"4 ranks \(4 replicas\).*with --base-weights sharded it would load on 2"):
+        chosen(79, may_shard=False)
+    with pytest.raises(EngineError, match=r"2 ranks \(2 shards\).*; it would load on 4 ranks"):
+        chosen(44, data=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--ranks=2", "--base-weights=sharded"], "--base-weights is sharded, which needs --parallel data"),
+        (["--ranks=3", "--parallel=data", "--tensor-ranks=2"], "does not divide the 3 ranks"),
+        (["--ranks=1", "--parallel=data", "--base-weights=sharded"], "needs at least 2 ranks"),
+        (["--parallel=data"], "need --ranks"),
+        (["--reply-tokens=5000"], "cannot exceed --context"),
+    ],
+)
+def test_bad_layouts(model, flags, message):
+    assert message in plan(model, *flags, fail=True)

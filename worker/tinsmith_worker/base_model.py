@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,11 +93,12 @@ async def _load(
     neighbours: Sequence[Neighbour],
 ) -> dict[str, Any]:
     """Load the model into the engine thread, and return its identity."""
-    config, group = await thread.call(
-        team.prepare, name, team.settings.revision_of(name) or identities.pinned_revision(recorded), neighbours
-    )
+    revision = team.settings.revision_of(name) or identities.pinned_revision(recorded)
+    config, grid = await thread.call(team.prepare, name, revision, neighbours, choices)
+    if grid:
+        logger.info("%s is loading on %s", name, grid.layout)
     files, weights = await thread.call(team.survey, name, config.revision, recorded)
-    await thread.load(lambda: Engine.load(name, replace(config, kernel_choices=choices), group))
+    await thread.load(lambda: grid.load(name, config) if grid else Engine.load(name, config))
     if await thread.call(Files.read, name, config.revision) != files:
         raise EngineError("its files changed while they were read; start again once they are whole")
     return await thread.call(identify, files, weights, thread.engine.tokenizer, config.revision, config.quantize)

@@ -24,7 +24,7 @@ from tinsmith_store.process.settings import (
     WorkerSettings,
     server_command,
 )
-from tinsmith_store.process.settings.kinds import DTYPE, QUANTIZE, RANKS, ROLE
+from tinsmith_store.process.settings.kinds import BASE_WEIGHTS, DTYPE, PARALLEL, QUANTIZE, RANKS, ROLE
 
 from .capacity.devices import GPU_GIB, gpu_bytes
 from .host.allocator import restart_with_tunables
@@ -91,7 +91,11 @@ def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) 
 @click.option("--gpu", default="cpu", show_default=True, help=f"{', '.join(GPU_GIB)}, a size such as 48GiB, or cpu.")
 @click.option("--dtype", type=DTYPE, show_default="by device")
 @click.option("--quantize", type=QUANTIZE, help="As for a worker.")
+@click.option("--devices", type=RANKS, help="Recommend a layout for this many, and a split between the two roles.")
 @click.option("--ranks", type=RANKS, help="Estimate for this many.", show_default="1, 2, 4 and so on")
+@click.option("--parallel", type=PARALLEL, help="With --ranks, as for a worker.")
+@click.option("--tensor-ranks", type=RANKS, help="With --ranks, as for a worker.")
+@click.option("--base-weights", type=BASE_WEIGHTS, show_default="replicated", help="With --ranks, as for a worker.")
 @click.option("--role", type=ROLE, default="both", show_default=True)
 @click.option("--runs", type=SIZE, default=4, show_default=True, help="Runs that are on the device together.")
 @click.option("--lora-rank", type=SIZE, default=32, show_default=True, help="Of each run.")
@@ -102,18 +106,22 @@ def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) 
 @click.option(
     "--kv-cache-tokens", type=SIZE, show_default="8 times the context", help="Of all that is sampled at once."
 )
+@click.option("--reply-tokens", type=SIZE, show_default="half the context", help="Of each reply in RL, for the split.")
+@click.option("--group-size", type=SIZE, default=8, show_default=True, help="Replies to one prompt, for the split.")
 @json_option
 def plan(
     model: str,
     revision: str | None,
     gpu: str,
     dtype: str | None,
-    ranks: int | None,
+    devices: int | None,
+    reply_tokens: int | None,
+    group_size: int,
     as_json: bool,
     kv_cache_tokens: int | None,
     **work: Any,
 ) -> None:
-    """Estimate a model's memory, and the ranks it needs.
+    """Estimate a model's memory, and the ranks and layout it needs.
 
     With --gpu cpu, each rank is taken to have a host like this one. It exits with 1 if the model does not fit.
     """
@@ -128,12 +136,23 @@ def plan(
         raise click.BadParameter(
             f"it cannot exceed --lora-rank, which is {work['lora_rank']}.", param_hint="--expert-rank"
         )
+    if (reply_tokens or 0) > work["context"]:
+        raise click.BadParameter(
+            f"it cannot exceed --context, which is {work['context']}.", param_hint="--reply-tokens"
+        )
+    given = EngineSettings(**{name: work.pop(name) for name in ("ranks", "parallel", "tensor_ranks", "base_weights")})
+    if given != EngineSettings() and (devices or not given.ranks):
+        raise click.UsageError("--parallel, --tensor-ranks and --base-weights need --ranks, and --devices excludes it")
     require_extra("worker")
+    from .capacity.advice import Rollouts
     from .capacity.estimate import Work
+    from .capacity.layout import RankLayout
     from .capacity.plan import describe_plan, make_plan
 
     try:
-        made = make_plan(model, gpu, dtype, ranks, Work(**work, kv_cache_tokens=kv_cache_tokens), revision)
+        ranks = RankLayout.asked(given, given.ranks) if given.ranks else devices
+        rollouts = Rollouts(reply_tokens or -(-work["context"] // 2), group_size)
+        made = make_plan(model, gpu, dtype, ranks, Work(**work, kv_cache_tokens=kv_cache_tokens), revision, rollouts)
     except Exception as error:  # A config can be wrong in any way.
         raise TinsmithError(f"cannot plan for {model}: {type(error).__name__}: {error}") from None
     if as_json:

@@ -11,7 +11,7 @@ def describe_engine(engine: Engine) -> WorkerEngine:
     """Any thread may call this. A kernel can turn off while the engine runs, so the answer can change."""
     model, on, off = engine.model, list(engine.kernels.active), dict(engine.kernels.inactive)
     if model.device.type == "cuda":
-        untried = "it is not used on several ranks" if model.shards else "it was not asked for"
+        untried = "it is not used on several ranks" if model.shards or engine.base else "it was not asked for"
         off = {name: off.get(name, untried) for name in KERNEL_NAMES if name not in on}
     elif model.device.type == "cpu":
         names = [kernel.name for kernel in cpu.KERNELS]

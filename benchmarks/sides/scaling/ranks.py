@@ -26,10 +26,10 @@ def parity(turns: Turns, model: str, tiny_model: str, groups: Groups, prompts: l
     turns.wait()
     reading, outputs = dict[str, float](), []
     for ranks in (1, 2):
-        with _serving(tiny_model, ranks) as (_, pids):
-            bare = _memory(pids)
-        with _serving(model, ranks) as (stack, pids):
-            for name, sizes in _memory(pids).items():
+        with serving(tiny_model, ranks) as (_, pids):
+            bare = rank_memory(pids)
+        with serving(model, ranks) as (stack, pids):
+            for name, sizes in rank_memory(pids).items():
                 reading[f"{name}_{ranks}"] = max(size - own for size, own in zip(sizes, bare[name], strict=True))
             outputs.append(_outputs(stack, prompts[0], groups.reply_tokens))
             trainer = stack.new_run()
@@ -45,7 +45,7 @@ def parity(turns: Turns, model: str, tiny_model: str, groups: Groups, prompts: l
 def peak(turns: Turns, model: str, ranks: int, runs: int, prompts: list[Tokens], cache_tokens: int) -> None:
     """The runs take three steps together on the prompts, and sample them, which fills the KV cache."""
     turns.wait()
-    with _serving(model, ranks, f"--kv-cache-tokens={cache_tokens}") as (stack, pids):
+    with serving(model, ranks, f"--kv-cache-tokens={cache_tokens}") as (stack, pids):
         trainers = [stack.client.create_lora_training_client(model, RANK) for _ in range(runs)]
         for step in range(3):
             futures: list[tinsmith.APIFuture[object]] = []
@@ -55,11 +55,11 @@ def peak(turns: Turns, model: str, ranks: int, runs: int, prompts: list[Tokens],
                 futures.append(trainer.optim_step(ADAM))  # type: ignore[arg-type]
             for future in futures:
                 future.result()
-        turns.report({"peak_bytes": max(_memory(pids)["peak"])})
+        turns.report({"peak_bytes": max(rank_memory(pids)["peak"])})
 
 
 @contextmanager
-def _serving(model: str, ranks: int, *options: str) -> Iterator[tuple[Stack, list[int]]]:
+def serving(model: str, ranks: int, *options: str) -> Iterator[tuple[Stack, list[int]]]:
     stack = Stack(model, (f"--ranks={ranks}", *options))
     try:
         yield stack, memory.family(stack.api)[1:]
@@ -69,7 +69,7 @@ def _serving(model: str, ranks: int, *options: str) -> Iterator[tuple[Stack, lis
         atexit.unregister(stack.service.stop)
 
 
-def _memory(pids: list[int]) -> dict[str, list[int]]:
+def rank_memory(pids: list[int]) -> dict[str, list[int]]:
     time.sleep(REST_SECONDS)
     held = [psutil.Process(pid).memory_info().rss for pid in pids]
     return {"held": held, "peak": [memory.peak_bytes([pid]) for pid in pids]}

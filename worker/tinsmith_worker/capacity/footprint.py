@@ -1,7 +1,8 @@
 """Counts the parameters, caches and activations on the fullest rank, without loading any weights."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +14,8 @@ from ..engine.lora.expert_products import UNPACKED_VALUES
 from ..engine.lora.sites import find_sites, table_rows
 from ..engine.lora.stacks import chosen_experts, is_expert_stack, stack_layout
 from ..engine.model.cuts import choose_cuts, parameter_axes
-from ..engine.model.placement import quantized_parameters
+from ..engine.model.fsdp import unit_name
+from ..engine.model.placement import quantized_parameters, sharded_parameters
 from .caches import cache_shape, scan_state
 
 PAIR_COPIES = 4
@@ -22,18 +24,29 @@ SCAN_COPIES = 2
 """A recurrent layer keeps its projections' results about this many times, since its convolution and norm keep more."""
 
 
+class Unit(NamedTuple):
+    """The parameters that a sharded base gathers together."""
+
+    parameters: int
+    quantizable: int
+
+
 @dataclass(frozen=True)
 class Footprint:
     """Sizes are counts of elements, not bytes."""
 
     outline: Any
     ranks: int
+    """Tensor ranks."""
     parameters: int
     packable: int
     """How many of the parameters a CPU worker keeps in bfloat16. Zero unless the model was published in that dtype."""
     quantizable: int
     unpacked: int
     """The most quantized parameters that one product unpacks."""
+    units: list[Unit]
+    gathered: int
+    """The most parameters of a sharded base that one product unpacks."""
     largest: int
     """The largest unsharded weight. While it loads, a rank reads one whole weight at a time."""
     layers: int
@@ -66,14 +79,20 @@ class Footprint:
         pair_rows = chosen_experts(config) * any(site.stack for site in whole)
         matrices = sum(count for name, count in counts.items() if parameters[name].dim() > 1)
         quantizable = {name: counts[name] for name in quantized_parameters(outline) if name in counts}
-        unpacked = (min(n, UNPACKED_VALUES) if parameters[name].dim() == 3 else n for name, n in quantizable.items())
+        unpacked = {name: min(n, UNPACKED_VALUES) if parameters[name].dim() == 3 else n for name, n in counts.items()}
+        sharded, units, packed = sharded_parameters(outline).keys() & counts, Counter[str](), Counter[str]()
+        for name in sharded:
+            units[unit_name(name)] += counts[name]
+            packed[unit_name(name)] += quantizable.get(name, 0)
         return cls(
             outline=outline,
             ranks=ranks,
             parameters=sum(counts.values()),
             packable=matrices if config.dtype == torch.bfloat16 else 0,
             quantizable=sum(quantizable.values()),
-            unpacked=max(unpacked, default=0),
+            unpacked=max((unpacked[name] for name in quantizable), default=0),
+            units=[Unit(count, packed[name]) for name, count in units.items()],
+            gathered=max((unpacked[name] for name in sharded), default=0),
             largest=max(parameter.numel() for parameter in parameters.values()),
             layers=layers,
             hidden=hidden,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from tinsmith_store.process.settings import EngineSettings
 
 from ..engine.config import EngineConfig, default_rows, total_memory
 from ..engine.model.loading import outline_model
-from .estimate import Hardware, Work, estimate
+from .estimate import Hardware, Work, estimate, needs_shards
 from .footprint import Footprint
+from .layout import RankLayout
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +50,15 @@ def _least_bytes(neighbour: Neighbour, device: torch.device) -> int:
     )
     activations = (given.activation_mib or 0) << 20
     try:
-        found = estimate(
-            Footprint.of(outline_model(neighbour.model, neighbour.revision), given.ranks or 1), hardware, work
+        layout = RankLayout.asked(given, given.ranks or 1)
+        model = Footprint.of(outline_model(neighbour.model, neighbour.revision), layout.tensor)
+        room = hardware.memory_bytes // (1 if gpu else layout.ranks)
+        sharded = (
+            layout.sharded
+            if given.base_weights
+            else needs_shards(model, replace(hardware, memory_bytes=room), work, layout.data)
         )
+        found = estimate(model, hardware, work, layout.data, sharded)
     except Exception as error:  # Its files may be gone by now, which must not keep another model from loading.
         logger.warning("cannot estimate the memory of %s (%s)", neighbour.model, type(error).__name__)
         return activations

@@ -35,6 +35,7 @@ def of_loaded(name: str, settings: DoctorSettings) -> Iterator[Finding]:
     """Load a model as a worker of one rank would."""
     import gc
 
+    from ..capacity.layout import RankLayout
     from ..capacity.refusal import require_fit
     from ..engine import Engine, EngineConfig
     from ..engine_status import describe_engine
@@ -44,7 +45,7 @@ def of_loaded(name: str, settings: DoctorSettings) -> Iterator[Finding]:
         settings.device, settings.dtype, kv_cache_tokens=_SMALL_CACHE_TOKENS, quantize=settings.quantize
     )
     try:
-        require_fit(name, config, 1)
+        require_fit(name, config, RankLayout())
         engine = describe_engine(Engine.load(name, config))
     except Exception as error:  # Model code, a driver or the hub can fail in any way.
         fix = "if it needs several ranks, or a worker has the device, run doctor against the service without --load"

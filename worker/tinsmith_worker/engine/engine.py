@@ -1,12 +1,13 @@
 """`Engine`, the entry point for training and sampling jobs."""
 
 import time
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from .check import CheckedModel, adapt_and_check
 from .config import EngineConfig, choose_budgets
@@ -14,12 +15,13 @@ from .device_memory import measure
 from .errors import EngineError
 from .kernels.registry import KERNEL_NAMES
 from .lora.adapter import Adapter, Layout, LoraSpec, initial_adapter
-from .lora.optimizer import AdamSettings, TrainState, adamw_step
+from .lora.optimizer import AdamSettings, Factors, TrainState, adamw_step
 from .memory.allotment import Allotment, ModelSizes, allot
 from .memory.pass_shape import PassShape
 from .memory.pool import MemoryPool, Need
 from .memory.token_cost import TokenCost
 from .model.checksums import describe_tables
+from .model.fsdp import ShardedBase
 from .model.loading import load_model, load_tokenizer
 from .model.shards import Shards
 from .out_of_memory import require_device
@@ -31,9 +33,18 @@ from .sharded.orders import Group
 from .sharded.rank import Rank
 from .training.jobs import TrainJob
 from .training.pass_size import default_pass_tokens
+from .training.recorded_experts import check_experts
 from .training.trainer import Trainer
 
 T = TypeVar("T")
+
+
+class KvUse(NamedTuple):
+    """In tokens."""
+
+    active: int
+    cached: int
+    limit: int
 
 
 class Engine:
@@ -46,15 +57,17 @@ class Engine:
         config: EngineConfig | None = None,
         kernels: Collection[str] | None = None,
         part: tuple[Group, Shards] | None = None,
+        base: ShardedBase | None = None,
     ) -> None:
         """Take over a causal language model that has eager attention and is on the config's device.
 
         `kernels` names the CUDA kernels to try: by default all of them on CUDA, and none elsewhere. `load` passes
-        `part` when the model is sharded, and `model` is then rank 0's shard.
+        `part` when the model is sharded, and `model` is then rank 0's shard. With a `base`, the engine may be used only
+        inside `round`, of which the caller must first end the one that loading began.
         """
         config = config or EngineConfig()
-        checked = _checked(model, tokenizer, kernels, part and part[1], config)
-        self._lead = part and LeadBackend(checked, part[0], config)
+        checked = _checked(model, tokenizer, kernels, part and part[1], base, config)
+        self._lead, self.base = part and LeadBackend(checked, part[0], config, base), base
         if self._lead:
             checked = replace(checked, backend=self._lead)
         self.sites = checked.model.whole_sites
@@ -65,6 +78,8 @@ class Engine:
         sizes = _sizes(checked, gpu=memory is not None)
         if memory:
             allotment = allot(memory.total, memory.idle(), config, sizes)
+            if base:  # A resize runs a pass, and could come between two rounds.
+                allotment = allotment.frozen()
         else:
             sized = replace(config, pass_tokens=config.pass_tokens or sizes.pass_tokens)
             allotment = Allotment.fixed(choose_budgets(sized, sizes.weight_bytes, sizes.cache))
@@ -89,20 +104,24 @@ class Engine:
         config: EngineConfig | None = None,
         group: Group | None = None,
         kernels: Collection[str] | None = None,
-    ) -> "Engine":
+        base: ShardedBase | None = None,
+    ) -> Self:
         """Load a model from the Hugging Face hub or a folder, without remote code or pickles.
 
         In a group this is for rank 0, and the others call `follow` with the same arguments.
         """
         config, part = config or EngineConfig(), (group, Shards(group.mesh)) if group else None
         with _current(config.pick_device()):
-            return cls(
-                load_model(name, config, part and part[1]), load_tokenizer(name, config.revision), config, kernels, part
-            )
+            model = load_model(name, config, part and part[1], base)
+            return cls(model, load_tokenizer(name, config.revision), config, kernels, part, base)
 
     @staticmethod
     def follow(
-        name: str, config: EngineConfig, group: Group, kernels: Collection[str] | None = None
+        name: str,
+        config: EngineConfig,
+        group: Group,
+        kernels: Collection[str] | None = None,
+        base: ShardedBase | None = None,
     ) -> Callable[[], NoReturn]:
         """Load this rank's shard, and return its main loop.
 
@@ -110,8 +129,8 @@ class Engine:
         """
         device, shards = config.pick_device(), Shards(group.mesh)
         with _current(device):
-            model, tokenizer = load_model(name, config, shards), load_tokenizer(name, config.revision)
-            rank = Rank(_checked(model, tokenizer, kernels, shards, config), shards)
+            model, tokenizer = load_model(name, config, shards, base), load_tokenizer(name, config.revision)
+            rank = Rank(_checked(model, tokenizer, kernels, shards, base, config), shards, base)
 
         def run() -> NoReturn:
             with _current(device):
@@ -119,6 +138,17 @@ class Engine:
                     rank.perform(group.receive(device))
 
         return run
+
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        """With a sharded base, all data ranks must enter this together, even those that have nothing to compute."""
+        if self.base:
+            self.base.in_round = True
+        yield
+        if self.base:
+            with _current(self.model.device):
+                (self._lead.finish_round if self._lead else self.base.finish)()
+            self.base.in_round = False
 
     def describe_tables(self) -> dict[str, Any]:
         with _current(self.model.device):
@@ -142,28 +172,50 @@ class Engine:
     def optim_step(self, state: TrainState, settings: AdamSettings) -> tuple[TrainState, float]:
         """The next state, and the gradient's norm before clipping."""
         copies = 1 if state.disposable and state.exp_avg is not None else 3  # The new weights, and new moments.
-        need = Need(copies * state.adapter.flat.nbytes, last_resort=True)
+        update = self.kernels.adam_update
+        return self._with_room(lambda: adamw_step(state, settings, update), copies * state.adapter.flat.nbytes)
+
+    def step_range(
+        self, weights: Tensor, gradient: Tensor, moments: Tensor | None, factors: Factors
+    ) -> tuple[Tensor, Tensor] | None:
+        """A data rank's part of a step: new weights and new moments, `[2, values]`, or None if they would overflow."""
+
+        def update() -> tuple[Tensor, Tensor] | None:
+            old, own = weights.to(self.model.device), gradient.to(self.model.device)
+            after = old.new_zeros(2, len(old)) if moments is None else moments.clone()
+            new = self.kernels.adam_update(old, own, after[0], after[1], factors) if len(old) else old
+            return None if new is None else (new, after)
+
+        return self._with_room(update, 5 * weights.nbytes)
+
+    def _with_room(self, work: Callable[[], T], size_bytes: int) -> T:
         with _current(self.model.device):
             try:
-                return self._pool.run(lambda _: adamw_step(state, settings, self.kernels.adam_update), need)
+                return self._pool.run(lambda _: work(), Need(size_bytes, last_resort=True))
             except RuntimeError:
                 require_device(self.model.device)
                 raise
 
     def submit(self, job: TrainJob | SampleJob) -> None:
+        self._check(job)
+        if isinstance(job, TrainJob):
+            self._trainer.submit(job)
+        else:
+            self._sampler.submit(job)
+            self._pool.expect(job)
+
+    def _check(self, job: TrainJob | SampleJob) -> None:
         if isinstance(job, TrainJob):
             _require_fit(max(len(datum.tokens) for datum in job.datums), self.training_length)
             if job.reads_head:
                 _require_head(job.run.state.adapter, "this batch needs a run")
-            self._trainer.submit(job)
+            check_experts(job, self.model.routing.shape)
         else:
             _require_fit(job.longest, self.context_length)
             if job.options.stop_strings and self.tokenizer is None:
                 raise EngineError("stop strings need a tokenizer, and this model has none")
             if job.options.score:
                 _require_head(job.weights.adapter, "a score needs weights")
-            self._sampler.submit(job)
-            self._pool.expect(job)
 
     @property
     def busy(self) -> bool:
@@ -172,6 +224,17 @@ class Engine:
     @property
     def kv_cache(self) -> PrefixCache:
         return self._sampler.scheduler.cache
+
+    @property
+    def kv_use(self) -> KvUse:
+        """Any thread may read this."""
+        cache = self.kv_cache
+        return KvUse(cache.capacity - cache.available, cache.evictable, cache.capacity)
+
+    @property
+    def unheard_seconds(self) -> float:
+        """The longest time that another data rank has been in one pass. Any thread may read this."""
+        return 0.0
 
     @property
     def _sampling(self) -> bool:
@@ -213,11 +276,17 @@ class Engine:
 
 
 def _checked(
-    model: Any, tokenizer: Any, kernels: Collection[str] | None, shards: Shards | None, config: EngineConfig
+    model: Any,
+    tokenizer: Any,
+    kernels: Collection[str] | None,
+    shards: Shards | None,
+    base: ShardedBase | None,
+    config: EngineConfig,
 ) -> CheckedModel:
     if kernels is None:
         # A CUDA graph would have to capture the collectives between ranks, and no check covers that.
-        kernels = {*KERNEL_NAMES} - ({"decode_graphs"} if shards else set()) if model.device.type == "cuda" else ()
+        barred = {"decode_graphs"} if shards or base else set()
+        kernels = {*KERNEL_NAMES} - barred if model.device.type == "cuda" else ()
     with _current(model.device):
         choices = None if shards else config.kernel_choices.get(config.device_name())  # Only rank 0 has the record.
         return adapt_and_check(model, kernels, shards, tokenizer, choices)

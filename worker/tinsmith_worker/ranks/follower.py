@@ -23,14 +23,13 @@ def follow(model: str, settings: EngineSettings, samples: bool, place: Place) ->
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     with importing_torch(settings.device):
-        from ..engine import Engine
         from .team import Team
 
     try:
-        config, group = (team := Team(place, settings, samples)).prepare(model)
-        assert group is not None
+        config, grid = (team := Team(place, settings, samples)).prepare(model)
+        assert grid is not None
         team.survey(model, config.revision)
-        run = Engine.follow(model, config, group)
+        run = grid.follow(model, config)
     except Exception as error:
         time.sleep(REPORT_SECONDS)
         logger.error("rank %d cannot load %s: %s: %s", place.rank, model, type(error).__name__, error)

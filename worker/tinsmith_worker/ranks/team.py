@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, cast
@@ -13,15 +13,16 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
-from torch.distributed.device_mesh import init_device_mesh
 
 from tinsmith_store.process.settings import EngineSettings
 
+from ..capacity.layout import RankLayout
 from ..capacity.neighbours import Neighbour
 from ..capacity.refusal import require_fit
-from ..engine import EngineConfig, EngineError, Group
+from ..engine import EngineConfig, EngineError
 from ..engine.model.loading import find_commit, require_quantizer
 from ..identity.parts import Files, differing_settings
+from .grid import EXCHANGE, IDLE, Grid
 from .place import Place
 
 logger = logging.getLogger(__name__)
@@ -29,9 +30,7 @@ logger = logging.getLogger(__name__)
 PULSE_SECONDS = 0.25
 SILENCE = timedelta(seconds=30)
 """The heartbeat's timeout, for a frozen rank or a lost host. A rank that dies closes its connections at once."""
-EXCHANGE = timedelta(hours=2)
-"""The timeout of collectives. It is long because one rank may take much longer to load than another."""
-IDLE = timedelta(days=36_500)
+SHARED_SETTINGS = "quantize", "parallel", "tensor_ranks", "base_weights"
 
 
 class Team:
@@ -39,28 +38,42 @@ class Team:
 
     def __init__(self, place: Place, settings: EngineSettings, samples: bool = True, trains: bool = True) -> None:
         self.place, self.settings, self.samples, self.trains = place, settings, samples, trains
-        self._group: Group | None = None
+        self._control: dist.ProcessGroup | None = None
         self._parted: threading.Event | None = None
 
     def prepare(
-        self, model: str, revision: str | None = None, neighbours: Sequence[Neighbour] = ()
-    ) -> tuple[EngineConfig, Group | None]:
+        self,
+        model: str,
+        revision: str | None = None,
+        neighbours: Sequence[Neighbour] = (),
+        choices: Mapping[str, Mapping[str, str]] | None = None,
+    ) -> tuple[EngineConfig, Grid | None]:
         """Wait for the other ranks, and raise if the model cannot fit.
 
-        Rank 0 resolves `revision` to a commit, which all ranks then load.
+        Rank 0 resolves `revision` to a commit and chooses the layout. All ranks take those, its role, and its
+        `choices` of kernels.
         """
-        config = self._config()
-        self._group = self._connect(config.pick_device()) if self.place.ranks > 1 else None
-        commit = None if self.place.rank else find_commit(model, revision)
-        commits, kinds = zip(*self._gather([commit, config.quantize]), strict=True)
-        if len(set(kinds)) > 1:
-            raise EngineError(
-                f"its ranks were started with different --quantize: {', '.join(k or 'none' for k in kinds)}"
-            )
-        config = replace(config, revision=commits[0])
+        config, place = self._config(), self.place
+        self._control = self._connect(config.pick_device()) if place.ranks > 1 else None
+        self._require_same_settings()
+        layout = RankLayout.asked(self.settings, place.ranks)
+        commit = None if place.rank else find_commit(model, revision)
+        commit, trains, choices = self._gather([commit, self.trains, choices or {}])[0]
+        config = replace(config, revision=commit, trains=trains, kernel_choices=choices)
         require_quantizer(config.quantize)
-        require_fit(model, config, self.place.ranks, neighbours)
-        return config, self._group
+        if place.rank == 0:
+            layout = require_fit(model, config, layout, neighbours, may_shard=self.settings.base_weights is None)
+        layout = replace(layout, sharded=self._gather(layout.sharded)[0])
+        if place.rank:
+            require_fit(model, config, layout)
+        return config, Grid(layout, config.pick_device().type) if place.ranks > 1 else None
+
+    def _require_same_settings(self) -> None:
+        given = self._gather([getattr(self.settings, name) for name in SHARED_SETTINGS])
+        for name, values in zip(SHARED_SETTINGS, zip(*given, strict=True), strict=True):
+            if len(set(values)) > 1:
+                listed = ", ".join(str(value or "none") for value in values)
+                raise EngineError(f"its ranks were started with different --{name.replace('_', '-')}: {listed}")
 
     def survey(self, model: str, commit: str | None, recorded: dict[str, Any] | None = None) -> tuple[Files, str]:
         """The model's files and its weights' digest. Each host reads its own, and rank 0 raises if they differ."""
@@ -75,9 +88,9 @@ class Team:
 
     def _gather(self, value: object) -> list[Any]:
         """All-gather one value from each rank as JSON. `dist.all_gather_object` would use pickle."""
-        if self._group is None:
+        if (control := self._control) is None:
             return [value]
-        text, control = bytearray(json.dumps(value).encode()), self._group.control
+        text = bytearray(json.dumps(value).encode())
         dist.all_reduce(longest := torch.tensor(len(text)), dist.ReduceOp.MAX, control)
         own = torch.frombuffer(text.ljust(int(longest)), dtype=torch.uint8)
         dist.all_gather(texts := [torch.empty_like(own) for _ in range(self.place.ranks)], own, control)
@@ -90,7 +103,7 @@ class Team:
             given.device, given.dtype, given.pass_tokens, given.kv_cache_tokens, activation_bytes=mib and mib << 20
         )
         config = replace(config, quantize=given.quantize, local_ranks=self.place.local_ranks)
-        config = replace(config, samples=self.samples, trains=self.trains)
+        config = replace(config, samples=self.samples)
         if (first := config.pick_device()).type != "cuda":
             return config
         start, ranks, count = first.index or 0, self.place.local_ranks, torch.cuda.device_count()
@@ -98,7 +111,7 @@ class Team:
             raise EngineError(f"{ranks} ranks from cuda:{start} on need a GPU each, and there are {count}")
         return replace(config, device=f"cuda:{start + self.place.local_rank}")
 
-    def _connect(self, device: torch.device) -> Group:
+    def _connect(self, device: torch.device) -> dist.ProcessGroup:
         place, store = self.place, None
         if place.port is not None:
             store = TCPStore("127.0.0.1", place.port, place.ranks, place.rank == 0, master_listen_fd=place.listener)
@@ -111,7 +124,7 @@ class Team:
         control, pulse = (cast(dist.ProcessGroup, dist.new_group(None, limit, "gloo")) for limit in (IDLE, SILENCE))
         self._parted = threading.Event()
         threading.Thread(target=self._beat, args=(pulse, self._parted), name="pulse", daemon=True).start()
-        return Group(init_device_mesh(device.type, (place.ranks,)), control)
+        return control
 
     def part(self) -> None:
         """Shut the other ranks down in order from rank 0, so that they report no failure to torchrun."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,6 +12,12 @@ from tinsmith_store.store import Store
 from ..engine import Adapter, Engine, TrainState
 from ..engine.lora.state_format import read_state, stream_state
 from .step_curves import Tally
+
+
+@runtime_checkable
+class _OnDataRanks(Protocol):
+    def spread(self, state: TrainState) -> TrainState:
+        """The state with its moments sharded across the ranks."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,17 @@ class RunState:
 
     @property
     def size_bytes(self) -> int:
-        tensors = (self.train.adapter.flat, self.train.gradient, self.train.exp_avg, self.train.exp_avg_sq)
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        """On all ranks together."""
+        train = self.train
+        tensors = (train.adapter.flat, train.gradient, train.exp_avg, train.exp_avg_sq)
+        spread = 2 * train.adapter.flat.nbytes if train.spread else 0
+        return spread + sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     def copy_to(self, device: torch.device) -> "RunState":
+        """A copy that shares nothing with this state. Moments that are spread over ranks come to host memory."""
+        return replace(self, train=self._copy(device).train.gathered())
+
+    def _copy(self, device: torch.device) -> "RunState":
         def copy(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else tensor.to(device, copy=True)
 
@@ -46,9 +60,11 @@ class RunState:
 
     def placed(self, engine: Engine) -> "RunState":
         """The state on the engine's device. Call this on the engine's thread, since the KV cache may have to shrink."""
-        if self.train.adapter.flat.device == engine.model.device:
-            return self
-        return engine.place(lambda: self.copy_to(engine.model.device), self.size_bytes)
+        state = replace(self, train=engine.spread(self.train)) if isinstance(engine, _OnDataRanks) else self
+        if state.train.adapter.flat.device == engine.model.device:
+            return state
+        own_bytes = RunState(replace(state.train, spread=None)).size_bytes
+        return engine.place(lambda: state._copy(engine.model.device), own_bytes)
 
     def stream(self) -> Iterator[bytes | memoryview]:
         return stream_state(self.train, {"failure": self.failure} if self.failure else {})

@@ -10,6 +10,13 @@ from torch import Tensor, nn
 from .quantized import unpacked
 
 
+def narrowed(whole: Tensor) -> Tensor:
+    """The weight in bfloat16 if that loses nothing, and otherwise as it is."""
+    short = whole.bfloat16()
+    # Compare in chunks, since the comparison makes a float32 copy.
+    return short if all(map(torch.equal, short.split(1024), whole.split(1024))) else whole
+
+
 class Weight(Protocol):
     @property
     def matrix(self) -> Tensor:

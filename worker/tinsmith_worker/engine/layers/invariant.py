@@ -57,7 +57,7 @@ def find_variant_modules(model: nn.Module, run: Callable[[], Any]) -> set[nn.Mod
 
 def linear(matmul: Matmul, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with its names for the arguments."""
-    y = matmul(torch.atleast_2d(input), weight.T).view(*input.shape[:-1], len(weight))
+    y = matmul(input, weight.T) if input.dim() > 1 else matmul(input[None], weight.T)[0]
     return y if bias is None else y + bias
 
 

@@ -10,7 +10,7 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,31 @@ UNPACK_BLOCKS = 1 << 24
 """The library's CUDA kernels count values in 32 bits."""
 
 aten = torch.ops.aten
+
+
+class Packed(Protocol):
+    """What a `Quantized` tensor is made from: `Blocks`, or a weight that is sharded across data ranks."""
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[..., outputs, inputs]`."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def select(self, index: int | Tensor) -> "Packed":
+        """Index the first axis, which is a stack's experts or a table's rows."""
+
+    def unpack(self) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -65,8 +90,23 @@ class Blocks:
     def shape(self) -> tuple[int, ...]:
         return (*self.scales.shape[:-1], self.inputs.stop - self.inputs.start)
 
-    def of_experts(self, index: int | Tensor) -> "Blocks":
-        return replace(self, codes=self.codes[index], scales=self.scales[index])
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.codes, self.scales
+
+    def with_tensors(self, *tensors: Tensor) -> "Blocks":
+        return replace(self, codes=tensors[0], scales=tensors[1])
+
+    def select(self, index: int | Tensor) -> "Blocks":
+        return self.with_tensors(self.codes[index], self.scales[index])
 
     def unpack(self) -> Tensor:
         codes, scales = self.codes.flatten(0, -2), self.scales.flatten()
@@ -83,21 +123,21 @@ class Blocks:
 class Quantized(Tensor):
     """Stands in for a matrix, or a stack of them, so that a model's own code runs on it unchanged.
 
-    Transposing it or choosing one expert leaves it packed, and indexing it with a tensor unpacks just those experts.
-    Any other operation works on an unpacked copy.
+    Transposing it or choosing one expert leaves it packed, and indexing it with a tensor unpacks just those experts or
+    rows. Any other operation works on an unpacked copy. A sharded weight is one too, which unpacking gathers.
     """
 
-    blocks: Blocks
+    blocks: Packed
     transposed: bool
     """Whether the last two axes are inputs and outputs, in that order."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, blocks: Blocks, transposed: bool = False) -> "Quantized":
+    def __new__(cls, blocks: Packed, transposed: bool = False) -> "Quantized":
         like = torch.empty(blocks.shape, device="meta")
         like = like.mT if transposed else like
         self: Quantized = cls._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=blocks.dtype, device=blocks.codes.device
+            cls, like.shape, like.stride(), dtype=blocks.dtype, device=blocks.device
         )
         self.blocks, self.transposed = blocks, transposed
         return self
@@ -106,7 +146,7 @@ class Quantized(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         own = args[0] if args and isinstance(args[0], Quantized) else None
         if own is not None and op._schema.is_mutable:
-            raise EngineError("its code changes a weight in place, so it cannot be quantized")
+            raise EngineError("its code changes a weight in place, so it cannot be quantized or sharded")
         # torch requires a view to be an inference tensor only if its base is one.
         with torch.inference_mode(own.is_inference()) if own is not None and op.is_view else nullcontext():
             if own is not None and (result := own._shortcut(op, *args[1:])) is not None:
@@ -121,14 +161,17 @@ class Quantized(Tensor):
             order = op(torch.empty((2, 3, 4)[-self.dim() :], device="meta"), *args).shape
             return Quantized(self.blocks, not self.transposed) if order[-2:] == (4, 3) else None
         if self.dim() == 3 and op is aten.select.int and args[0] == 0:
-            return Quantized(self.blocks.of_experts(args[1]), self.transposed)
+            return Quantized(self.blocks.select(args[1]), self.transposed)
         if self.dim() == 3 and op is aten.index.Tensor and [getattr(each, "ndim", 0) for each in args[0]] == [1]:
-            return unpacked(Quantized(self.blocks.of_experts(args[0][0]), self.transposed))
+            return unpacked(Quantized(self.blocks.select(args[0][0]), self.transposed))
+        if self.dim() == 2 and not self.transposed and op in (aten.embedding.default, aten.index.Tensor):
+            rows, *others = [args[0]] if op is aten.embedding.default else args[0]
+            return None if others or rows.dtype is torch.bool else self.blocks.select(rows).unpack()
         return None
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        return self.blocks.codes.nbytes + self.blocks.scales.nbytes
+        return self.blocks.nbytes
 
     def data_ptr(self) -> NoReturn:
         raise EngineError("a kernel cannot read a quantized weight in place")

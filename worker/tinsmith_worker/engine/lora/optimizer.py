@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,13 @@ class AdamSettings:
     """Zero turns clipping off."""
 
 
+class SpreadMoments(Protocol):
+    """Adam's two moments, of which each data rank holds a range. They are never written."""
+
+    def read(self, moment: int, start: int, stop: int) -> Tensor:
+        """A range of `exp_avg` (0) or of `exp_avg_sq` (1), in host memory. Any thread may call this."""
+
+
 @dataclass(frozen=True)
 class TrainState:
     """Unless it is `disposable`, no tensor here is ever written, so a reference keeps a state as it is."""
@@ -38,6 +45,15 @@ class TrainState:
     step: int = 0
     disposable: bool = False
     """Says that nothing will read this state after a step from it succeeds, so the step may overwrite its moments."""
+    spread: SpreadMoments | None = None
+    """On data ranks, this takes the place of `exp_avg` and `exp_avg_sq`."""
+
+    def gathered(self) -> "TrainState":
+        """The state with whole moments. Those that were spread are then in host memory."""
+        if self.spread is None:
+            return self
+        exp_avg, exp_avg_sq = (self.spread.read(moment, 0, self.adapter.layout.size) for moment in (0, 1))
+        return replace(self, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq, spread=None)
 
     def without_gradient(self) -> "TrainState":
         return replace(self, gradient=None)
@@ -105,6 +121,18 @@ def adamw_step(
 
     If this raises, nothing has changed. The weights are always new, since a sampler may hold the old ones.
     """
+    gradient, factors, norm = prepare_step(state, settings)
+    exp_avg, exp_avg_sq = (
+        torch.zeros_like(gradient) if moment is None else moment if state.disposable else moment.clone()
+        for moment in (state.exp_avg, state.exp_avg_sq)
+    )
+    if (weights := update(state.adapter.flat, gradient, exp_avg, exp_avg_sq, factors)) is None:
+        raise overflow(norm, settings)
+    return TrainState(Adapter(state.adapter.layout, weights), None, exp_avg, exp_avg_sq, state.step + 1), norm
+
+
+def prepare_step(state: TrainState, settings: AdamSettings) -> tuple[Tensor, Factors, float]:
+    """The gradient, the step's scalars, and the gradient's norm. The rest of a step is element by element."""
     gradient = state.gradient
     if gradient is None:
         raise EngineError("there is no gradient: no forward_backward has succeeded since the last step")
@@ -124,12 +152,10 @@ def adamw_step(
         step_size=settings.learning_rate / (1 - settings.beta1**step),
         decay=1 - settings.learning_rate * settings.weight_decay,
     )
-    exp_avg, exp_avg_sq = (
-        torch.zeros_like(gradient) if moment is None else moment if state.disposable else moment.clone()
-        for moment in (state.exp_avg, state.exp_avg_sq)
+    return gradient, factors, norm
+
+
+def overflow(norm: float, settings: AdamSettings) -> NonFiniteError:
+    return NonFiniteError(
+        f"the update overflows float32 (gradient norm {norm:.3g}, learning_rate {settings.learning_rate:.3g})"
     )
-    if (weights := update(state.adapter.flat, gradient, exp_avg, exp_avg_sq, factors)) is None:
-        raise NonFiniteError(
-            f"the update overflows float32 (gradient norm {norm:.3g}, learning_rate {settings.learning_rate:.3g})"
-        )
-    return TrainState(Adapter(state.adapter.layout, weights), None, exp_avg, exp_avg_sq, step), norm

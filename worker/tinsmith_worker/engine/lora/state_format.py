@@ -12,7 +12,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from .adapter import Adapter, Layout, LoraSpec
 from .optimizer import TrainState
 
 PIECE_VALUES = 4 << 20
-"""How many values are copied from a GPU at a time."""
+"""How many values are copied from a GPU or from other ranks at a time."""
 
 
 def stream_state(state: TrainState, notes: Mapping[str, str]) -> Iterator[bytes | memoryview]:
@@ -39,11 +39,15 @@ def stream_state(state: TrainState, notes: Mapping[str, str]) -> Iterator[bytes 
     }
     flats = {group: flat for group, flat in groups.items() if flat is not None}
     about = {"format": STATE_FORMAT, "lora": asdict(layout.spec), "step": state.step, "notes": dict(notes)}
-    shapes = {f"{group}/{name}": shape for group in flats for name, shape in layout.shapes.items()}
+    stored = [*flats, "exp_avg", "exp_avg_sq"] if state.spread else flats
+    shapes = {f"{group}/{name}": shape for group in stored for name, shape in layout.shapes.items()}
     yield write_header(shapes, {"tinsmith": json.dumps(about)})
     for flat in flats.values():
         for piece in flat.split(PIECE_VALUES):
             yield _bytes_of(piece.cpu())
+    if state.spread:
+        for moment, start in product((0, 1), range(0, layout.size, PIECE_VALUES)):
+            yield _bytes_of(state.spread.read(moment, start, min(start + PIECE_VALUES, layout.size)))
 
 
 def read_state(

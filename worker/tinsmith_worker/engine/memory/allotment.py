@@ -43,6 +43,11 @@ class Allotment:
     def fixed(cls, budgets: Budgets) -> "Allotment":
         return cls(budgets, budgets, budgets.kv_cache_tokens, budgets.kv_cache_tokens)
 
+    def frozen(self) -> "Allotment":
+        """With a KV cache that keeps its first size."""
+        tokens = self.sampling.kv_cache_tokens
+        return replace(self, least_kv_tokens=tokens, most_kv_tokens=tokens)
+
     def paced(self, cost: TokenCost) -> "Allotment":
         """With passes that shrink where the context is long."""
         return replace(self, training=cost.paced(self.training), sampling=cost.paced(self.sampling))

@@ -39,7 +39,8 @@ def _table(model: AdaptedModel, name: str, weight: Weight) -> dict[str, Any]:
     else:
         for rank in range(shards.ranks):
             own = _continued(checksums, weight, shape[0]) if rank == shards.rank else checksums
-            dist.broadcast(passed := torch.tensor(own, device=model.device), rank, shards.mesh.get_group())
+            passed = torch.tensor(own, device=model.device)
+            dist.broadcast(passed, group=shards.mesh.get_group(), group_src=rank)
             checksums = passed.tolist()
         shape[0] = shards.cuts[name].size
     return {"shape": shape, "checksums": dict(zip(DTYPES, checksums, strict=True))}

@@ -29,6 +29,7 @@ from tinsmith.protocol.packing import Packing, PackingError
 from ..config import EngineConfig
 from ..errors import EngineError
 from ..layers.quantized import BYTES_PER_VALUE, library
+from .fsdp import ShardedBase
 from .placement import Placement
 from .shards import Shards
 from .towers import drop_towers
@@ -74,8 +75,8 @@ def _read_json(file: Path) -> dict[str, Any]:
         raise EngineError(f"{file} does not hold a JSON object: {error}") from None
 
 
-def load_model(name: str, config: EngineConfig, shards: Shards | None = None) -> Any:
-    """With `shards`, only this rank's part of each weight is kept."""
+def load_model(name: str, config: EngineConfig, shards: Shards | None = None, base: ShardedBase | None = None) -> Any:
+    """With `shards` or `base`, only this rank's part of each weight is kept."""
     require_quantizer(config.quantize)
     outline, dtype = outline_model(name, config.revision), config.pick_dtype()
     config_file, files = weight_files(name, config.revision)
@@ -87,10 +88,12 @@ def load_model(name: str, config: EngineConfig, shards: Shards | None = None) ->
             "dtype": dtype,
             "attn_implementation": "eager",
         }
-        model = _load_placed(type(outline), Placement(config, shards), options)
+        model = _load_placed(type(outline), Placement(config, shards, base), options)
     for module in model.modules():
         for leaf, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, leaf, buffer.to(config.pick_device()))
+    if base:
+        base.take_over(model)
     if shards:
         shards.take_over(model)
     return model

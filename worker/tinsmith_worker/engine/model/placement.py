@@ -1,4 +1,4 @@
-"""Cuts, quantizes and moves each weight as the loader sets it, so that the host holds only the one being read."""
+"""Cuts, quantizes, shards and moves each weight as the loader sets it, so that the host holds only the one in hand."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..errors import EngineError
 from ..layers.quantized import BLOCK, Blocks, Quantized
 from ..lora.sites import find_sites
 from .cuts import is_transposed, parameter_axes
+from .fsdp import ShardedBase
 from .shards import Shards
 
 
@@ -25,6 +26,15 @@ def quantized_parameters(model: Any) -> dict[str, bool]:
     return {name: is_transposed(model.get_submodule(name.rpartition(".")[0])) for name in names}
 
 
+def sharded_parameters(model: Any) -> dict[str, bool]:
+    """Likewise, those that a sharded base spreads over the data ranks: the same, and the two tables."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    plain = [table for table in tables if isinstance(table, nn.Embedding | nn.Linear)]
+    return quantized_parameters(model) | {
+        f"{name}.weight": False for name, own in model.named_modules() if own in plain
+    }
+
+
 class Placement:
     """A hook for `register_module_parameter_registration_hook`.
 
@@ -32,8 +42,10 @@ class Placement:
     quantized then comes out wrong, often with the right shape.
     """
 
-    def __init__(self, config: EngineConfig, shards: Shards | None) -> None:
+    def __init__(self, config: EngineConfig, shards: Shards | None, base: ShardedBase | None = None) -> None:
         self._device, self._kind, self._shards = config.pick_device(), config.quantize, shards
+        self._base = base
+        self._spread: dict[str, bool] = {}
         self._names: dict[nn.Module, str] = {}
         self._matrices: dict[str, bool] = {}
         self._spans: dict[str, tuple[int, list[slice]]] = {}
@@ -42,6 +54,7 @@ class Placement:
         """Call this on the model before its weights load."""
         self._names = {module: name for name, module in model.named_modules()}
         self._matrices = quantized_parameters(model)
+        self._spread = sharded_parameters(model) if self._base else {}
         if shards := self._shards:
             shards.plan(model)
             for name, (cut, axis) in parameter_axes(model, shards.cuts).items():
@@ -53,18 +66,22 @@ class Placement:
         if module not in self._names or whole.is_meta or getattr(whole, "is_placed", False):
             return whole
         name = f"{self._names[module]}.{leaf}".removeprefix(".")
-        if name in self._matrices and not getattr(whole, "_is_hf_initialized", False):
+        stored = getattr(whole, "_is_hf_initialized", False)
+        if name in self._matrices and not stored:
             # The files lack it. It must not fill the device before the checkpoint is refused.
             return nn.Parameter(whole.to("meta"))
+        base = self._base if stored and name in self._spread else None
         if self._kind and name in self._matrices:
             own = self._quantized(name, whole.detach(), self._kind)
+        elif base:
+            own = self._cut(name, whole.detach())
         elif name in self._spans or whole.device.type != self._device.type:
             own = self._cut(name, whole.detach()).to(self._device)
         else:
             return whole
-        part = nn.Parameter(own, requires_grad=False)
+        part = nn.Parameter(base.shard(name, own, self._spread[name]) if base else own, requires_grad=False)
         # Keep the loader's flags, or it would initialize the weight again.
-        vars(part).update(vars(whole), is_placed=name in self._spans or isinstance(own, Quantized))
+        vars(part).update(vars(whole), is_placed=name in self._spans or isinstance(part, Quantized))
         return part
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:

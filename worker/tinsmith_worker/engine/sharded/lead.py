@@ -19,6 +19,7 @@ from ..check import CheckedModel
 from ..config import EngineConfig, usable_memory
 from ..lora.adapter import Adapter
 from ..lora.routes import Route
+from ..model.fsdp import ShardedBase
 from ..model.slices import SlicePlan, Slices
 from ..model.softmax import Chunk, Softmax
 from ..out_of_memory import DeviceLost
@@ -37,10 +38,10 @@ class _Token:
 
 
 class LeadBackend:
-    def __init__(self, checked: CheckedModel, group: Group, config: EngineConfig) -> None:
+    def __init__(self, checked: CheckedModel, group: Group, config: EngineConfig, base: ShardedBase | None) -> None:
         assert checked.model.shards is not None
         self._model, self._own, self._group = checked.model, checked.backend, group
-        self._rank, self.shares = Rank(checked, checked.model.shards), checked.backend.shares
+        self._rank, self.shares = Rank(checked, checked.model.shards, base), checked.backend.shares
         self.softmaxes = checked.backend.softmaxes
         self._token_bytes, self._cache_shape = checked.activation_token_bytes, checked.cache_shape
         self._usable_memory = partial(usable_memory, config, checked.model.weight_bytes)
@@ -129,6 +130,9 @@ class LeadBackend:
 
     def describe_tables(self) -> dict[str, Any]:
         return cast(dict[str, Any], self._order("tables"))
+
+    def finish_round(self) -> None:
+        self._order("finish_round")
 
     def _collect(self, route: Route) -> None:
         if route.gradient is not None:

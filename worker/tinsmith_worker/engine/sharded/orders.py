@@ -26,8 +26,10 @@ class Order:
 
 @dataclass(frozen=True)
 class Group:
+    """The ranks that compute each pass together. Here, rank 0 is the first of them."""
+
     mesh: DeviceMesh
-    """The mesh of all ranks, which carries tensors."""
+    """Carries tensors."""
     control: dist.ProcessGroup
     """Carries orders. It uses gloo with no practical timeout, since idle ranks wait on it for the next order."""
 
@@ -37,19 +39,19 @@ class Group:
         text = json.dumps([order.kind, order.about, order.forget, list(map(len, order.arrays)), form]).encode()
         text += b" " * (-len(text) % 4)
         frame = np.concatenate([np.frombuffer(text, np.int32), *order.arrays], dtype=np.int32)
-        dist.broadcast(torch.tensor([len(text) // 4, len(frame)]), 0, self.control)
-        dist.broadcast(torch.from_numpy(frame), 0, self.control)
+        dist.broadcast(torch.tensor([len(text) // 4, len(frame)]), group=self.control, group_src=0)
+        dist.broadcast(torch.from_numpy(frame), group=self.control, group_src=0)
         if tensor is not None:
-            dist.broadcast(tensor.contiguous(), 0, self.mesh.get_group())
+            dist.broadcast(tensor.contiguous(), group=self.mesh.get_group(), group_src=0)
 
     def receive(self, device: torch.device) -> Order:
-        dist.broadcast(sizes := torch.empty(2, dtype=torch.int64), 0, self.control)
+        dist.broadcast(sizes := torch.empty(2, dtype=torch.int64), group=self.control, group_src=0)
         text_size, size = sizes.tolist()
-        dist.broadcast(frame := torch.empty(size, dtype=torch.int32), 0, self.control)
+        dist.broadcast(frame := torch.empty(size, dtype=torch.int32), group=self.control, group_src=0)
         kind, about, forget, lengths, form = json.loads(frame[:text_size].numpy().tobytes())
         tensor = None
         if form is not None:
             tensor = torch.empty(form[0], dtype=getattr(torch, form[1]), device=device)
-            dist.broadcast(tensor, 0, self.mesh.get_group())
+            dist.broadcast(tensor, group=self.mesh.get_group(), group_src=0)
         arrays = np.split(frame[text_size:].long().numpy(), np.cumsum(lengths, dtype=np.int64))[:-1]
         return Order(kind, about, arrays, tensor, forget)

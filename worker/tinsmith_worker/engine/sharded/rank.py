@@ -16,6 +16,7 @@ from ..check import CheckedModel
 from ..lora.adapter import Adapter, Layout, LoraSpec
 from ..lora.routes import Route
 from ..model.checksums import describe_tables
+from ..model.fsdp import ShardedBase
 from ..model.shaping import Shaping
 from ..model.shards import Shards
 from ..model.slices import SlicePlan, Slices, open_slices
@@ -42,8 +43,8 @@ def _forest(order: Order, counts: Sequence[int]) -> Forest:
 class Rank:
     """Has one method for each kind of order. Orders refer to the objects that a rank holds by integer ids."""
 
-    def __init__(self, checked: CheckedModel, shards: Shards) -> None:
-        self._model, self._backend, self._shards = checked.model, checked.backend, shards
+    def __init__(self, checked: CheckedModel, shards: Shards, base: ShardedBase | None) -> None:
+        self._model, self._backend, self._shards, self._base = checked.model, checked.backend, shards, base
         self._layouts: dict[tuple[LoraSpec, tuple[int, ...]], tuple[Layout, Layout]] = {}
         self.held: dict[int, Any] = {}
         self.vocabulary = own_vocabulary(checked, shards)
@@ -122,12 +123,16 @@ class Rank:
         layout = self._layouts_of(part.layout.spec, part.layout.ranks)[0]
         whole = Adapter(layout, part.flat.new_zeros(layout.size))
         add_gradient(whole, part, self._shards)
-        dist.reduce(whole.flat, 0, group=self._shards.mesh.get_group())
+        dist.reduce(whole.flat, group=self._shards.mesh.get_group(), group_dst=0)
         return whole.flat
 
     def _release(self, _: Order) -> None:
         """Drop what the last pass holds. This order is sent so that the ranks free the objects in its `forget` list."""
         self._shards.end_pass()
+
+    def _finish_round(self, _: Order) -> None:
+        assert self._base is not None
+        self._base.finish()
 
     def _tables(self, _: Order) -> dict[str, Any]:
         return describe_tables(self._model)

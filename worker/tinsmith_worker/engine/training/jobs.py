@@ -13,6 +13,7 @@ from tinsmith.protocol.losses import LOSSES, Loss
 
 from ..errors import EngineError
 from ..lora.optimizer import TrainState
+from ..losses.compute import Totals
 
 
 @dataclass(eq=False)
@@ -49,6 +50,8 @@ class TrainResult:
     entropy: list[np.ndarray] = field(default_factory=list)
     values: list[np.ndarray] = field(default_factory=list)
     """The scalar head's outputs."""
+    totals: Totals = field(default_factory=Totals)
+    """What `metrics` follows from. Unlike those, the totals of a batch's parts can be added."""
 
 
 @dataclass(eq=False)
@@ -70,6 +73,8 @@ class TrainJob:
     future: Future[TrainResult] = field(default_factory=Future)
     with_entropy: bool = False
     with_values: bool = False
+    places: Sequence[int] | None = None
+    """For a share of a larger job, where each of its datums is in that job."""
     seconds: float = field(default=0.0, init=False)
     """The total time of the passes that included this job."""
 
@@ -77,6 +82,10 @@ class TrainJob:
         if self.loss not in LOSSES:
             raise EngineError(f"there is no loss {self.loss!r}; the losses are {', '.join(LOSSES)}")
         self.config = self.loss_spec.completed(self.config)
+
+    def index_of(self, datum: int) -> int:
+        """The index that error messages give to a datum."""
+        return self.first_index + (datum if self.places is None else self.places[datum])
 
     @property
     def loss_spec(self) -> Loss:

@@ -172,6 +172,6 @@ class Scoring:
     def _require_finite(self, values_N: np.ndarray, what: str) -> None:
         if len(bad := np.flatnonzero(~np.isfinite(values_N))):
             datum = self._datum_N[bad[0]]
-            index = self._job.first_index + self._micro_batch.indices[datum]
+            index = self._job.index_of(self._micro_batch.indices[datum])
             entry = bad[0] - self._datum_N.searchsorted(datum)
             raise NonFiniteError(f"datum {index}: the {what} at target {entry} is not finite")

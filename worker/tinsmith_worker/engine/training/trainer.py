@@ -19,7 +19,7 @@ from ..memory.pool import MemoryPool, Need
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
 from .jobs import MicroBatch, Run, TrainJob, TrainResult
 from .long_passes import LongPasses
-from .recorded_experts import check_experts, tree_keys
+from .recorded_experts import tree_keys
 from .scoring import MicroBatchResult
 from .slicing import Slicing
 from .training_pass import FRUGAL_LOGIT_ROWS, run_pass, working_bytes
@@ -50,7 +50,6 @@ class Trainer:
         return bool(self._progress)
 
     def submit(self, job: TrainJob) -> None:
-        check_experts(job, self._checked.model.routing.shape)
         queue = self._queues.setdefault(job.run.tenant, {}).setdefault(job.run, deque())
         # While memory suffices, the micro-batches depend only on the job, so a replay repeats the same arithmetic.
         queue.extend(self._cut(job, range(len(job.datums))))
@@ -146,7 +145,7 @@ class Trainer:
                 del self._progress[first.job]
                 if short:
                     self._budgets.forget()
-                datum = f"datum {first.job.first_index + first.indices[0]} of {first.tokens} tokens"
+                datum = f"datum {first.job.index_of(first.indices[0])} of {first.tokens} tokens"
                 settle(first.job.future, out_of_memory(datum) if short else error)
                 return
         else:
@@ -210,7 +209,7 @@ class Trainer:
         if progress.done == len(job.datums):
             del self._progress[job]
             outputs = {name: [own[index] for index in sorted(own)] for name, own in progress.outputs.items()}
-            settle(job.future, TrainResult(progress.totals.metrics(), **outputs))
+            settle(job.future, TrainResult(progress.totals.metrics(), **outputs, totals=progress.totals))
 
     def _prune(self) -> None:
         """Drop the rest of failed and cancelled jobs, and empty queues."""

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...layers.quantized import Quantized
 from ...lora.expert_products import ExpertProducts
 from ...lora.pairs import Groups, Pairs
 from ...lora.stacks import Stack
+from .gathered import GatheredWeight
 from .library import Library, require_floats
 from .panels import PanelWeight
 
@@ -22,7 +24,12 @@ class PanelStack:
         self.shape = whole.shape
         padding = -whole.shape[1] % (2 * library.lanes)
         self._height = whole.shape[1] + padding
-        self.tall = PanelWeight(library, (F.pad(whole, (0, 0, 0, padding)) if padding else whole).flatten(0, 1), None)
+        self.tall: PanelWeight
+        if isinstance(whole, Quantized):
+            self.tall = GatheredWeight(library, whole, None)
+        else:
+            tall = (F.pad(whole, (0, 0, 0, padding)) if padding else whole).flatten(0, 1)
+            self.tall = PanelWeight(library, tall, None)
 
     def __getitem__(self, experts: Tensor) -> Tensor:
         return self.tall.rows(experts[:, None] * self._height + torch.arange(self.shape[1]))
@@ -34,7 +41,8 @@ class GroupedProducts(ExpertProducts):
 
     def freeze(self, whole: Tensor) -> Stack:
         """A quantized stack stays as it is."""
-        return PanelStack(self._library, whole) if type(whole) is Tensor else whole
+        panels = GatheredWeight.suits(self._library, whole) if isinstance(whole, Quantized) else type(whole) is Tensor
+        return PanelStack(self._library, whole) if panels else whole
 
     def multiply(self, x: Tensor, stack: Stack, pairs: Pairs, backward: bool) -> Tensor:
         if not isinstance(stack, PanelStack):
@@ -43,6 +51,7 @@ class GroupedProducts(ExpertProducts):
         depth, columns = (outputs, inputs) if backward else (inputs, outputs)
         x, y = x.contiguous(), x.new_empty(len(x), columns)
         _require_rows(groups := pairs.groups(), count, (x, depth))
+        stack.tall.locate()
         arguments = ctypes.addressof(stack.tall.header), outputs, x.data_ptr(), y.data_ptr(), backward
         _call(self._library.functions.stack_product, groups, *arguments)
         return y

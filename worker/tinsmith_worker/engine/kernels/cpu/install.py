@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ...errors import EngineError
+from ...model.fsdp import Plain, Shardable
 from ...model.operators import Operators
 from ..compare import compare
 from . import parity
 from .activations import fuse_activations
 from .attention import ForestAttention, SliceAttention, SpanAttention
 from .experts import GroupedProducts
+from .gathered import Panels
 from .grouped import GroupedLora
 from .layer import fuse_layer
 from .library import Library, build, compiler
@@ -102,12 +104,21 @@ KERNELS = (
 )
 
 
+def choose_packing(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Shardable]:
+    """How a sharded base keeps its weights. If the kernels then fail their checks, the panels are unpacked."""
+    return partial(Panels.of, _lanes()) if device.type == "cpu" and dtype == torch.float32 else Plain.of
+
+
+def _lanes() -> int:
+    return LANES.get(torch.backends.cpu.get_cpu_capability(), 4)
+
+
 def choose_operators(device: torch.device, dtype: torch.dtype) -> Operators:
     """The kernels for float32 on a CPU if they work, and otherwise the reference implementations."""
     if device.type != "cpu" or dtype != torch.float32:
         return Operators(why_plain="the CPU's kernels are for float32 only")
     try:
-        library = build(compiler(), LANES.get(torch.backends.cpu.get_cpu_capability(), 4))
+        library = build(compiler(), _lanes())
         check(library)
     except Exception as error:
         why = f"they need GCC, on PATH or named by CC ({type(error).__name__}: {error})"

@@ -20,6 +20,7 @@ from ...layers.rebind import same_code
 from ...layers.recompute import GatedMlp
 from ...layers.rotation import rotation_by, stock_rotation
 from .activations import Activation
+from .gathered import GatheredWeight
 from .grouped import GroupedLora, GroupedUpdates
 from .library import Library, require_floats
 from .panels import PanelWeight
@@ -51,6 +52,7 @@ def fuse_layer(library: Library, layer: Any, stock: Callable[..., Any]) -> Calla
         rotation
         and rotation_by(partial(rotate, library), rotation, attention.head_dim)
         and all(isinstance(getattr(own, "frozen", None), PanelWeight) for own in linears)
+        and len({getattr(own.frozen, "unit", None) for own in linears}) == 1  # One call needs all of them gathered.
         and all(isinstance(own, Norm) for own in norms)
         and isinstance(linears[0].router.prepare, GroupedLora)
     )
@@ -73,6 +75,7 @@ class WholeLayer:
     ) -> None:
         self.functions, self._stock, self._attention, self._rules = library.functions, stock, layer.self_attn, rules
         self._router, self.head_size = linears[0].router, self._attention.head_dim
+        self.gathered = [own.frozen for own in linears if isinstance(own.frozen, GatheredWeight)]
         self._sites = [own.site for own in linears]
         _, *parts = layer.modules()
         self._hooks = [hooks for own in parts for hooks in (own._forward_pre_hooks, own._forward_hooks)]
@@ -140,6 +143,8 @@ class _Work:
         scratch = kept.new_empty(self._rows, scratch_width + self._rank)
         sizes = self._rank, self._rows, torch.get_num_threads()
         header = (ctypes.c_int64 * 7)(*self._updates.shares(self._rows), *sizes, kept.data_ptr(), scratch.data_ptr())
+        for weight in self._layer.gathered:
+            weight.locate()
         function(ctypes.addressof(self._layer.header), ctypes.addressof(header), *map(Tensor.data_ptr, tensors))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...layers.frozen import FrozenWeight, Weight
 from ...layers.invariant import Matmul, linear
 from ...layers.quantized import Quantized, unpacked
+from .gathered import GatheredWeight
 from .library import Library
 from .panels import PanelWeight
 
@@ -63,5 +64,7 @@ class QuantizedWeight(FrozenWeight):
 
 def freeze(library: Library, matrix: Tensor, bias: Tensor | None) -> Weight:
     if isinstance(matrix, Quantized):
+        if GatheredWeight.suits(library, matrix):
+            return GatheredWeight(library, matrix, bias)
         return QuantizedWeight(matrix, bias, matmul=partial(matmul, library))
     return PanelWeight(library, matrix, bias)

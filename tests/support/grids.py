@@ -1,0 +1,121 @@
+"""Data ranks whose first is the test's own process, for one engine after another."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
+
+from tests.support.engines import random_run, run, sample_job, sft_job, tokens
+from tests.support.oracle import relative_error
+from tests.support.ranks import SETTINGS
+from tinsmith_worker.capacity.layout import RankLayout
+from tinsmith_worker.engine import Engine, EngineConfig
+from tinsmith_worker.engine.sharded.orders import Order
+from tinsmith_worker.engine.training import slicing, training_pass
+from tinsmith_worker.ranks import grid as grids
+
+FAILING_TOKEN = 257
+"""On any rank but the first, a training pass that has it runs out of memory before its backward half."""
+GROUPS = [np.r_[tokens(30, group), tokens(length, 10 + length)] for group in range(4) for length in (4, 9, 15)]
+
+
+def one_rank(folder, **settings):
+    return Engine.load(folder, EngineConfig(**SETTINGS | settings))
+
+
+def results(engine):
+    """Two runs of different ranks train together, and then they and the base model sample together."""
+    lora_runs = [random_run(engine, rank, seed=rank) for rank in (2, 5)]
+    trained = run(engine, *(sft_job(lora_run, GROUPS) for lora_run in lora_runs))
+    jobs = [sample_job(GROUPS[1], 2, own, f"v{n}", temperature=0) for n, own in enumerate([*lora_runs, None])]
+    samples = [completion for result in run(engine, *jobs) for completion in result.completions]
+    logprobs = [*(row for result in trained for row in result.logprobs), *(each.logprobs for each in samples)]
+    return np.concatenate(logprobs), [own.state.gradient for own in lora_runs], [list(each.tokens) for each in samples]
+
+
+def assert_alike(ours, expected):
+    assert np.abs(ours[0] - expected[0]).max() < 1e-4
+    assert max(map(relative_error, ours[1], expected[1])) < 1e-5
+    assert ours[2] == expected[2]
+
+
+def _join(path, rank, ranks):
+    """Gives the grid of a layout. Its collectives time out soon, so that a test fails and does not hang."""
+    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=120), ranks, rank)
+
+    @cache
+    def grid(tensor, sharded):
+        with mock.patch.object(grids, "EXCHANGE", timedelta(seconds=120)):
+            return grids.Grid(RankLayout(ranks // tensor, tensor, sharded), "cpu")
+
+    return grid
+
+
+def _long(always):
+    return mock.patch.object(slicing.Slicing, "is_long", lambda *_: True) if always else ExitStack()
+
+
+def _end(grid):
+    if grid._group:
+        grid._group.send(Order("no_such_order", {}))
+
+
+@contextmanager
+def data_ranks(ranks):
+    """Gives `load(folder, sharded, tensor, long, **settings)`, a context with an engine on all of them."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"))
+        path, others = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", []
+        for rank in range(1, ranks):
+            command = [sys.executable, "-m", __name__, path, str(rank), str(ranks)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
+            others.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        grid = _join(path, 0, ranks)
+        stack.callback(dist.destroy_process_group)
+
+        @contextmanager
+        def load(folder, sharded=False, tensor=1, long=False, **settings):
+            for other in others:
+                print(json.dumps([folder, tensor, sharded, long, settings]), file=other.stdin, flush=True)
+            with _long(long):
+                engine = grid(tensor, sharded).load(folder, EngineConfig(**SETTINGS | settings))
+                try:
+                    yield engine
+                finally:
+                    if tensor < ranks:
+                        engine.close()
+                    _end(grid(tensor, sharded))
+
+        yield load
+
+
+def _follow(path, rank, ranks):
+    def scoring(micro_batch, *arguments, stock=training_pass.Scoring):
+        if any(FAILING_TOKEN in micro_batch.job.datums[index].tokens for index in micro_batch.indices):
+            raise MemoryError
+        return stock(micro_batch, *arguments)
+
+    grid, training_pass.Scoring = _join(path, int(rank), int(ranks)), scoring
+    for folder, tensor, sharded, long, settings in map(json.loads, sys.stdin):
+        with _long(long):
+            loop = grid(tensor, sharded).follow(folder, EngineConfig(**SETTINGS | settings))
+            if int(rank) % tensor:
+                with suppress(AttributeError):
+                    loop()
+            else:
+                loop()
+                _end(grid(tensor, sharded))
+
+
+if __name__ == "__main__":
+    _follow(*sys.argv[1:])
