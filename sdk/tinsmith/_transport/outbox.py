@@ -15,7 +15,8 @@ BUNDLE_BYTES = 1 << 20
 SILENT_SECONDS = 30
 """After this long without a response, the client ends its side of the stream.
 
-The service responds twice a second. If a proxy has ended the stream, gRPC reports that only once our side ends too.
+The service responds every ten seconds or sooner. If a proxy has ended the stream, gRPC reports that only once our side
+ends too.
 """
 
 

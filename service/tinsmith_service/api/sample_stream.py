@@ -1,6 +1,7 @@
 """One `SampleStream` call: bundles of requests come in, and outcomes go out as they are ready."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,7 +17,8 @@ from ..core.sampling.outcomes import ended, serialized_pieces, size_of
 from ..core.sampling.requests import REQUEST_BYTES, StartedSample, refused
 from ..core.validation.checks import refuse_unknown_fields
 
-NOTICE_SECONDS = 0.5
+NOTICE_SECONDS, LONGEST_NOTICE_SECONDS = 0.5, 10
+"""A stream says what its samples wait for, less often the longer nothing happens. The SDK hangs up after 30 s."""
 _MAP_KEY, _MAP_VALUE = 1, 2
 REPLY_BYTES = 1 << 20
 REFUSED_BYTES_PER_SECOND = 8 << 20
@@ -32,7 +34,8 @@ class SampleStream:
         self._core, self._authenticate = core, authenticate
         self._open: dict[int, StartedSample] = {}
         self._ended: asyncio.Queue[int | None] = asyncio.Queue()
-        """Ids of requests with an outcome, and None when the client's side has ended."""
+        """Ids of requests with an outcome, and None when the client has sent more or its side has ended."""
+        self._active_at = time.monotonic()
 
     async def run(
         self,
@@ -70,6 +73,8 @@ class SampleStream:
             self._open.update(zip(ids, started, strict=True))
             for id_ in ids:
                 self._open[id_].outcome.add_done_callback(partial(self._note, id_))
+            if self._notice_seconds() > NOTICE_SECONDS:
+                self._ended.put_nowait(None)
             crowded = [bundle.requests[id_] for id_, sample in zip(ids, started, strict=True) if sample.crowded_out]
             started.clear()  # Or this list would keep finished outcomes in memory during the wait.
             if crowded:
@@ -86,19 +91,22 @@ class SampleStream:
     def _note(self, id_: int | None, _: object) -> None:
         self._ended.put_nowait(id_)
 
+    def _notice_seconds(self) -> float:
+        return min(max((time.monotonic() - self._active_at) / 4, NOTICE_SECONDS), LONGEST_NOTICE_SECONDS)
+
     async def _next_response(self, sent: ExitStack) -> bytes:
         """Returns a serialized `SampleStreamResponse`, which may be empty.
 
         The memory of its samples stays reserved until `sent` closes.
         """
         try:
-            async with asyncio.timeout(NOTICE_SECONDS):
+            async with asyncio.timeout(self._notice_seconds()):
                 id_ = await self._ended.get()
         except TimeoutError:
             oldest = {sample.sampler_id: sample for sample in reversed(self._open.values())}
             waiting_for = {name: self._core.sampling.waiting_for(sample) for name, sample in oldest.items()}
             return pb.SampleStreamResponse(waiting_for=waiting_for).SerializeToString()
-        outcomes, size = {}, 0
+        outcomes, size, self._active_at = {}, 0, time.monotonic()
         while True:
             if id_ is not None:
                 if (sample := self._open.pop(id_)).claim:
