@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from tinsmith_store.connect import check_redis, open_store
 from tinsmith_store.database.postgres import Postgres
-from tinsmith_store.messaging import messages, queues, replies
+from tinsmith_store.messaging import interests, messages, queues, replies
 from tinsmith_store.process.settings import (
     EngineSettings,
     LeaseSettings,
@@ -45,14 +45,15 @@ class QueueLink:
         queues.receive(app, address, lambda message: loop.call_soon_threadsafe(hear, message))
         channels = [replies.WORKERS] if role == WorkerRole.TRAIN else [replies.WORKERS, replies.SAMPLERS]
         on_gap, on_failure = partial(hear, messages.Sweep()), partial(hear, messages.Deaf())
-        self._news = asyncio.create_task(
-            replies.subscribe(redis_url, channels, hear, on_gap, on_failure, QUIET_SECONDS)
-        )
+        subscriber = replies.Subscriber(channels, hear, on_gap, on_failure, quiet_seconds=QUIET_SECONDS)
+        self._news = asyncio.create_task(subscriber.run(redis_url))
 
     def send(self, message: messages.Message) -> None:
         match message:
             case messages.SampleProgress(ticket) | messages.SampleEnded(ticket) | messages.SampleUnknown(ticket):
                 self._apis.send(ticket.partition("/")[0], message)
+            case messages.Progress(run_id):
+                self._apis.send(interests.channel_of(run_id), message)
             case messages.WeightsStored() | messages.Rewound():
                 self._apis.send(replies.SAMPLERS, message)
             case messages.Sweep():

@@ -15,6 +15,7 @@ from tinsmith_store.database import Database
 from tinsmith_store.database.outage import STORAGE_ERRORS
 from tinsmith_store.database.statement import Statement
 from tinsmith_store.messaging import messages, queues, replies
+from tinsmith_store.messaging.interests import Interests, channel_of
 from tinsmith_store.messaging.pieces import Assembly
 from tinsmith_store.tables import Model, WorkerRole, WorkerState
 from tinsmith_store.workers import roster
@@ -49,6 +50,7 @@ class ClusterWorkers:
         self.peers = RedisPeers(self._to_apis)
         self._address, self._tickets = self.peers.address, itertools.count()
         self._open: dict[str, _OpenSample] = {}
+        self._interests = Interests()
         self._stale, self._changed = asyncio.Event(), asyncio.Event()
         self.models, self._members = self._read()
         self._by_role, self._spreader = _ready_by_role(self._members.values()), Spreader()
@@ -71,7 +73,10 @@ class ClusterWorkers:
 
     def announce(self, run_id: str) -> None:
         self._wakeups.notify(run_id)
-        self._to_apis.send(replies.EVERYONE, messages.Progress(run_id))
+        self._to_apis.send(channel_of(run_id), messages.Progress(run_id))
+
+    def follow(self, run_id: str) -> None:
+        self._interests.add(run_id)
 
     async def sample(self, order: SampleOrder) -> SampleOutcome:
         while not (pool := self._pool(order)):
@@ -104,7 +109,8 @@ class ClusterWorkers:
 
     async def run(self, on_change: OnChange) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(replies.listen(self._redis_url, self._address, self._handle, self._wakeups.notify_all))
+            on_gap = self._wakeups.notify_all
+            group.create_task(replies.listen(self._redis_url, self._address, self._handle, on_gap, self._interests))
             group.create_task(self._keep_reminding())
             while True:
                 with suppress(TimeoutError):

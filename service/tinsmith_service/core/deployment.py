@@ -57,6 +57,9 @@ class Workers(Protocol):
     def announce(self, run_id: str) -> None:
         """Wake the calls that wait on a run, on every replica."""
 
+    def follow(self, run_id: str) -> None:
+        """Hear of the run's progress for as long as a call can wait. If that is new, its calls are woken once."""
+
     async def sample(self, order: SampleOrder) -> SampleOutcome:
         """Wait for a worker and return the sample's outcome, or raise `WorkerLostError`. Cancelling stops the work."""
 

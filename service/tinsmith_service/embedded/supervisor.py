@@ -247,6 +247,9 @@ class EmbeddedWorkers:
     def announce(self, run_id: str) -> None:
         self.wakeups.notify(run_id)
 
+    def follow(self, run_id: str) -> None:
+        """Does nothing, since the pipe brings the progress of every run."""
+
     async def sample(self, order: SampleOrder) -> SampleOutcome:
         process = self._processes.get(order.model)
         return await process.sample(order) if process else _gone(order.model)

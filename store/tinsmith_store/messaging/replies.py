@@ -10,11 +10,14 @@ import logging
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import redis
 
 from . import messages
 from .frames import decode
+from .interests import RUN_PREFIX, Interests
 from .outbox import Batch, Outbox
 from .redis_clients import BLOCK_SECONDS, async_client, client, publishing
 
@@ -39,7 +42,7 @@ def to_apis(redis_url: str) -> Outbox:
     def deliver(batch: Batch) -> None:
         pipeline = sender.pipeline()
         for address, frames in batch.items():
-            if address in (EVERYONE, SAMPLERS, WORKERS):
+            if address in (EVERYONE, SAMPLERS, WORKERS) or address.startswith(RUN_PREFIX):
                 publishing(pipeline, address, frames)
             else:
                 pipeline.rpush(_list_of(address), frames)
@@ -49,7 +52,9 @@ def to_apis(redis_url: str) -> Outbox:
     return Outbox(deliver)
 
 
-async def listen(redis_url: str, address: str, on_message: OnMessage, on_gap: Callable[[], None]) -> None:
+async def listen(
+    redis_url: str, address: str, on_message: OnMessage, on_gap: Callable[[], None], interests: Interests | None = None
+) -> None:
     """For an API. Runs until cancelled. `on_gap` is called whenever progress may have been missed."""
     reader = async_client(redis_url)
 
@@ -59,43 +64,64 @@ async def listen(redis_url: str, address: str, on_message: OnMessage, on_gap: Ca
                 _hand_over(popped[1], on_message)
 
     async with reader, asyncio.TaskGroup() as group:
-        group.create_task(subscribe(redis_url, [EVERYONE], on_message, on_gap))
+        group.create_task(Subscriber([EVERYONE], on_message, on_gap, interests=interests).run(redis_url))
         group.create_task(_reconnecting(collect))
 
 
-async def subscribe(
-    redis_url: str,
-    channels: Sequence[str],
-    on_message: OnMessage,
-    on_gap: Callable[[], None],
-    on_failure: Callable[[], None] = lambda: None,
-    quiet_seconds: float = BLOCK_SECONDS,
-) -> None:
-    """Runs until cancelled. `on_failure` is called again and again during an outage, and `on_gap` after it.
+@dataclass(frozen=True)
+class Subscriber:
+    channels: Sequence[str]
+    on_message: OnMessage
+    on_gap: Callable[[], None]
+    """Called when the subscription begins, and when it begins again after an outage."""
+    on_failure: Callable[[], None] = lambda: None
+    """Called again and again during an outage."""
+    interests: Interests | None = None
+    quiet_seconds: float = BLOCK_SECONDS
+    """A subscriber is not told of a failover. So after this long it publishes an empty message, and expects it back."""
 
-    A subscriber is not told of a failover. So after `quiet_seconds` it publishes an empty message, and expects it back.
-    """
-    reader = async_client(redis_url)
+    async def run(self, redis_url: str) -> None:
+        """Runs until cancelled."""
+        async with async_client(redis_url) as reader:
+            await _reconnecting(lambda: self._subscribe(reader), self.on_failure)
 
-    async def read() -> None:
+    async def _subscribe(self, reader: Any) -> None:
         async with reader.pubsub() as subscription:
-            await subscription.subscribe(*channels)
-            heard_at = time.monotonic()
-            while True:
-                # With equal timeouts, all subscribers would publish at once, and each would receive all those messages.
-                if event := await subscription.get_message(timeout=quiet_seconds * random.uniform(1, 1.5)):
-                    heard_at = time.monotonic()
-                    if event["type"] == "subscribe":
-                        on_gap()
-                    elif event["type"] == "message":
-                        _hand_over(event["data"], on_message)
-                elif time.monotonic() - heard_at > 3 * quiet_seconds:
-                    raise redis.ConnectionError("what is published does not arrive")
-                else:
-                    await publishing(reader.pipeline(), channels[0], b"").execute()
+            await subscription.subscribe(*self.channels)
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._read(reader, subscription))
+                    if self.interests:
+                        group.create_task(self.interests.keep_subscribed(subscription))
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
 
-    async with reader:
-        await _reconnecting(read, on_failure)
+    async def _read(self, reader: Any, subscription: Any) -> None:
+        heard_at = time.monotonic()
+        while True:
+            # With equal timeouts, all subscribers would publish at once, and each would receive all those messages.
+            if await self._hear(subscription, time.monotonic() + self.quiet_seconds * random.uniform(1, 1.5)):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > 3 * self.quiet_seconds:
+                raise redis.ConnectionError("what is published does not arrive")
+            else:
+                await publishing(reader.pipeline(), self.channels[0], b"").execute()
+
+    async def _hear(self, subscription: Any, deadline: float) -> bool:
+        """Whether something published has arrived. A replaced primary would still confirm subscriptions."""
+        while event := await subscription.get_message(timeout=max(deadline - time.monotonic(), 0)):
+            if event["type"] == "message":
+                _hand_over(event["data"], self.on_message)
+                return True
+            if event["type"] == "subscribe":
+                self._note_start(event["channel"].decode())
+        return False
+
+    def _note_start(self, channel: str) -> None:
+        if channel.startswith(RUN_PREFIX):  # What was published before now is lost.
+            self.on_message(messages.Progress(channel.removeprefix(RUN_PREFIX)))
+        else:
+            self.on_gap()
 
 
 def _hand_over(frames: bytes, on_message: OnMessage) -> None:

@@ -1,5 +1,6 @@
 """Redis drops messages or restarts. Of three workers, one is no lookout and so sweeps only every ten seconds."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +11,7 @@ from tests.support.clusters import Cluster, fresh_environment
 from tests.support.services import train, wait_for
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.local.redis import Redis
+from tinsmith_store.messaging import interests, messages, replies
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +44,28 @@ def trainers(service, model):
         trainers = [train(client.create_lora_training_client(model, rank=4), [0]) for _ in service.workers]
         assert set(map(service.holder, trainers)) == set(service.workers)
         yield trainers
+
+
+def test_an_api_hears_only_of_the_runs_that_it_follows_and_is_told_when_it_may_have_missed_some(broker, monkeypatch):
+    async def main():
+        heard, followed, sender = asyncio.Queue(), interests.Interests(), replies.to_apis(broker.url)
+        listening = asyncio.create_task(replies.listen(broker.url, "api", heard.put_nowait, lambda: None, followed))
+        followed.add("ours")
+        for linger_seconds in (3600, 0.1):
+            assert await heard.get() == messages.Progress("ours")
+            for run_id in ("theirs", "ours"):
+                sender.send(interests.channel_of(run_id), messages.Progress(run_id, 7))
+            assert await heard.get() == messages.Progress("ours", 7)
+            monkeypatch.setattr(interests, "LINGER_SECONDS", linger_seconds)
+            admin.client_kill_filter(_type="pubsub")
+        assert await heard.get() == messages.Progress("ours")
+        while admin.pubsub_channels(interests.channel_of("ours")):
+            await asyncio.sleep(0.02)
+        listening.cancel()
+        await asyncio.wait([listening])
+
+    with redis.Redis.from_url(broker.url) as admin:
+        asyncio.run(asyncio.wait_for(main(), HANG_SECONDS))
 
 
 def test_a_poll_ends_before_its_timeout_though_redis_drops_both_the_wake_up_and_the_progress(service, broker, trainers):

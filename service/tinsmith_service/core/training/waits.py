@@ -71,6 +71,7 @@ class Waits:
                     deadline = min(deadline, started + NEWS_SECONDS)
                 if not all(reasons) or loop.time() >= deadline:
                     return statuses
+                self._workers.follow(request.run_id)  # Only now is it known to be the caller's run.
                 with self._rechecked(progress, standing), suppress(TimeoutError):
                     async with asyncio.timeout_at(deadline):
                         await progress.wait()
