@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.clusters import Cluster
 from tests.support.deployment import Deployment
+from tests.support.ranks import LAYOUTS
 from tests.support.services import ADAM, Service, batch, close, probe, probe_sampler, train, wait_for
 from tinsmith.errors import TinsmithError
 from tinsmith_service.local.program import Program, free_port
@@ -58,6 +59,47 @@ def test_killing_a_rank_ends_the_other_and_loses_no_step(sharded, model, victim)
         assert close(probe(trainer), expected) and close(probe_sampler(sampler), before)
 
 
+@pytest.mark.parametrize("layout", ["replicas", "fsdp"])
+def test_killing_a_data_rank_loses_no_step_and_no_bit(model, tmp_path, layout):
+    """The run begins from a checkpoint of one rank's, and its own goes back there."""
+
+    def steps(trainer, seeds):
+        for seed in seeds:
+            trainer.forward_backward(batch(seed, size=8), "cross_entropy")
+            last = trainer.optim_step(ADAM)
+        return last
+
+    def resumed(client):
+        return client.create_training_client_from_state_with_optimizer(path)
+
+    with Service(model, tmp_path) as service, service.client() as client:
+        path = train(start_run(client, model), range(2)).save_state("one").result().path
+    flags = "--pass-tokens=64", "--snapshot-seconds=0.02", *LAYOUTS[layout]
+    with Service(model, tmp_path, *flags) as service, service.client() as client:
+        undisturbed, trainer = resumed(client), resumed(client)
+        steps(undisturbed, range(2, 10)).result()
+        steps(trainer, range(2, 5)).result()
+        ranks = [service.worker(), doomed := second_rank(service)]
+        doomed.suspend()  # So that the steps cannot end before it does.
+        last = steps(trainer, range(5, 9))
+        doomed.kill()
+        assert not psutil.wait_procs(ranks, 60)[1]
+        assert last.result().metrics["step:max"] == 9
+        path = trainer.save_state("two").result().path
+        steps(trainer, [9])
+        expected = probe(undisturbed)
+        assert probe(trainer) == expected
+    with Service(model, tmp_path) as service, service.client() as client:
+        steps(trainer := resumed(client), [9])
+        assert close(probe(trainer), expected)
+
+
+def test_a_layout_that_cannot_be_is_refused_by_name(model, tmp_path):
+    flags = "--ranks=2", "--parallel=data", "--tensor-ranks=3"
+    with pytest.raises(TinsmithError, match="--tensor-ranks is 3, which does not"), Service(model, tmp_path, *flags):
+        pass
+
+
 def test_a_frozen_rank_does_not_outlive_its_worker(model, tmp_path, monkeypatch):
     monkeypatch.setattr(Deployment, "warm_start", None)  # So that it is rank 0's own child.
     with Service(model, tmp_path, "--ranks=2") as service:
@@ -86,14 +128,15 @@ def test_a_model_that_does_not_load_is_named_once(tmp_path):
         pass
 
 
-def test_two_torchrun_nodes_are_one_worker(backing, model, tmp_path, new_run):
+@pytest.mark.parametrize("parallel", ["tensor", "data"])
+def test_two_torchrun_nodes_are_one_worker(backing, model, tmp_path, new_run, parallel):
     """Neither torchrun knows of the other's ranks, so only their pulse can end them together."""
     with Cluster(backing, model, tmp_path, workers=0, lease_seconds=3, GLOO_SOCKET_IFNAME="lo") as cluster:
         port = free_port()
 
         def start_nodes():
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-            worker = ["-m", "tinsmith", "worker", f"--model={model}", "--device=cpu"]
+            worker = ["-m", "tinsmith", "worker", f"--model={model}", "--device=cpu", f"--parallel={parallel}"]
             nodes = [
                 Program(
                     "node", [*torchrun, f"--master-port={port}", f"--node-rank={n}", *worker], log, cluster.environment
