@@ -19,3 +19,12 @@ metadata:
   namespace: tinsmith
 stringData:
   TINSMITH_ADMIN_KEY: ""  # echo "tml-$(openssl rand -hex 24)"
+---
+# Only for kubernetes/vllm.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: tinsmith-vllm
+  namespace: tinsmith
+stringData:
+  VLLM_API_KEY: ""  # openssl rand -hex 24

@@ -40,7 +40,7 @@ def _merged(base, patch):
     """As far as the overrides here need it: mappings merge by key, lists of named things by name."""
     if isinstance(base, dict):
         return base | {key: _merged(base.get(key), value) for key, value in patch.items()}
-    if isinstance(base, list) and base and isinstance(base[0], dict):
+    if isinstance(base, list) and base and isinstance(base[0], dict) and "name" in base[0]:
         return list(_merged(*({item["name"]: item for item in items} for items in (base, patch))).values())
     return patch
 
@@ -67,7 +67,11 @@ def compose_services(*overrides):
     services = {}
     for name in ("compose.yaml", *overrides):
         text = re.sub(r"\$\{\w+:-(.*?)}", r"\1", (DEPLOY / name).read_text())
-        services = _merged(services, yaml.load(re.sub(r"\$\{\w+:\?.*?}", "tml-secret", text), _Loader)["services"])
+        own = yaml.load(re.sub(r"\$\{\w+:\?.*?}", "tml-secret", text), _Loader)["services"]
+        extended = {
+            name: compose_services()[each["extends"]["service"]] for name, each in own.items() if "extends" in each
+        }
+        services = _merged(services | extended, own)
     return services
 
 
@@ -96,7 +100,7 @@ def kubernetes_objects(overlay):
     kustomization = yaml.safe_load((folder / "kustomization.yaml").read_text())
     objects = read(folder.parent / "secrets.example.yaml")
     for resource in kustomization["resources"]:
-        objects |= kubernetes_objects("base") if resource == "../base" else read(folder / resource)
+        objects |= kubernetes_objects(resource[3:]) if resource.startswith("../") else read(folder / resource)
     for patch in kustomization.get("patches", []):
         objects = _merged(objects, read(folder / patch["path"]))
     for generator in kustomization.get("configMapGenerator", []):
@@ -108,7 +112,7 @@ def pods(objects):
     return [each["spec"]["template"] for (kind, _), each in objects.items() if kind == "Deployment"]
 
 
-def _environment(container, objects):
+def environment_of(container, objects):
     env = {}
     for source in container["envFrom"]:
         if reference := source.get("configMapRef"):
@@ -130,13 +134,15 @@ def in_kubernetes(overlay):
     objects = kubernetes_objects(overlay)
     for pod in (template["spec"] for template in pods(objects)):
         for container in pod.get("initContainers", []) + pod["containers"]:
+            if not container["image"].startswith("tinsmith-"):
+                continue
             ports = {port["name"]: port["containerPort"] for port in container.get("ports", [])}
             probes = [value["httpGet"] for key, value in container.items() if key.endswith("Probe")]
             yield Container(
                 f"kubernetes/{overlay}:{container['name']}",
                 container["image"].removeprefix("tinsmith-"),
                 container["args"],
-                _environment(container, objects),
+                environment_of(container, objects),
                 [mount["mountPath"] for mount in container["volumeMounts"]],
                 list(ports.values()),
                 [f"{get.get('scheme', 'HTTP').lower()}://pod:{ports[get['port']]}{get['path']}" for get in probes],
@@ -153,4 +159,5 @@ def deployed():
         *in_compose("compose.tls.yaml"),
         *in_kubernetes("base"),
         *in_kubernetes("pool"),
+        *(each for each in [*in_compose("compose.vllm.yaml"), *in_kubernetes("vllm")] if "VLLM_API_KEY" in each.env),
     ]

@@ -46,6 +46,8 @@ def settings(container, monkeypatch, tmp_path):
     for name, value in container.env.items():
         if str(PurePosixPath(value).parent) in container.mounts:
             (value := tmp_path / name).touch()
+        elif value in container.mounts:
+            value = tmp_path
         monkeypatch.setenv(name, str(value))
     command, args = command_of(container)
     return command.make_context(command.name, args).params
@@ -113,7 +115,7 @@ def in_bytes(quantity):
     return int(quantity.removesuffix("Gi")) << 30
 
 
-@for_each([each for each in DEPLOYED if each.args[0] == "worker" and each.name.startswith("kubernetes")])
+@for_each([each for each in DEPLOYED if each.gpu_mib and "--device=cpu" not in each.args])
 def test_a_workers_resources_fit_its_model_and_its_runs(container, settings, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[settings["model"][0]]))
     flags = [

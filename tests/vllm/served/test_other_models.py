@@ -80,7 +80,10 @@ def test_grpo_learns_and_survives_the_death_of_vllm(smol, tmp_path):
     threading.Thread(target=kill_while_it_samples, daemon=True).start()
     tinsmith_command(smol, "train", "grpo", *flags)
     lines = [line for line in read_rows(metrics) if "loss" in line]
-    rewards, gap = [line["reward"] for line in lines], max(line["sampler_gap"] for line in lines)
+    rewards, gap = (
+        [line["reward"] for line in lines],
+        max(line["sampler_gap"] for line in lines if "sampler_gap" in line),
+    )
     print(f"rewards: {rewards}; the largest sampler_gap is {gap:.1e}")
     assert have_ended(processes) and smol.log.read_text().count("has passed its check") == 2
     assert len(lines) == STEPS and np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3 and gap < 1e-3
