@@ -76,6 +76,7 @@ def test_many_callers_each_get_their_own_rows(store):
     assert asyncio.run(main()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["cluster"], indirect=True)
 def test_a_key_that_the_driver_refuses_fails_only_its_caller(store):
     async def main():
