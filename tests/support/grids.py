@@ -16,13 +16,15 @@ import torch.distributed as dist
 
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.oracle import relative_error
-from tests.support.ranks import SETTINGS
 from tinsmith_worker.capacity.layout import RankLayout
 from tinsmith_worker.engine import Engine, EngineConfig
 from tinsmith_worker.engine.sharded.orders import Order
 from tinsmith_worker.engine.training import slicing, training_pass
 from tinsmith_worker.ranks import grid as grids
+from tinsmith_worker.ranks.data.shares import divide
 
+SETTINGS = {"device": "cpu", "kv_cache_tokens": 4096, "pass_tokens": 256}
+"""With the larger passes that a mixture of experts gets, these tests' batches would be too small to divide."""
 FAILING_TOKEN = 257
 """On any rank but the first, a training pass that has it runs out of memory before its backward half."""
 GROUPS = [np.r_[tokens(30, group), tokens(length, 10 + length)] for group in range(4) for length in (4, 9, 15)]
@@ -35,6 +37,7 @@ def one_rank(folder, **settings):
 def results(engine):
     """Two runs of different ranks train together, and then they and the base model sample together."""
     lora_runs = [random_run(engine, rank, seed=rank) for rank in (2, 5)]
+    assert len(divide(sft_job(lora_runs[0], GROUPS), 2, engine.budgets)) == 2
     trained = run(engine, *(sft_job(lora_run, GROUPS) for lora_run in lora_runs))
     jobs = [sample_job(GROUPS[1], 2, own, f"v{n}", temperature=0) for n, own in enumerate([*lora_runs, None])]
     samples = [completion for result in run(engine, *jobs) for completion in result.completions]

@@ -29,8 +29,8 @@ def run(
             with serving(tiny_model, ranks, *options) as (_, pids):
                 bare = rank_memory(pids)
             stack, pids = services.enter_context(serving(model, ranks, *options))
-            for name, found in rank_memory(pids).items():
-                sizes[f"{name}_{layout}"] = max(size - own for size, own in zip(found, bare[name], strict=True))
+            for name, by_rank in rank_memory(pids).items():
+                sizes[f"{name}_{layout}"] = max(size - own for size, own in zip(by_rank, bare[name], strict=True))
             trainers[layout] = stack.new_run()
         for rows, own_prompts in turns.over(zip(steps, prompts, strict=True)):
             reading = dict(sizes)

@@ -268,16 +268,17 @@ def test_a_constraint_holds_on_the_second_rank(load, sharded, model):
 def test_weights_move_under_a_sample_on_another_rank(load, layout, model):
     def draw(engine, switch):
         first, second = (Weights(f"v{n}", random_run(engine, seed=n, size=0.1).state.adapter) for n in range(2))
-        job = sample_job(tokens(9), max_tokens=240)
+        # Each token waits for a mask from rank 0, so the sample cannot end before it hears of the new weights.
+        job = constrained(compiler.compile("regex", "[a-z]{30}"))
         job.moving = Moving("run", first)
         job.on_tokens = lambda events: events[0].offset + 1 >= switch and setattr(job.moving, "latest", second)
         on_the_second_rank(engine, job) if hasattr(engine, "_remotes") else engine.submit(job)
         return finish(engine, job).completions[0]
 
-    with load(model, layout == "sharded", 2 if layout == "tensor" else 1) as engine:
+    with load(model, layout == "sharded", 2 if layout == "tensor" else 1) as engine, compiler_for(engine) as compiler:
         ours = draw(engine, 1)
+        expected = draw(one_rank(model), ours.versions.count("v0"))
     assert [version for version, _ in groupby(ours.versions)] == ["v0", "v1"]
-    expected = draw(one_rank(model), ours.versions.count("v0"))
     assert ours.versions == expected.versions and ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
