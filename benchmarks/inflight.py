@@ -44,7 +44,7 @@ def measure(service: tinsmith.ServiceClient, longest: int, **settings: Any) -> d
     prompts: Any = [{"prompt": f"Write a long story about {hero} in {place}."} for hero in HEROES for place in PLACES]
     with TemporaryDirectory() as folder, mock.patch.object(rollouts, "ask", ask):
         # Nothing is dropped, so that neither side can buy freshness with lost work.
-        never = {"max_staleness": 10**6, "eval_every": 10**6, "save_every": 10**6}
+        never: dict[str, Any] = {"max_staleness": 10**6, "eval_every": 10**6, "save_every": 10**6}
         config = grpo.GrpoConfig(
             data=prompts,
             out=Path(folder),

@@ -21,6 +21,7 @@ PRINTS = {
         rf"{NUMBER} {NUMBER}",
         *[rf".* {NUMBER} (stop|length)"] * 4,
         rf"\[None, {NUMBER}, {NUMBER}]",
+        r"\['\S+:v\d+'.*]",
         r"{'metal': '(tin|lead)'}",
         rf"\[{NUMBER}, {NUMBER}]",
         r"{'.*Rollout.*",

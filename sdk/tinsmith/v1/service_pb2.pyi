@@ -634,7 +634,7 @@ class WaitOperationsRequest(_message.Message):
     run_id: _builtins.str
     """The run's id."""
     timeout_seconds: _builtins.float
-    """At most 60. With 0 the call returns at once."""
+    """At most 60. With 0 the call returns at once. From 15 on, it may return up to a second early."""
     @_builtins.property
     def operation_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """From SubmitOperations, at most 1000."""

@@ -438,7 +438,8 @@ class TinsmithServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WaitOperations(self, request, context):
-        """Return as soon as one of the operations has ended, or at the timeout.
+        """Return as soon as one of the operations has ended, or at the timeout. After 15 seconds, also return if they now
+        wait for something else.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

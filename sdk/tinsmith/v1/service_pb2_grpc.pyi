@@ -75,7 +75,9 @@ class TinsmithServiceStub:
     first operations may have been taken, so send the same bundle again.
     """
     WaitOperations: _grpc.UnaryUnaryMultiCallable[_service_pb2.WaitOperationsRequest, _service_pb2.WaitOperationsResponse]
-    """Return as soon as one of the operations has ended, or at the timeout."""
+    """Return as soon as one of the operations has ended, or at the timeout. After 15 seconds, also return if they now
+    wait for something else.
+    """
     CancelOperations: _grpc.UnaryUnaryMultiCallable[_service_pb2.CancelOperationsRequest, _service_pb2.CancelOperationsResponse]
     """Operations that have not ended fail and have no effect, even if a worker has started them.
     An operator may name any tenant's run.
@@ -209,7 +211,9 @@ class TinsmithServiceAsyncStub(TinsmithServiceStub):
     first operations may have been taken, so send the same bundle again.
     """
     WaitOperations: _aio.UnaryUnaryMultiCallable[_service_pb2.WaitOperationsRequest, _service_pb2.WaitOperationsResponse]  # type: ignore[assignment]
-    """Return as soon as one of the operations has ended, or at the timeout."""
+    """Return as soon as one of the operations has ended, or at the timeout. After 15 seconds, also return if they now
+    wait for something else.
+    """
     CancelOperations: _aio.UnaryUnaryMultiCallable[_service_pb2.CancelOperationsRequest, _service_pb2.CancelOperationsResponse]  # type: ignore[assignment]
     """Operations that have not ended fail and have no effect, even if a worker has started them.
     An operator may name any tenant's run.
@@ -424,7 +428,9 @@ class TinsmithServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _service_pb2.WaitOperationsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_service_pb2.WaitOperationsResponse, _abc.Awaitable[_service_pb2.WaitOperationsResponse]]:
-        """Return as soon as one of the operations has ended, or at the timeout."""
+        """Return as soon as one of the operations has ended, or at the timeout. After 15 seconds, also return if they now
+        wait for something else.
+        """
 
     @_abc_1.abstractmethod
     def CancelOperations(

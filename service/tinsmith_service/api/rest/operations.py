@@ -79,7 +79,7 @@ async def submit_bundle(context: RequestContext) -> Response:
     "GET /operations/{operation_id}",
     "GetOperation",
     "Training",
-    "Return as soon as the operation has ended, or after `wait` seconds.",
+    "Return as soon as the operation has ended, or after `wait` seconds, or after 15 if what it waits for has changed.",
     "OperationStatus",
     query=WAIT,
     may_wait=True,
