@@ -9,6 +9,7 @@ from sqlalchemy import select
 import tinsmith
 from tests.support.clusters import Cluster
 from tests.support.engines import tokens
+from tests.support.ranks import LAYOUTS
 from tests.support.services import (
     ADAM,
     DEADLY,
@@ -27,7 +28,7 @@ SEEDED = tinsmith.SamplingParams(max_tokens=20, seed=1, stop=[])
 
 @pytest.fixture(
     scope="module",
-    params=["embedded", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "sharded", "hybrid"))],
+    params=["embedded", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", *LAYOUTS, "hybrid"))],
 )
 def mode(request):
     return request.param
@@ -37,8 +38,7 @@ def mode(request):
 def deploy(mode, model, request, tmp_path_factory):
     def deploy(*options, **more):
         if mode != "cluster":
-            ranks = f"--ranks={2 if mode == 'sharded' else 1}"
-            return Service(model, tmp_path_factory.mktemp("fragile"), ranks, *options, **more)
+            return Service(model, tmp_path_factory.mktemp("fragile"), *LAYOUTS.get(mode, ()), *options, **more)
         backing = request.getfixturevalue("backing")
         return Cluster(backing, model, tmp_path_factory.mktemp("fragile"), *options, lease_seconds=4, **more)
 

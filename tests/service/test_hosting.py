@@ -327,6 +327,26 @@ def test_a_revision_serves_one_load_and_the_services_own_is_not_inherited():
     assert (engine({}).quantize, engine(None).revision_of("org/name")) == ("int8", "theirs")
 
 
+def test_a_models_own_parallelism_replaces_the_services_whole_layout():
+    def layout(options):
+        own = WorkerSettings(), EngineSettings(parallel="data", tensor_ranks=2, base_weights="sharded")
+        given = model_options.settings_for("org/name", options, *own)["engine"]
+        return given["parallel"], given["tensor_ranks"], given["base_weights"]
+
+    assert layout({"parallel": "tensor"}) == ("tensor", None, None)
+    assert layout({"base_weights": "replicated"}) == ("data", 2, "replicated")
+
+
+@pytest.mark.slow
+def test_an_added_model_runs_on_data_ranks(model, hybrid_model, tmp_path):
+    with Service(model, tmp_path) as service, service.client() as client:
+        admin, options = client.create_admin_client(), {"parallel": "data", "base_weights": "sharded"}
+        admin.add_model(hybrid_model, ranks=2, kv_cache_tokens=300, **options).result()
+        train(client.create_lora_training_client(hybrid_model, rank=4), [0])
+        [load] = wait_for(lambda: [own.load for own in admin.list_workers().result() if own.ranks == 2 and own.load])
+        assert load.kv_limit_tokens == 2 * 300
+
+
 def test_adding_what_is_served_changes_nothing(service, model):
     with rest_client(service) as api:
         state = ok(api.post("/base-models", json={"name": model, "options": {"dtype": "float32"}}))["model"]

@@ -61,21 +61,21 @@ class Reporter:
                 self._published, self._published_at = news, now
 
     def _read(self, now: float, engine: dict[str, Any]) -> Report:
-        cache, (busy_seconds, pass_seconds) = self._thread.engine.kv_cache, self._thread.busy_seconds()
+        cache, (busy_seconds, pass_seconds) = self._thread.engine.kv_use, self._thread.busy_seconds()
         busy_ratio = (busy_seconds - self._busy_seconds) / (now - self._read_at)
         self._read_at, self._busy_seconds = now, busy_seconds
         return Report(
             device=self._name,
             memory_bytes=self._memory() >> 20 << 20,  # Rounded, so that an idle worker has nothing new to write.
             memory_limit_bytes=self._memory_limit,
-            kv_active_tokens=cache.capacity - cache.available,
-            kv_cached_tokens=cache.evictable,
-            kv_limit_tokens=cache.capacity,
+            kv_active_tokens=cache.active,
+            kv_cached_tokens=cache.cached,
+            kv_limit_tokens=cache.limit,
             resident_runs=self._residency.resident,
             resident_runs_limit=self._residency.places,
             resident_samplers=len(self._samplers.cache),
             busy_ratio=round(min(max(busy_ratio, 0), 1), 2),
-            pass_seconds=round(pass_seconds, 1),
+            pass_seconds=round(max(pass_seconds, self._thread.engine.unheard_seconds), 1),
             samples=self._samples.by_tenant(),
             engine=engine,
         )

@@ -42,7 +42,7 @@ class TimedEngine:
     device = torch.device("cpu")
     sites = (Site("attention", "attn", 32, 32), Site("mlp", "mlp", 32, 32), Site("head", "unembed", 32, 32))
     """Adapters are a few kilobytes, so that storage time depends on the number of calls and not on bytes."""
-    kv_cache = SimpleNamespace(capacity=CONTEXT_LENGTH, available=CONTEXT_LENGTH, evictable=0)
+    kv_use, unheard_seconds = SimpleNamespace(active=0, cached=0, limit=CONTEXT_LENGTH), 0.0
     kernels = SimpleNamespace(active=(), inactive={})
     tokenizer, vocab_size = None, TINY_VOCABULARY
     dtype, operators, fallback_reason = torch.float32, Operators(why_plain="no model runs"), None

@@ -348,7 +348,7 @@ class Worker(_message.Message):
     role: _builtins.str
     """train, sample or both."""
     ranks: _builtins.int
-    """The processes that share its model. The load is that of the first."""
+    """The processes that share its model. The load has the memory of the first, and the KV caches of all replicas."""
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """When it joined."""
@@ -1108,6 +1108,9 @@ class ModelOptions(_message.Message):
     SNAPSHOT_SECONDS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     ACCEPT_BASE_FIELD_NUMBER: _builtins.int
+    PARALLEL_FIELD_NUMBER: _builtins.int
+    TENSOR_RANKS_FIELD_NUMBER: _builtins.int
+    BASE_WEIGHTS_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """A torch device, such as cuda:1."""
     dtype: _builtins.str
@@ -1132,6 +1135,12 @@ class ModelOptions(_message.Message):
     """A branch, tag or commit of a model from the hub. Default: the commit that was last loaded."""
     accept_base: _builtins.str
     """OLD:NEW, as the refusal of a changed model gives it. The model's runs then go on with the new one."""
+    parallel: _builtins.str
+    """tensor or data. With it, tensor_ranks and base_weights do not take the service's values."""
+    tensor_ranks: _builtins.int
+    """With data, how many ranks compute each pass together."""
+    base_weights: _builtins.str
+    """With data: replicated or sharded."""
     def __init__(
         self,
         *,
@@ -1147,15 +1156,20 @@ class ModelOptions(_message.Message):
         snapshot_seconds: _builtins.float | None = ...,
         revision: _builtins.str | None = ...,
         accept_base: _builtins.str | None = ...,
+        parallel: _builtins.str | None = ...,
+        tensor_ranks: _builtins.int | None = ...,
+        base_weights: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base", "_activation_mib", b"_activation_mib", "_device", b"_device", "_dtype", b"_dtype", "_kv_cache_tokens", b"_kv_cache_tokens", "_offload_mib", b"_offload_mib", "_pass_tokens", b"_pass_tokens", "_quantize", b"_quantize", "_ranks", b"_ranks", "_resident_runs", b"_resident_runs", "_revision", b"_revision", "_snapshot_seconds", b"_snapshot_seconds", "accept_base", b"accept_base", "activation_mib", b"activation_mib", "device", b"device", "dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "offload_mib", b"offload_mib", "pass_tokens", b"pass_tokens", "quantize", b"quantize", "ranks", b"ranks", "resident_runs", b"resident_runs", "revision", b"revision", "snapshot_seconds", b"snapshot_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base", "_activation_mib", b"_activation_mib", "_base_weights", b"_base_weights", "_device", b"_device", "_dtype", b"_dtype", "_kv_cache_tokens", b"_kv_cache_tokens", "_offload_mib", b"_offload_mib", "_parallel", b"_parallel", "_pass_tokens", b"_pass_tokens", "_quantize", b"_quantize", "_ranks", b"_ranks", "_resident_runs", b"_resident_runs", "_revision", b"_revision", "_snapshot_seconds", b"_snapshot_seconds", "_tensor_ranks", b"_tensor_ranks", "accept_base", b"accept_base", "activation_mib", b"activation_mib", "base_weights", b"base_weights", "device", b"device", "dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "offload_mib", b"offload_mib", "parallel", b"parallel", "pass_tokens", b"pass_tokens", "quantize", b"quantize", "ranks", b"ranks", "resident_runs", b"resident_runs", "revision", b"revision", "snapshot_seconds", b"snapshot_seconds", "tensor_ranks", b"tensor_ranks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base", "_activation_mib", b"_activation_mib", "_device", b"_device", "_dtype", b"_dtype", "_kv_cache_tokens", b"_kv_cache_tokens", "_offload_mib", b"_offload_mib", "_pass_tokens", b"_pass_tokens", "_quantize", b"_quantize", "_ranks", b"_ranks", "_resident_runs", b"_resident_runs", "_revision", b"_revision", "_snapshot_seconds", b"_snapshot_seconds", "accept_base", b"accept_base", "activation_mib", b"activation_mib", "device", b"device", "dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "offload_mib", b"offload_mib", "pass_tokens", b"pass_tokens", "quantize", b"quantize", "ranks", b"ranks", "resident_runs", b"resident_runs", "revision", b"revision", "snapshot_seconds", b"snapshot_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base", "_activation_mib", b"_activation_mib", "_base_weights", b"_base_weights", "_device", b"_device", "_dtype", b"_dtype", "_kv_cache_tokens", b"_kv_cache_tokens", "_offload_mib", b"_offload_mib", "_parallel", b"_parallel", "_pass_tokens", b"_pass_tokens", "_quantize", b"_quantize", "_ranks", b"_ranks", "_resident_runs", b"_resident_runs", "_revision", b"_revision", "_snapshot_seconds", b"_snapshot_seconds", "_tensor_ranks", b"_tensor_ranks", "accept_base", b"accept_base", "activation_mib", b"activation_mib", "base_weights", b"base_weights", "device", b"device", "dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "offload_mib", b"offload_mib", "parallel", b"parallel", "pass_tokens", b"pass_tokens", "quantize", b"quantize", "ranks", b"ranks", "resident_runs", b"resident_runs", "revision", b"revision", "snapshot_seconds", b"snapshot_seconds", "tensor_ranks", b"tensor_ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accept_base: _TypeAlias = _typing.Literal["accept_base"]  # noqa: Y015
     _WhichOneofArgType__accept_base: _TypeAlias = _typing.Literal["_accept_base", b"_accept_base"]  # noqa: Y015
     _WhichOneofReturnType__activation_mib: _TypeAlias = _typing.Literal["activation_mib"]  # noqa: Y015
     _WhichOneofArgType__activation_mib: _TypeAlias = _typing.Literal["_activation_mib", b"_activation_mib"]  # noqa: Y015
+    _WhichOneofReturnType__base_weights: _TypeAlias = _typing.Literal["base_weights"]  # noqa: Y015
+    _WhichOneofArgType__base_weights: _TypeAlias = _typing.Literal["_base_weights", b"_base_weights"]  # noqa: Y015
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
     _WhichOneofReturnType__dtype: _TypeAlias = _typing.Literal["dtype"]  # noqa: Y015
@@ -1164,6 +1178,8 @@ class ModelOptions(_message.Message):
     _WhichOneofArgType__kv_cache_tokens: _TypeAlias = _typing.Literal["_kv_cache_tokens", b"_kv_cache_tokens"]  # noqa: Y015
     _WhichOneofReturnType__offload_mib: _TypeAlias = _typing.Literal["offload_mib"]  # noqa: Y015
     _WhichOneofArgType__offload_mib: _TypeAlias = _typing.Literal["_offload_mib", b"_offload_mib"]  # noqa: Y015
+    _WhichOneofReturnType__parallel: _TypeAlias = _typing.Literal["parallel"]  # noqa: Y015
+    _WhichOneofArgType__parallel: _TypeAlias = _typing.Literal["_parallel", b"_parallel"]  # noqa: Y015
     _WhichOneofReturnType__pass_tokens: _TypeAlias = _typing.Literal["pass_tokens"]  # noqa: Y015
     _WhichOneofArgType__pass_tokens: _TypeAlias = _typing.Literal["_pass_tokens", b"_pass_tokens"]  # noqa: Y015
     _WhichOneofReturnType__quantize: _TypeAlias = _typing.Literal["quantize"]  # noqa: Y015
@@ -1176,10 +1192,14 @@ class ModelOptions(_message.Message):
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
     _WhichOneofReturnType__snapshot_seconds: _TypeAlias = _typing.Literal["snapshot_seconds"]  # noqa: Y015
     _WhichOneofArgType__snapshot_seconds: _TypeAlias = _typing.Literal["_snapshot_seconds", b"_snapshot_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__tensor_ranks: _TypeAlias = _typing.Literal["tensor_ranks"]  # noqa: Y015
+    _WhichOneofArgType__tensor_ranks: _TypeAlias = _typing.Literal["_tensor_ranks", b"_tensor_ranks"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__accept_base) -> _WhichOneofReturnType__accept_base | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__activation_mib) -> _WhichOneofReturnType__activation_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__base_weights) -> _WhichOneofReturnType__base_weights | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
     @_typing.overload
@@ -1188,6 +1208,8 @@ class ModelOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_cache_tokens) -> _WhichOneofReturnType__kv_cache_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__offload_mib) -> _WhichOneofReturnType__offload_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel) -> _WhichOneofReturnType__parallel | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pass_tokens) -> _WhichOneofReturnType__pass_tokens | None: ...
     @_typing.overload
@@ -1200,6 +1222,8 @@ class ModelOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__revision) -> _WhichOneofReturnType__revision | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot_seconds) -> _WhichOneofReturnType__snapshot_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tensor_ranks) -> _WhichOneofReturnType__tensor_ranks | None: ...
 
 Global___ModelOptions: _TypeAlias = ModelOptions  # noqa: Y015
 

@@ -62,4 +62,6 @@ def settings_for(model: str, options: Options | None, worker: WorkerSettings, en
 
 
 def _values(options: Options) -> Options:
-    return {name: None if (name, value) == ("quantize", "none") else value for name, value in options.items()}
+    values = {name: None if (name, value) == ("quantize", "none") else value for name, value in options.items()}
+    # The service's own layout may not suit the model's kind of parallelism, and no value would unset these.
+    return dict.fromkeys(("tensor_ranks", "base_weights") if "parallel" in options else ()) | values
