@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from resource import getpagesize
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,6 +24,9 @@ from .runs.residency import Residency
 from .sampling.open_samples import OpenSamples
 from .sampling.samplers import Samplers
 
+if TYPE_CHECKING:
+    from .sampling.vllm.sampler import VllmSampler
+
 logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 2
@@ -32,8 +35,16 @@ PAUSE_SECONDS = 2
 class Reporter:
     """Reads the engine's counters without waiting for its thread, so that a long pass does not delay a report."""
 
-    def __init__(self, thread: EngineThread, residency: Residency, samplers: Samplers, samples: OpenSamples) -> None:
+    def __init__(
+        self,
+        thread: EngineThread,
+        residency: Residency,
+        samplers: Samplers,
+        samples: OpenSamples,
+        vllm: "VllmSampler | None",
+    ) -> None:
         self._thread, self._residency, self._samplers, self._samples = thread, residency, samplers, samples
+        self._vllm = vllm
         self._device = device = thread.engine.model.device
         self._name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self._memory_limit = total_memory(device)
@@ -64,6 +75,7 @@ class Reporter:
         cache, (busy_seconds, pass_seconds) = self._thread.engine.kv_use, self._thread.busy_seconds()
         busy_ratio = (busy_seconds - self._busy_seconds) / (now - self._read_at)
         self._read_at, self._busy_seconds = now, busy_seconds
+        server = self._vllm.server if self._vllm else None
         return Report(
             device=self._name,
             memory_bytes=self._memory() >> 20 << 20,  # Rounded, so that an idle worker has nothing new to write.
@@ -76,6 +88,10 @@ class Reporter:
             resident_samplers=len(self._samplers.cache),
             busy_ratio=round(min(max(busy_ratio, 0), 1), 2),
             pass_seconds=round(max(pass_seconds, self._thread.engine.unheard_seconds), 1),
+            vllm_up=int(server is not None),
+            vllm_adapters=len(server.adapters) if server else 0,
+            vllm_served_requests=self._vllm.served if self._vllm else 0,
+            vllm_unserved_requests=self._vllm.unserved if self._vllm else 0,
             samples=self._samples.by_tenant(),
             engine=engine,
         )

@@ -175,7 +175,7 @@ class Worker:
             link.send,
             link.drain,
         )
-        self._reporter = Reporter(thread, residency, self._samplers, self._samples)
+        self._reporter = Reporter(thread, residency, self._samplers, self._samples, self._vllm)
         self._sweeper = Sweeper(self._store.db, self._membership, self._runs, self._reporter)
         self._serving = True
 

@@ -126,8 +126,7 @@ def _ailment(report: Report, age_seconds: float) -> Ailment | None:
 
 
 def _load(report: Report, age_seconds: float) -> pb.WorkerLoad:
-    readings = asdict(report)
-    del readings["engine"]
+    readings = {name: value for name, value in asdict(report).items() if not name.startswith(("engine", "vllm_"))}
     return pb.WorkerLoad(open_samples=sum(readings.pop("samples").values()), age_seconds=age_seconds, **readings)
 
 

@@ -36,6 +36,10 @@ class Report:
     resident_samplers: int = _gauge("Frozen adapters that are on the device.")
     busy_ratio: float = _gauge("The share of the last seconds that the engine spent in passes.")
     pass_seconds: float = _gauge("How long the pass that is running has taken so far.")
+    vllm_up: int = _gauge("1 while a vLLM that has passed its check draws the worker's samples.")
+    vllm_adapters: int = _gauge("Adapters that the worker has loaded on vLLM.")
+    vllm_served_requests: int = _gauge("Sample requests that vLLM has served since the worker started.")
+    vllm_unserved_requests: int = _gauge("Sample requests that went to the engine instead, or were refused.")
     samples: dict[str, int] = field(default_factory=dict)
     """Open sample requests, by tenant id."""
     engine: dict[str, Any] = field(default_factory=dict)

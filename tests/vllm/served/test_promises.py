@@ -1,6 +1,7 @@
 """The promises about sampling, with vLLM as the only sampler. Those that do not bend are the engine's own tests."""
 
 import json
+import re
 
 import httpx
 import numpy as np
@@ -239,6 +240,16 @@ def test_adapters_that_it_cannot_take_are_refused_and_one_with_a_head_samples(ne
         probe_sampler(new_run(rank=2 * MAX_RANK).save_weights_and_get_sampling_client())
     trainer = train(new_run(scalar_head=True), [0])
     assert probe_sampler(trainer.save_weights_and_get_sampling_client()) == pytest.approx(probe(trainer), abs=gap)
+
+
+def test_metrics_count_what_it_serves_and_what_it_does_not(service, base):
+    def gauges():
+        text = httpx.get(f"{service.http_url}/metrics", headers={"Authorization": f"Bearer {service.key}"}).text
+        return {name: float(value) for name, value in re.findall(r"^tinsmith_worker_vllm_(\w+){.*} (\S+)$", text, re.M)}
+
+    base.sample(PROMPT, 1, Params(max_tokens=1)).result()
+    assert base.sample(PROMPT, 1, Params(temperature=3)).future().exception()
+    wait_for(lambda: len(found := gauges()) == 4 and all(found.values()), 20)
 
 
 def test_only_the_workers_user_can_reach_it_and_its_key_is_on_no_command_line(service):

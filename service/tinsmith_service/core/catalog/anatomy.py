@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tinsmith.errors import APIConnectionError, BadRequestError
 from tinsmith.protocol.adapter_files import Site
+from tinsmith.protocol.peft_names import renamed
 from tinsmith_store.tables import Model
 
 VERSION = 2
@@ -53,10 +54,10 @@ class Naming:
             raise BadRequestError(f"the names that PEFT gives the layers of {base_model} are unknown: {self.unknown}")
 
     def own(self, name: str) -> str:
-        return _renamed(name, self.in_own_class)
+        return renamed(name, self.in_own_class)
 
     def text(self, name: str) -> str:
-        return _renamed(name, self.in_text_class)
+        return renamed(name, self.in_text_class)
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,3 @@ def is_current(model: Model) -> bool:
 
 def _site(experts: int, **fields: Any) -> Site:
     return Site(**fields, stack=(experts,) if experts else ())
-
-
-def _renamed(name: str, modules: dict[str, str]) -> str:
-    old = max((each for each in modules if f"{name}.".startswith(f"{each}.")), key=len, default=None)
-    return name if old is None else modules[old] + name.removeprefix(old)
