@@ -1,5 +1,6 @@
 """Samples go on with new weights, from the keys, values and states that the old ones left, and say which drew what."""
 
+import weakref
 from itertools import groupby
 
 import numpy as np
@@ -118,3 +119,15 @@ def test_samples_that_wait_or_are_preempted_start_from_the_latest_weights():
         whole = np.r_[PROMPT, completion.tokens]
         gaps.append(abs(oracle.logprobs(whole[:-1], whole[1:])[-1].item() - completion.logprobs[-1]))
     assert min(gaps) < 1e-4 < max(gaps)
+
+
+def test_samples_that_wait_keep_no_superseded_weights_in_memory():
+    engine = tiny_engine(max_sequences=1)
+    moving, published = Moving("run", Weights("base", None)), []
+    for index in range(5):
+        moving.latest = Weights(f"v{index}", random_run(engine, seed=index).state.adapter)
+        published.append(weakref.ref(moving.latest.adapter.flat))
+        engine.submit(moving_job(moving, count=2, max_tokens=30))
+        engine.step()
+        engine.step()
+    assert [each() is not None for each in published] == [False] * 4 + [True]

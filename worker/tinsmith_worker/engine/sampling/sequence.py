@@ -66,7 +66,8 @@ class Sample:
         self.job, self.results, self.index = job, results, index
         self.options = options = job.options
         self.lane = job.tenant, job.moving.name if job.moving else job.version
-        self.version, self.adapter = job.weights
+        # Moving weights are taken on admission, or a long queue would keep many versions in memory.
+        self.version, self.adapter = ("", None) if job.moving else job.weights
         self._versions = [(0, self.version)]
         """Each version that the sample has had, with the offset of the first token that it was to draw."""
         self.steered = job.steered
