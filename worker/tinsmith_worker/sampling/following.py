@@ -64,6 +64,8 @@ class _Follower:
             while True:
                 self.news.clear()
                 askers, self._askers = self._askers, []
+                if askers and self._samplers.contested(self._tenant):
+                    self._pinned = None  # Queue again, or a steady flow of requests would keep the pin for ever.
                 try:
                     moving = await self._catch_up(pin)
                 except Exception as error:  # Only new requests fail. Running ones go on with the weights they have.

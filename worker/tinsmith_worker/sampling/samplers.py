@@ -51,6 +51,10 @@ class Samplers:
             with self.cache.pinned(version):
                 yield self.cache.get(version) or await asyncio.shield(self._start_loading(version))
 
+    def contested(self, tenant: str) -> bool:
+        """Whether some of the tenant's requests wait for others to let go of their weights."""
+        return self._turns[tenant].contested
+
     def note_stored(self, version: str, new_runs: bool) -> None:
         """Handle the news that a weight version is stored: wake a load that waits for it, or prefetch it.
 
