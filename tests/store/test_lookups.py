@@ -66,6 +66,19 @@ def test_an_outage_fails_all_who_wait_after_one_query_and_nobody_later():
     asyncio.run(main())
 
 
+def test_a_huge_key_holds_up_nobody_else():
+    async def main():
+        table, huge = Table(key="valid"), "k" * 2**20
+        waiting = [await table.held_query(huge), asyncio.create_task(table.find(["key"]))]
+        for _ in range(5):
+            await asyncio.sleep(0)
+        assert table.queries[1:] == [["key"]]
+        table.open.set()
+        assert await asyncio.gather(*waiting) == [{}, {"key": "valid"}]
+
+    asyncio.run(main())
+
+
 def test_many_callers_each_get_their_own_rows(store):
     async def main():
         return await asyncio.gather(*(store.db.look_up(RUNS, keys) for keys in asked))

@@ -9,6 +9,8 @@ from .outage import STORAGE_ERRORS
 
 MOST_KEYS = 32
 """Callers share a query up to this many keys. psycopg parses a statement anew each time if it has over 50."""
+LONGEST_KEY = 1024
+"""A longer key gets a query of its own, since a client can send one of many megabytes."""
 
 Rows = dict[str, Any]
 
@@ -30,7 +32,7 @@ class SharedLookups:
         self._reading: asyncio.Task[None] | None = None
 
     async def find(self, keys: Sequence[str]) -> Rows:
-        if len(keys) > MOST_KEYS:
+        if len(keys) > MOST_KEYS or any(len(key) > LONGEST_KEY for key in keys):
             return await self._read(keys)
         self._waiting.append(asked := _Asked(keys, asyncio.get_running_loop().create_future()))
         if self._reading is None or self._reading.done():
