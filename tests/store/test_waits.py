@@ -7,12 +7,13 @@ import pytest
 from sqlalchemy import update
 
 from tests.support.rows import add_run
-from tinsmith.errors import NotFoundError
+from tinsmith.errors import NotFoundError, RequestCancelledError
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.core import Wakeups
 from tinsmith_service.core.training import waits
 from tinsmith_service.core.training.statuses import Statuses
-from tinsmith_store.tables import Operation, Status
+from tinsmith_store.runs import journal
+from tinsmith_store.tables import Operation, Run, Status
 
 COMPUTING = "the worker for m to compute it"
 
@@ -24,11 +25,11 @@ def workers():
 
 @pytest.fixture
 def poll(store, workers, monkeypatch):
-    """Returns the status of the run's first operation. `meanwhile` is called once the poll has read it."""
+    """Returns the status of the first operation in `ids`. `meanwhile` is called once the poll has read it."""
 
-    async def main(seconds, meanwhile, tenant_id, run_id):
+    async def main(seconds, meanwhile, tenant_id, run_id, ids):
         polls = waits.Waits(store.db, workers, Wakeups(), Statuses(store.blobs, workers))
-        request = pb.WaitOperationsRequest(run_id=run_id, operation_ids=["r:1:1"], timeout_seconds=seconds)
+        request = pb.WaitOperationsRequest(run_id=run_id, operation_ids=ids, timeout_seconds=seconds)
         waiting = asyncio.create_task(polls.wait(mock.Mock(tenant_id=tenant_id), request))
         while not (workers.obstacle.called or waiting.done()):
             await asyncio.sleep(0.005)
@@ -37,8 +38,8 @@ def poll(store, workers, monkeypatch):
 
     for name, seconds in {"RECHECK_SECONDS": 0.02, "NEWS_SECONDS": 0.05, "TICK_SECONDS": 0.001}.items():
         monkeypatch.setattr(waits, name, seconds)
-    return lambda seconds, meanwhile=lambda: None, tenant_id="t", run_id="r": asyncio.run(
-        main(seconds, meanwhile, tenant_id, run_id)
+    return lambda seconds, meanwhile=lambda: None, tenant_id="t", run_id="r", ids=("r:1:1",): asyncio.run(
+        main(seconds, meanwhile, tenant_id, run_id, ids)
     )
 
 
@@ -49,6 +50,14 @@ def change(store, **columns):
 
 def test_it_finds_a_result_whose_message_was_lost(store, poll):
     assert poll(3600, lambda: change(store, status=Status.DONE, result=b"")).HasField("result")
+
+
+def test_it_finds_that_a_later_operation_was_cancelled(store, poll):
+    def cancel():
+        with store.db.write() as session:
+            assert journal.cancel(session, session.get(Run, "r"), ["r:1:2"], RequestCancelledError("cancelled"))
+
+    assert poll(3600, cancel, ids=["r:1:2", "r:1:1"]).error.message == "cancelled"
 
 
 def test_it_returns_when_the_worker_is_held_up(store, poll):

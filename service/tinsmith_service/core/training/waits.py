@@ -34,17 +34,19 @@ So a client can afford long polls and still say what it waits for.
 """
 TICK_SECONDS = 1
 
-_WHERE = Run.base_model, Run.worker_id
-_ROWS = ByKeys(select(*(getattr(Operation, name) for name in OperationRow._fields), Run.tenant_id, *_WHERE).join(Run))
-_STANDINGS = ByKeys(select(Operation.id, Operation.status, Operation.error_message, *_WHERE).join(Run))
+_RUN = Run.base_model, Run.worker_id, Run.fence
+_ROWS = ByKeys(select(*(getattr(Operation, name) for name in OperationRow._fields), Run.tenant_id, *_RUN).join(Run))
+_STANDINGS = ByKeys(select(Operation.id, Operation.status, Operation.error_message, *_RUN).join(Run))
 
 
 class _Standing(NamedTuple):
-    """All that decides what a call's first operation waits for."""
+    """All that decides what a call's first operation waits for, and whether a later one can have ended."""
 
     operation_id: str
     delay: str | None
     obstacle: str | None
+    fence: int
+    """Only a cancellation ends operations out of order, and it raises this."""
 
 
 class Waits:
@@ -62,10 +64,11 @@ class Waits:
         with self._wakeups.listen(request.run_id) as progress:
             while True:
                 progress.clear()  # Clear before reading, so that an operation that ends in between is not missed.
-                where, rows = await self._rows(caller, request)
+                rows = await self._rows(caller, request)
                 first = min(rows, key=lambda row: row.position)
-                progress.position, standing = first.position, self._standing(first, where)
-                statuses = await self._statuses.of(where, rows)
+                progress.position, standing = first.position, self._standing(first)
+                own = [OperationRow(*row[: len(OperationRow._fields)]) for row in rows]
+                statuses = await self._statuses.of(Whereabouts(first.base_model, first.worker_id), own)
                 reasons = [status.waiting_for for status in statuses]
                 if reasons != (first_reasons := first_reasons or reasons):
                     deadline = min(deadline, started + NEWS_SECONDS)
@@ -76,7 +79,7 @@ class Waits:
                     async with asyncio.timeout_at(deadline):
                         await progress.wait()
 
-    async def _rows(self, caller: Caller, request: pb.WaitOperationsRequest) -> tuple[Whereabouts, list[OperationRow]]:
+    async def _rows(self, caller: Caller, request: pb.WaitOperationsRequest) -> list[Any]:
         run_id, ids = request.run_id, list(request.operation_ids)
         if len(ids) <= BRIEF_OPERATIONS:
             found = await self._db.look_up(_ROWS, ids)
@@ -85,17 +88,15 @@ class Waits:
         own = {id_: row for id_, row in found.items() if (row.run_id, row.tenant_id) == (run_id, caller.tenant_id)}
         if len(own) < len(set(ids)):  # A deleted run has no operations, and its error should say why.
             await self._db.call_small(self._require_run, caller, run_id)
-        rows = require_all(run_id, ids, own)
-        where = Whereabouts(rows[0].base_model, rows[0].worker_id)
-        return where, [OperationRow(*row[: len(OperationRow._fields)]) for row in rows]
+        return require_all(run_id, ids, own)
 
     def _require_run(self, caller: Caller, run_id: str) -> None:
         with self._db.direct() as direct:
             find_whereabouts(direct, caller, run_id)
 
-    def _standing(self, row: Any, where: Any) -> _Standing:
-        obstacle = self._workers.obstacle(where.base_model, where.worker_id, WorkerRole.TRAIN)
-        return _Standing(row.id, row.error_message, obstacle)
+    def _standing(self, row: Any) -> _Standing:
+        obstacle = self._workers.obstacle(row.base_model, row.worker_id, WorkerRole.TRAIN)
+        return _Standing(row.id, row.error_message, obstacle, row.fence)
 
     @contextmanager
     def _rechecked(self, listener: Listener, standing: _Standing) -> Iterator[None]:
@@ -118,7 +119,7 @@ class Waits:
                 rows = await self._db.call(self._read, _STANDINGS, parts)
             for listener, standing in sleeping:
                 row = rows.get(standing.operation_id)
-                if row is None or row.status != Status.PENDING or self._standing(row, row) != standing:
+                if row is None or row.status != Status.PENDING or self._standing(row) != standing:
                     listener.set()
 
     def _read(self, query: ByKeys, parts: list[list[str]]) -> dict[str, Any]:
