@@ -77,7 +77,7 @@ def test_a_write_that_fails_leaves_no_file(tmp_path):
 
 
 def test_the_engine_makes_room_for_a_state_that_is_elsewhere(state):
-    engine = Mock(place=Mock(side_effect=lambda make, size_bytes: make()))
+    engine = Mock(place=Mock(side_effect=lambda make, size_bytes: make()), spread=lambda train: train)
     engine.model.device = torch.device("meta")
     assert {tensor.device.type for tensor in tensors(state.placed(engine).train)} == {"meta"}
     assert engine.place.call_args.args[1] == state.size_bytes

@@ -2,7 +2,9 @@
 
 import gc
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby, repeat
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ from tinsmith_worker.base_model import describe_anatomy
 from tinsmith_worker.capacity.estimate import Hardware, Work, estimate
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.engine import AdamSettings, Moving, NonFiniteError, Run, TrainJob, Weights
+from tinsmith_worker.engine import engine as engine_module
 from tinsmith_worker.engine.model.loading import outline_model
 from tinsmith_worker.runs.run_state import RunState
 from tinsmith_worker.runs.snapshot import Snapshot
@@ -296,6 +299,29 @@ def test_fsdp_holds_half_of_the_base_as_planned(load, dtype, tied, tmp_path):
         assert planned.loading == engine.model.weight_bytes
         with pytest.raises(RuntimeError, match="not lending"):
             engine.model.stock.lm_head.weight.sum()
+
+
+def test_a_gpu_keeps_room_for_a_gather(load, model, monkeypatch):
+    monkeypatch.setattr(engine_module, "measure", lambda _: SimpleNamespace(total=1 << 30, idle=lambda: 1 << 29))
+    with load(model, True) as engine:
+        shards = [
+            sum(own.to_local().nbytes for own in unit.module.parameters()) for unit in engine.base._units.values()
+        ]
+        assert engine._pool._memory.idle() == (1 << 29) - 2 * 2 * max(shards)
+
+
+@pytest.mark.parametrize("gathers", [0, 2, 5], ids=["first", "forward", "backward"])
+def test_a_pass_without_room_for_a_gather_is_tried_again(load, model, gathers):
+    expected = results(one_rank(model))
+    with load(model, True) as engine:
+        lora_run = random_run(engine, 2, seed=2)
+        engine.base.require_room = Mock(side_effect=chain([None] * gathers, [torch.OutOfMemoryError()], repeat(None)))
+        run(engine, sft_job(lora_run, GROUPS))
+        assert engine.base.require_room.call_count > gathers + 1
+        assert relative_error(lora_run.state.gradient, expected[1][0]) < 1e-5
+        engine.base.require_room = Mock(side_effect=torch.OutOfMemoryError)
+        with pytest.raises(torch.OutOfMemoryError):
+            engine.place(lambda: torch.zeros(1), 4)
 
 
 def test_a_sharded_base_in_bfloat16(load, tmp_path):

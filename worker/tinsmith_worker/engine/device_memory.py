@@ -1,5 +1,6 @@
 """How much memory a GPU has for this process, and how much of that is idle."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -26,6 +27,21 @@ class GpuMemory:
     def idle(self) -> int:
         reserved, free = torch.cuda.memory_reserved(self._device), torch.cuda.mem_get_info(self._device)[0]
         return min(reserved + free, self.total) - torch.cuda.memory_allocated(self._device)
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """A device's memory, of which some must stay idle."""
+
+    memory: DeviceMemory
+    size_bytes: int
+
+    @property
+    def total(self) -> int:
+        return self.memory.total
+
+    def idle(self) -> int:
+        return max(0, self.memory.idle() - self.size_bytes)
 
 
 def measure(device: torch.device) -> DeviceMemory | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .check import CheckedModel, adapt_and_check
 from .config import EngineConfig, choose_budgets
-from .device_memory import measure
+from .device_memory import Withheld, measure
 from .errors import EngineError
 from .kernels.registry import KERNEL_NAMES
 from .lora.adapter import Adapter, Layout, LoraSpec, initial_adapter
@@ -75,6 +75,8 @@ class Engine:
         self.model, self.tokenizer = checked.model, tokenizer
         self.fallback_reason = checked.fallback_reason
         memory = measure(self.model.device)
+        if memory and base:
+            memory = Withheld(memory, base.gather_bytes)
         sizes = _sizes(checked, gpu=memory is not None)
         if memory:
             allotment = allot(memory.total, memory.idle(), config, sizes)
@@ -161,7 +163,14 @@ class Engine:
     def place(self, make: Callable[[], T], size_bytes: int) -> T:
         """Make room on the device for weights or a state that will stay there, and call `make` to put them there."""
         with _current(self.model.device):
-            return self._pool.place(make, size_bytes)
+            made = self._pool.place(make, size_bytes)
+            if self.base:
+                self.base.require_room()
+            return made
+
+    def spread(self, state: TrainState) -> TrainState:
+        """The state with its moments sharded across the data ranks, if there are several."""
+        return state
 
     def conform(self, state: TrainState, spec: LoraSpec) -> TrainState:
         """Add or drop the scalar head to match `spec`, since a run may start from a checkpoint that differs in that."""
@@ -173,7 +182,7 @@ class Engine:
         """The next state, and the gradient's norm before clipping."""
         copies = 1 if state.disposable and state.exp_avg is not None else 3  # The new weights, and new moments.
         update = self.kernels.adam_update
-        return self._with_room(lambda: adamw_step(state, settings, update), copies * state.adapter.flat.nbytes)
+        return self.with_room(lambda: adamw_step(state, settings, update), copies * state.adapter.flat.nbytes)
 
     def step_range(
         self, weights: Tensor, gradient: Tensor, moments: Tensor | None, factors: Factors
@@ -186,9 +195,10 @@ class Engine:
             new = self.kernels.adam_update(old, own, after[0], after[1], factors) if len(old) else old
             return None if new is None else (new, after)
 
-        return self._with_room(update, 5 * weights.nbytes)
+        return self.with_room(update, 5 * weights.nbytes)
 
-    def _with_room(self, work: Callable[[], T], size_bytes: int) -> T:
+    def with_room(self, work: Callable[[], T], size_bytes: int) -> T:
+        """For the work of a step. Unlike `place`, it borrows the KV cache before it fails."""
         with _current(self.model.device):
             try:
                 return self._pool.run(lambda _: work(), Need(size_bytes, last_resort=True))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -12,12 +11,6 @@ from tinsmith_store.store import Store
 from ..engine import Adapter, Engine, TrainState
 from ..engine.lora.state_format import read_state, stream_state
 from .step_curves import Tally
-
-
-@runtime_checkable
-class _OnDataRanks(Protocol):
-    def spread(self, state: TrainState) -> TrainState:
-        """The state with its moments sharded across the ranks."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +53,7 @@ class RunState:
 
     def placed(self, engine: Engine) -> "RunState":
         """The state on the engine's device. Call this on the engine's thread, since the KV cache may have to shrink."""
-        state = replace(self, train=engine.spread(self.train)) if isinstance(engine, _OnDataRanks) else self
+        state = replace(self, train=engine.spread(self.train))
         if state.train.adapter.flat.device == engine.model.device:
             return state
         own_bytes = RunState(replace(state.train, spread=None)).size_bytes

@@ -97,10 +97,22 @@ class ShardedBase:
         while self._vote(DONE):
             pass
 
+    @property
+    def gather_bytes(self) -> int:
+        """The most that a gather takes: the largest unit, beside the buffer that it arrives in."""
+        return 2 * self._mesh.size() * max((unit.nbytes for unit in self._units.values()), default=0)
+
+    def require_room(self) -> None:
+        """Run out of memory here, where that fails only the caller, and not in a gather, where it ends the worker."""
+        self._release()
+        if self._mesh.device_type == "cuda":
+            _ = [torch.empty(self.gather_bytes // 2, dtype=torch.uint8, device="cuda") for _ in range(2)]
+
     def _require(self, number: int) -> None:
         if self._gathered is not self._units[number]:
             if not self.in_round:
                 raise RuntimeError("a sharded weight is needed while the other ranks are not lending theirs")
+            self.require_room()
             self._vote(number)
 
     def _release(self) -> None:

@@ -69,7 +69,7 @@ def sharded_step(
     parts = [answer.result() for answer in answers]
     if own is None or any(part is None for part in parts):
         raise overflow(norm, settings)
-    new = engine.place(lambda: torch.empty_like(old), old.nbytes)
+    new = engine.with_room(lambda: torch.empty_like(old), old.nbytes)
     new[after.first], after.own = own
     for (_, _, span), part in zip(after.others, parts, strict=True):
         new[span] = part
