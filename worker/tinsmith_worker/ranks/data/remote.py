@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ class Remote:
         self._masks: dict[int, MaskSource] = {}
         self._answers: dict[int, Future[Any]] = {0: (ready := Future[tuple[int, KvUse]]())}
         self._stepping, self._heard_at = False, time.monotonic()
+        self._loss: str | None = None
         self._link.start()
         self.context_length, self.kv_use = ready.result()
 
@@ -52,6 +54,7 @@ class Remote:
     def ask(self, kind: str, /, **about: Any) -> Future[Any]:
         self._answers[request := next(self._numbers)] = future = Future[Any]()
         self.send(kind, request=request, **about)
+        self._fail_answers()
         return future
 
     def name(self, owner: object) -> int:
@@ -107,9 +110,15 @@ class Remote:
             self._heard_at, self._stepping, self.kv_use = time.monotonic(), about["busy"], about["kv_use"]
         elif kind != CLOSED:
             self._later(partial(getattr(self, f"_{kind}"), **about))
-        if kind == LOST:  # Not an `Exception`, so that no operation is recorded as having failed.
-            while self._answers:
-                self._answers.popitem()[1].set_exception(DeviceLost(about["cause"]))
+        if kind == LOST:
+            self._loss = about["cause"]
+            self._fail_answers()
+
+    def _fail_answers(self) -> None:
+        """Once the link is lost. That is not an `Exception`, so that no operation is recorded as having failed."""
+        with suppress(KeyError):
+            while self._loss:
+                self._answers.popitem()[1].set_exception(DeviceLost(self._loss))
 
     def _lost(self, cause: str) -> None:
         raise DeviceLost(cause)
