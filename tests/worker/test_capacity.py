@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -19,6 +20,7 @@ from tinsmith_worker.capacity import neighbours, refusal
 from tinsmith_worker.capacity.estimate import Hardware, Work, estimate
 from tinsmith_worker.capacity.footprint import Footprint
 from tinsmith_worker.capacity.layout import RankLayout
+from tinsmith_worker.capacity.plan import describe_plan, make_plan
 from tinsmith_worker.engine import Engine, EngineConfig, EngineError
 from tinsmith_worker.engine import engine as engine_module
 from tinsmith_worker.engine.check import adapt_and_check
@@ -260,6 +262,18 @@ def test_other_ranks_hear_of_the_role(model):
     assert json.loads(start.call_args.args[0][-1])["samples"] is False
 
 
+@pytest.mark.parametrize(
+    ("settings", "samples", "flag"),
+    [({"dtype": "bfloat16"}, True, "dtype"), ({"pass_tokens": 64}, True, "pass-tokens"), ({}, False, "role")],
+)
+def test_ranks_that_would_compute_differently_are_refused(settings, samples, flag):
+    given = []
+    for team in (Team(Place(), EngineSettings()), Team(Place(), EngineSettings(**settings), samples)):
+        team._gather = lambda own: given.append(own) or given
+        with pytest.raises(EngineError, match=f"different --{flag}") if given else nullcontext():
+            team._require_same_settings()
+
+
 def test_a_trainer_has_no_cache_and_the_whole_context(model):
     engine = Engine.load(model, *Team(Place(), EngineSettings(device="cpu", kv_cache_tokens=16), False).prepare(model))
     assert (engine.kv_cache.capacity, engine.context_length) == (2, CONTEXT)
@@ -292,6 +306,16 @@ def test_the_layout_that_is_recommended(large, flags, layout):
     assert made["flags"][:2] == ["--ranks=8", "--parallel=data"]
 
 
+def test_every_layout_of_the_devices_is_compared(large):
+    estimates = plan(large, "--gpu=h100", "--devices=6", "--json")["estimates"]
+    assert {each["layout"]["tensor"] for each in estimates} == {1, 2, 3, 6}
+    assert "Ranks needed" not in plan(large, "--gpu=400GiB", "--devices=2"), "one would do"
+
+
+def test_replicas_that_do_not_fit_are_told_of_shards(large):
+    assert "Try --base-weights sharded" in describe_plan(make_plan(large, "h100", None, RankLayout(8), Work()))
+
+
 def test_longer_replies_get_more_samplers(large):
     flags = "--gpu=h100", "--devices=32", "--runs=1", "--context=8192"
     short, long = (plan(large, *flags, f"--reply-tokens={n}", "--json")["split"] for n in (16, 8000))
@@ -321,6 +345,9 @@ def test_a_base_is_sharded_only_if_a_replica_does_not_fit(large, monkeypatch):
         (["--ranks=3", "--parallel=data", "--tensor-ranks=2"], "does not divide the 3 ranks"),
         (["--ranks=1", "--parallel=data", "--base-weights=sharded"], "needs at least 2 ranks"),
         (["--parallel=data"], "need --ranks"),
+        (["--devices=4", "--ranks=2"], "--devices chooses --ranks"),
+        (["--group-size=4"], "needs --devices"),
+        (["--devices=4", "--role=train", "--reply-tokens=9"], "and no --role"),
         (["--reply-tokens=5000"], "cannot exceed --context"),
     ],
 )

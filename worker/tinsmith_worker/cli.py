@@ -107,7 +107,7 @@ def doctor(models: ModelSettings, home: HomeSettings, settings: DoctorSettings) 
     "--kv-cache-tokens", type=SIZE, show_default="8 times the context", help="Of all that is sampled at once."
 )
 @click.option("--reply-tokens", type=SIZE, show_default="half the context", help="Of each reply in RL, for the split.")
-@click.option("--group-size", type=SIZE, default=8, show_default=True, help="Replies to one prompt, for the split.")
+@click.option("--group-size", type=SIZE, show_default="8", help="Replies to one prompt, for the split.")
 @json_option
 def plan(
     model: str,
@@ -116,7 +116,7 @@ def plan(
     dtype: str | None,
     devices: int | None,
     reply_tokens: int | None,
-    group_size: int,
+    group_size: int | None,
     as_json: bool,
     kv_cache_tokens: int | None,
     **work: Any,
@@ -141,8 +141,12 @@ def plan(
             f"it cannot exceed --context, which is {work['context']}.", param_hint="--reply-tokens"
         )
     given = EngineSettings(**{name: work.pop(name) for name in ("ranks", "parallel", "tensor_ranks", "base_weights")})
-    if given != EngineSettings() and (devices or not given.ranks):
-        raise click.UsageError("--parallel, --tensor-ranks and --base-weights need --ranks, and --devices excludes it")
+    if given != EngineSettings() and devices:
+        raise click.UsageError("--devices chooses --ranks, --parallel, --tensor-ranks and --base-weights itself")
+    if given != EngineSettings() and not given.ranks:
+        raise click.UsageError("--parallel, --tensor-ranks and --base-weights need --ranks")
+    if (reply_tokens or group_size) and not (devices and work["role"] == "both"):
+        raise click.UsageError("--reply-tokens and --group-size are for the split, which needs --devices and no --role")
     require_extra("worker")
     from .capacity.advice import Rollouts
     from .capacity.estimate import Work
@@ -151,7 +155,7 @@ def plan(
 
     try:
         ranks = RankLayout.asked(given, given.ranks) if given.ranks else devices
-        rollouts = Rollouts(reply_tokens or -(-work["context"] // 2), group_size)
+        rollouts = Rollouts(reply_tokens or -(-work["context"] // 2), group_size or 8)
         made = make_plan(model, gpu, dtype, ranks, Work(**work, kv_cache_tokens=kv_cache_tokens), revision, rollouts)
     except Exception as error:  # A config can be wrong in any way.
         raise TinsmithError(f"cannot plan for {model}: {type(error).__name__}: {error}") from None

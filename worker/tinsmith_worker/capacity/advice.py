@@ -33,9 +33,10 @@ class Split:
 class Adviser:
     def __init__(self, outline: Any, hardware: Hardware, most_ranks: int) -> None:
         self._hardware, self._footprints = hardware, list[Footprint]()
-        for tensor in sorted({*RANKS, most_ranks}):
-            with suppress(EngineError):  # The model cannot be cut that way.
-                self._footprints += [Footprint.of(outline, tensor)] if tensor <= most_ranks else []
+        for tensor in range(1, most_ranks + 1):
+            if tensor in RANKS or most_ranks % tensor == 0:
+                with suppress(EngineError):  # The model cannot be cut that way.
+                    self._footprints.append(Footprint.of(outline, tensor))
 
     def layouts(self, ranks: int, work: Work) -> list[Estimate]:
         """Every way to arrange that many ranks, with those that fit first, and the best of them at the front.

@@ -18,7 +18,7 @@ class RankLayout:
 
     @classmethod
     def asked(cls, settings: EngineSettings, ranks: int) -> "RankLayout":
-        """If the settings do not say where the base is, it is replicated here, and `fitting_layout` decides."""
+        """If the settings do not say where the base is, it is replicated here, and `require_fit` decides."""
         if settings.parallel != "data":
             for flag, value in (("--tensor-ranks", settings.tensor_ranks), ("--base-weights", settings.base_weights)):
                 if value is not None:

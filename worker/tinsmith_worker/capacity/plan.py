@@ -50,6 +50,7 @@ def make_plan(
         "memory_bytes": room,
         "work": asdict(work),
         "estimates": [asdict(each) | {"ranks": each.ranks, "total": each.total, "least": each.least} for each in found],
+        "compared": isinstance(ranks, int),
         "ranks": chosen and chosen.ranks,
         "layout": chosen and asdict(chosen.layout),
         "flags": chosen and _flags(chosen, hardware, dtype, work),
@@ -96,9 +97,12 @@ def describe_plan(plan: dict[str, Any]) -> str:
         lines.append(layout + "".join(f"{each[name] / GIB:12.2f}" for name in COLUMNS) + f"  {fits}")
     if not plan["ranks"]:
         smaller = "" if work["quantize"] == "int4" else "--quantize int4, "
+        if all(each["layout"]["data"] > 1 and not each["layout"]["sharded"] for each in plan["estimates"]):
+            smaller = f"--base-weights sharded, {smaller}"
         return "\n".join([*lines, "", f"It does not fit. Try {smaller}a larger device, or fewer runs or tokens."])
     hosts = ", each on a host like this one, under torchrun" if plan["device"] == "cpu" and plan["ranks"] > 1 else ""
-    advice = f"Ranks needed: {plan['ranks']}{hosts}. Start a worker with {' '.join(plan['flags'])}"
+    heading = "The best layout is the first. Ranks" if plan["compared"] else "Ranks needed"
+    advice = f"{heading}: {plan['ranks']}{hosts}. Start a worker with {' '.join(plan['flags'])}"
     chosen = next(each for each in plan["estimates"] if each["layout"] == plan["layout"])
     return "\n".join([*lines, "", *_remarks(chosen, work["role"]), advice, *_split_lines(plan["split"])])
 

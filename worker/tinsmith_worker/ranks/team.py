@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 PULSE_SECONDS = 0.25
 SILENCE = timedelta(seconds=30)
 """The heartbeat's timeout, for a frozen rank or a lost host. A rank that dies closes its connections at once."""
-SHARED_SETTINGS = "quantize", "parallel", "tensor_ranks", "base_weights"
+SHARED_SETTINGS = "dtype", "quantize", "pass_tokens", "parallel", "tensor_ranks", "base_weights"
 
 
 class Team:
@@ -69,8 +69,11 @@ class Team:
         return config, Grid(layout, config.pick_device().type) if place.ranks > 1 else None
 
     def _require_same_settings(self) -> None:
-        given = self._gather([getattr(self.settings, name) for name in SHARED_SETTINGS])
-        for name, values in zip(SHARED_SETTINGS, zip(*given, strict=True), strict=True):
+        """Replicas that differed in these would still run, and give results that depend on which one took the work."""
+        own = {name: getattr(self.settings, name) for name in SHARED_SETTINGS}
+        given = self._gather(own | {"role": "both or sample" if self.samples else "train"})
+        for name in given[0]:
+            values = [each[name] for each in given]
             if len(set(values)) > 1:
                 listed = ", ".join(str(value or "none") for value in values)
                 raise EngineError(f"its ranks were started with different --{name.replace('_', '-')}: {listed}")
