@@ -11,7 +11,7 @@ from ..attention.cached_attention import Span
 from ..errors import settle
 from .constraint import Matcher
 from .growing import Growing
-from .jobs import Completion, SampleJob, SampleResult, TokenEvent, TopK
+from .jobs import Completion, SampleJob, SampleResult, TokenEvent, TopK, Weights
 from .prefix_cache import SlotTable
 from .recorder import Draw, Recorder
 
@@ -67,7 +67,7 @@ class Sample:
         self.options = options = job.options
         self.lane = job.tenant, job.moving.name if job.moving else job.version
         # Moving weights are taken on admission, or a long queue would keep many versions in memory.
-        self.version, self.adapter = ("", None) if job.moving else job.weights
+        self.version, self.adapter = Weights("", None) if job.moving else job.weights
         self._versions = [(0, self.version)]
         """Each version that the sample has had, with the offset of the first token that it was to draw."""
         self.steered = job.steered
