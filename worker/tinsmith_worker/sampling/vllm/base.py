@@ -33,11 +33,12 @@ class Base:
         naming, tokenizer = model.anatomy["naming"], engine.tokenizer
         if unknown := naming.get("unknown"):
             raise UnservedError(f"the names that it gives the model's layers are unknown, since {unknown}")
+        vocab, eos = engine.model.vocab_size, engine.model.eos_tokens | {tokenizer and tokenizer.eos_token_id}
         return cls(
             model.name,
             model.identity,
-            engine.model.vocab_size,
-            frozenset(engine.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())),
+            vocab,
+            frozenset(token for token in eos if token is not None and 0 <= token < vocab),  # vLLM refuses others.
             lambda tokens: str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False)),
             partial(renamed, modules=naming["in_own_class"]),
             naming.get("swapped", False),
