@@ -39,6 +39,8 @@ class StandIn:
         """As from a model's generation config."""
         self.skips, self.refuses = ["lm_head"], None
         """Parts of the names of layers, whose adapters it drops without a word, or does not load."""
+        self.frozen = None
+        """A route that needs the engine, and so never answers. The others still do."""
         self.on_token = lambda request, offset: None
         self.adapters, self.requests, self.running, self.drawn, self._blocks = {}, [], 0, 0, set()
         self.port, self._loop = 0, None
@@ -52,6 +54,8 @@ class StandIn:
                 and request.headers.get("Authorization") != f"Bearer {self.key}"
             ):
                 return web.json_response({"error": "Unauthorized"}, status=401)
+            if request.path == self.frozen:
+                await asyncio.Future()
             return await handler(request)
 
         app = web.Application(middlewares=[guard])
@@ -159,6 +163,8 @@ class StandIn:
         if body["logprobs"] > self.max_logprobs:
             asked = f"Requested sample logprobs of {body['logprobs']}"
             raise refusal(400, f"{asked}, which is greater than max allowed: {self.max_logprobs}")
+        if not all(0 <= token < self.model.config.get_text_config().vocab_size for token in body["stop_token_ids"]):
+            raise refusal(400, "token_id(s) in stop_token_ids contain out-of-vocab token ids.")
         if body["temperature"] > 2 or not -(2**63) <= body["seed"] < 2**63:
             raise refusal(400, "temperature or seed is out of range")
 

@@ -9,6 +9,7 @@ import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import wraps
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from tinsmith_worker.base_model import describe_anatomy
 from tinsmith_worker.engine import Engine, EngineConfig, Moving, Weights
 from tinsmith_worker.engine_thread import EngineThread
 from tinsmith_worker.identity.parts import Files, identify
-from tinsmith_worker.sampling.vllm import adapters, server
+from tinsmith_worker.sampling.vllm import adapters, client, server
 from tinsmith_worker.sampling.vllm.client import VllmError
 from tinsmith_worker.sampling.vllm.sampler import VllmSampler
 
@@ -57,6 +58,7 @@ def engine(worker):
 def vllm(model, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     monkeypatch.setattr(server, "WATCH_SECONDS", 0.02)
+    monkeypatch.setattr(adapters, "SETTLE_SECONDS", 0.05)
     with StandIn(model, key=KEY) as vllm:
         yield vllm
 
@@ -242,7 +244,6 @@ async def test_adapters_are_unloaded_when_idle_or_dropped_and_never_while_in_use
     def folders():
         return {path.name for path in tmp_path.glob("*/*")}
 
-    monkeypatch.setattr(adapters, "SETTLE_SECONDS", 0.05)
     async with pointed() as sampler:
         kept, names = job_for(engine), []
         for job in (kept, job_for(engine, 1)):
@@ -258,6 +259,31 @@ async def test_adapters_are_unloaded_when_idle_or_dropped_and_never_while_in_use
         assert (await sampler.submit(replace(again(kept), count=4))).engine == "vllm"
         await until(lambda: len(vllm.adapters) == len(folders()) == 1)
     assert not vllm.adapters and not list(tmp_path.iterdir())
+
+
+@asynchronous
+async def test_jobs_that_look_at_the_server_together_do_not_unload_an_adapter_twice(pointed, vllm, monkeypatch):
+    async with pointed() as sampler:
+        monkeypatch.setattr(adapters, "IDLE_SECONDS", 0)
+        await asyncio.gather(*((checked := sampler.server).look() for _ in range(4)))
+        await until(lambda: len(vllm.adapters) == 1)
+        assert sampler.server is checked
+
+
+@asynchronous
+async def test_a_worker_that_leaves_keeps_the_files_until_its_samples_have_stopped(pointed, vllm, engine, monkeypatch):
+    monkeypatch.setattr(adapters, "SETTLE_SECONDS", 0.5)
+    async with pointed() as sampler:
+        running = asyncio.create_task(sampler.submit(job_for(engine, max_tokens=200)))
+        await until(lambda: vllm.running)
+        folder = Path(vllm.adapters[vllm.requests[-1]["model"]][0])
+        closing = asyncio.create_task(sampler.close())
+        await until(lambda: not vllm.running and not vllm.adapters)
+        await asyncio.sleep(0.1)
+        assert folder.exists()
+        await closing
+        assert not folder.exists()
+        running.cancel()
 
 
 @asynchronous
@@ -318,6 +344,52 @@ async def test_a_request_that_always_breaks_it_is_given_up(pointed, vllm):
         with pytest.raises(InternalServerError, match="failed 3 times"):
             await sampler.submit(sample_job(PROMPT, max_tokens=9))
         assert (await sampler.submit(sample_job(PROMPT))).engine == "vllm"
+
+
+@asynchronous
+async def test_a_request_that_kills_it_fails_no_other_tenants(pointed, vllm):
+    def kill(request, offset):
+        if request["max_tokens"] == 9 and offset == 2:
+            vllm.adapters = {}
+            raise RuntimeError("EngineCore encountered an issue.")
+
+    async with pointed(fallback="none") as sampler:
+        jobs = sample_job(PROMPT, tenant="good", max_tokens=100), sample_job(PROMPT, tenant="bad", max_tokens=9)
+        expected, vllm.on_token = drawn(await sampler.submit(again(jobs[0]))), kill
+        good, bad = await asyncio.gather(*map(sampler.submit, jobs), return_exceptions=True)
+    assert "failed 3 times" in str(bad) and not isinstance(good, Exception) and drawn(good) == expected
+
+
+@pytest.mark.parametrize("route", ["/v1/load_lora_adapter", "/v1/completions"])
+@asynchronous
+async def test_an_engine_that_freezes_behind_a_healthy_api_counts_as_dead(pointed, vllm, engine, monkeypatch, route):
+    async with pointed(fallback="none") as sampler:
+        monkeypatch.setattr(client, "SILENCE_SECONDS", 0.3)
+        await asyncio.sleep(0.4)
+        assert sampler.server, "an idle server has nothing to say"
+        vllm.frozen, running = route, asyncio.create_task(sampler.submit(job_for(engine)))
+        await until(lambda: sampler.server is None)
+        monkeypatch.setattr(client, "SILENCE_SECONDS", 30)
+        vllm.frozen = None
+        assert (await running).engine == "vllm"
+
+
+@pytest.mark.parametrize("route", ["/v1/load_lora_adapter", "/v1/completions"])
+@asynchronous
+async def test_an_engine_that_freezes_in_the_check_is_turned_down(pointed, vllm, monkeypatch, route):
+    monkeypatch.setattr(client, "SILENCE_SECONDS", 1)
+    vllm.frozen = route
+    with pytest.raises(VllmError, match="has computed nothing"):
+        async with asyncio.timeout(30), pointed():
+            pass
+
+
+@asynchronous
+async def test_an_end_token_outside_the_vocabulary_is_not_sent(pointed, tmp_path):
+    worker = loaded(folder := save_tiny_model("llama", tmp_path / "model", eos_token_id=[2, 50256]))
+    with StandIn(folder) as vllm:
+        async with pointed(worker, vllm) as sampler:
+            assert (await sampler.submit(sample_job(PROMPT, stop_at_eos=True))).engine == "vllm"
 
 
 @asynchronous

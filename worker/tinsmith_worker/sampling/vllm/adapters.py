@@ -24,7 +24,7 @@ from .base import Base
 from .client import Card, Client, DivergedError, LostError, UnservedError
 
 PREFIX = "tinsmith-adapters-"
-IDLE_SECONDS = 60
+IDLE_SECONDS, LEAVE_SECONDS = 60, 2
 SETTLE_SECONDS = 2
 """vLLM may read an adapter's files again for a sample that it has not yet stopped, and dies if they are gone."""
 LARGEST_UPDATE = 1e4
@@ -84,7 +84,7 @@ class Adapters:
             entry.users -= 1
 
     async def trim(self) -> None:
-        """Unload those that are idle, and sooner those that the worker itself has dropped."""
+        """Unload those that are idle, and sooner those that the worker itself has dropped. Calls must not overlap."""
         with suppress(OSError):
             await asyncio.to_thread(os.utime, self._folder)
         for entry in list(self._entries):
@@ -108,9 +108,10 @@ class Adapters:
             entry.loading.cancel()
         try:
             with suppress(LostError, TimeoutError):
-                async with asyncio.timeout(SETTLE_SECONDS):
+                async with asyncio.timeout(LEAVE_SECONDS):
                     for entry in self._entries:
                         await self._client.unload(entry.name)
+                await asyncio.sleep(SETTLE_SECONDS)  # The server lives on, and other workers may be using it.
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
 

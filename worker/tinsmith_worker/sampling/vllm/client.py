@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
@@ -14,6 +15,8 @@ from tinsmith.errors import BadRequestError, InternalServerError, RequestFailedE
 
 PATIENCE = aiohttp.ClientTimeout(total=30)
 """A server that does not answer a simple call within this time counts as frozen."""
+SILENCE_SECONDS = 600
+"""Its API stays healthy while its engine hangs. That shows only in that no open request gets on for this long."""
 NEVER = -9999.0
 """vLLM's stand-in for minus infinity, which JSON lacks."""
 MESSAGE_LENGTH = 400
@@ -81,12 +84,16 @@ class Client:
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(total=None),
         )
+        self._awaited, self._heard_at = 0, 0.0
+        """How many requests wait for its engine, and when that last answered any."""
 
     async def close(self) -> None:
         await self._session.close()
 
     async def cards(self) -> list[Card]:
         """Raises `LostError` unless the server's engine is alive."""
+        if self._awaited and time.monotonic() - self._heard_at > SILENCE_SECONDS:
+            raise LostError(f"it has computed nothing for {SILENCE_SECONDS} s")
         async with self._call("GET", "/health", timeout=PATIENCE):
             pass
         async with self._call("GET", "/v1/models", timeout=PATIENCE) as response:
@@ -101,8 +108,8 @@ class Client:
     async def load(self, name: str, folder: Path, stacked_experts: bool) -> None:
         body = {"lora_name": name, "lora_path": str(folder), "is_3d_lora_weight": stacked_experts}
         try:
-            async with self._call("POST", "/v1/load_lora_adapter", json=body):
-                pass
+            async with self._call_engine("/v1/load_lora_adapter", body):
+                self._heard_at = time.monotonic()
         except _FaultError as error:
             await self.cards()  # It has one status for an adapter that it refuses and for a dead engine.
             raise UnservedError(str(error)) from None
@@ -120,10 +127,11 @@ class Client:
             "stream_options": {"include_usage": True},
             "return_tokens_as_token_ids": True,
         }
-        async with self._call("POST", "/v1/completions", json=body) as response:
+        async with self._call_engine("/v1/completions", body) as response:
             # Not by `readline`, whose limit a long prompt's logprobs exceed.
             pending = bytearray()
             async for data in response.content.iter_any():
+                self._heard_at = time.monotonic()
                 pending += data
                 if b"\n" not in data:
                     continue
@@ -134,6 +142,17 @@ class Client:
                     if line.startswith(b"data: "):
                         yield _chunk(json.loads(line.removeprefix(b"data: ")))
         raise LostError("its answer broke off")
+
+    @asynccontextmanager
+    async def _call_engine(self, path: str, body: Mapping[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+        if not self._awaited:
+            self._heard_at = time.monotonic()
+        self._awaited += 1
+        try:
+            async with self._call("POST", path, json=body) as response:
+                yield response
+        finally:
+            self._awaited -= 1
 
     @asynccontextmanager
     async def _call(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -12,6 +12,7 @@ from tinsmith_store.tables import Model
 
 from ...engine import SampleJob, SampleResult
 from ...engine_thread import EngineThread
+from ...runs.turns import Turns
 from . import reach
 from .base import Base
 from .client import LostError, UnservedError, VllmError
@@ -37,7 +38,7 @@ class VllmSampler:
         self._server: Server | None = None
         self._trouble, self._wait_until = "", math.inf
         """While there is no server: why not, and until when jobs wait for one."""
-        self._changed = asyncio.Event()
+        self._changed, self._turns = asyncio.Event(), Turns(1)
         self._keeping: asyncio.Task[None] | None = None
         self._told_at: dict[str, float] = {}
         self.served = self.unserved = 0
@@ -77,13 +78,15 @@ class VllmSampler:
         """A new attempt has the same seeds, and the service drops the tokens that it has streamed already."""
         assert self._server
         self._server.limits.require_served(job)  # So that such a job does not wait for a restart.
-        for _ in range(ATTEMPTS):
-            server = await self._next_server()
-            try:
-                return await server.sample(job)
-            except LostError as error:
-                cause = str(error)
-            await server.look()
+        for attempt in range(1, 1 + ATTEMPTS):
+            # A last attempt shares vLLM only with its own tenant's, so that no other tenant's job can make it fail.
+            async with self._turns.take(job.tenant if attempt == ATTEMPTS else None):
+                server = await self._next_server()
+                try:
+                    return await server.sample(job)
+                except LostError as error:
+                    cause = str(error)
+                await server.look()
         logger.warning("vLLM failed at a request %d times: %s", ATTEMPTS, cause)
         raise LostError(f"it failed {ATTEMPTS} times while drawing its samples")
 
@@ -107,7 +110,7 @@ class VllmSampler:
                 ):
                     self._server, self._wait_until, pause = server, math.inf, 0
                     self._changed.set()
-                    await server.watch()
+                    raise LostError(await asyncio.shield(server.lost))
             except Exception as error:
                 if self._server is None:
                     raise

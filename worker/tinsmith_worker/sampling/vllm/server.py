@@ -4,9 +4,9 @@ import asyncio
 import hmac
 import logging
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
 
 from tinsmith_store.process.settings import VllmSettings
 
@@ -25,6 +25,8 @@ from .reach import Reached
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 WATCH_SECONDS = 1
 RESERVED_SHARE = 8
 """One place in this many is kept for tenants that have none, since vLLM takes no sample back to make room."""
@@ -32,7 +34,7 @@ RESERVED_SHARE = 8
 
 class Server:
     limits: Limits
-    _witness: str
+    _witness: str | None = None
     """An adapter that stays loaded. A server without it has restarted, and may have another model by now."""
 
     def __init__(self, client: Client, base: Base, context_length: int, adapters: Adapters, places: int) -> None:
@@ -50,52 +52,56 @@ class Server:
         adapters = Adapters(client, reached.folder, thread, base, probes.blank.adapter)
         context_length = (await find_base(cards := await client.cards(), base)).context_length or 0
         server = cls(client, base, context_length, adapters, settings.vllm_samples)
-        try:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(adapters.close)
+            stack.callback(server._lose, "it is closed")
+            stack.callback(asyncio.create_task(server._watch()).cancel)
             await adapters.clear_abandoned(cards)
-            async with adapters.named(None) as server._witness:
-                verdict = await Check(probes, server._completions(""), adapters).run(engine.sites)
-                needs_experts = bool(engine.model.routing.recorded) and settings.vllm_routing == "replay"
-                server.limits = Limits(context_length, verdict.unserved_sites, verdict.scores_prompts, needs_experts)
-                for reason in dict.fromkeys(verdict.unserved_sites.values()):
-                    logger.info("vLLM will not serve every adapter: %s", reason)
-                if not verdict.scores_prompts:
-                    logger.warning("vLLM will score no prompts, since lm_head is among its --lora-target-modules")
-                logger.info("vLLM has passed its check, with logprobs %.1e from the engine's", verdict.gap)
-                yield server
-        finally:
-            server._lose("it is closed")
-            await adapters.close()
+            server._witness = await server._unless_lost(stack.enter_async_context(adapters.named(None)))
+            verdict = await server._unless_lost(Check(probes, server._completions(""), adapters).run(engine.sites))
+            needs_experts = bool(engine.model.routing.recorded) and settings.vllm_routing == "replay"
+            server.limits = Limits(context_length, verdict.unserved_sites, verdict.scores_prompts, needs_experts)
+            for reason in dict.fromkeys(verdict.unserved_sites.values()):
+                logger.info("vLLM will not serve every adapter: %s", reason)
+            if not verdict.scores_prompts:
+                logger.warning("vLLM will score no prompts, since lm_head is among its --lora-target-modules")
+            logger.info("vLLM has passed its check, with logprobs %.1e from the engine's", verdict.gap)
+            yield server
 
     async def sample(self, job: SampleJob) -> SampleResult:
         self.limits.require_served(job)
-        drawing = asyncio.create_task(Drawing(job, self._completions(job.tenant), self.adapters, self._turns).run())
+        return await self._unless_lost(Drawing(job, self._completions(job.tenant), self.adapters, self._turns).run())
+
+    async def look(self) -> None:
+        witness = self._witness  # One that is loaded meanwhile may not be listed yet.
         try:
-            either: list[asyncio.Future[Any]] = [drawing, self.lost]
+            if not self.lost.done() and witness not in {None, *(card.name for card in await self._client.cards())}:
+                raise LostError("it has restarted")
+        except VllmError as error:
+            self._lose(str(error))
+
+    async def _watch(self) -> None:
+        try:
+            while not self.lost.done():
+                await self.adapters.trim()
+                await asyncio.sleep(WATCH_SECONDS)
+                await self.look()
+        except Exception as error:
+            self._lose(str(error))
+
+    async def _unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.create_task(work)
+        try:
+            either: list[asyncio.Future[Any]] = [task, self.lost]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not drawing.done():
+            if not task.done():
                 raise LostError(self.lost.result())
-            return drawing.result()
+            return task.result()
         except SpoiltError as error:
             self._lose(str(error))
             raise
         finally:
-            drawing.cancel()
-
-    async def watch(self) -> None:
-        """Runs until the server is lost, and then raises."""
-        while not self.lost.done():
-            await asyncio.wait([self.lost], timeout=WATCH_SECONDS)
-            await self.look()
-        raise LostError(self.lost.result())
-
-    async def look(self) -> None:
-        try:
-            if not self.lost.done():
-                if self._witness not in {card.name for card in await self._client.cards()}:
-                    raise LostError("it has restarted")
-                await self.adapters.trim()
-        except VllmError as error:
-            self._lose(str(error))
+            task.cancel()
 
     def _lose(self, cause: str) -> None:
         if not self.lost.done():
