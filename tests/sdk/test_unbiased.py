@@ -114,8 +114,8 @@ def gap(trainer, data, **config):
 
 def test_a_samples_own_logprobs_stay_the_models_and_its_draws_can_be_skipped(trainer):
     samples, skipped = draw(trainer, **WARPED), draw(trainer, skip_draws=True, **WARPED)
-    assert [replace(each, drawn=None, weight_version="") for each in samples] == [
-        replace(each, weight_version="") for each in skipped
+    assert [replace(each, drawn=None, weight_version="", token_versions=[]) for each in samples] == [
+        replace(each, weight_version="", token_versions=[]) for each in skipped
     ]
     assert gap(trainer, tinsmith.datums_from_samples(PROMPT, skipped, [1] * 3)) < 1e-4
     assert all(sum(each.drawn.logprobs) > sum(each.logprobs) for each in samples)

@@ -71,7 +71,7 @@ class Driven:
         return self
 
     async def do(self, *kinds):
-        executor = Executor(self.held, self.lease, self.thread, mock.Mock(), mock.Mock())
+        executor = Executor(self.held, self.lease, self.thread, mock.Mock(), mock.Mock(), mock.Mock())
         for kind in kinds:
             await executor.execute([Operation(id="o", kind=kind, status=Status.PENDING)])
             self.held.advance(self.held.position + 1, executor.state, 0)

@@ -61,7 +61,7 @@ def test_an_agents_record_shows_its_calls_and_their_results(renderer, result):
     for at in (1, 3, 5):
         prompt, reply = renderer.prompt(chat[:at], TOOLS), sampled(renderer, chat[:at], chat[at], TOOLS)
         mask = np.repeat([0, 1], [len(prompt), len(reply)])
-        calls.append(RecordedCall(prompt, reply, [], "stop", ""))
+        calls.append(RecordedCall(prompt, reply, [], "stop", "", []))
         sequences.append(RecordedSequence(np.array(prompt + reply), mask, np.zeros(len(mask))))
     exchanges = [({"messages": chat[:at], "tools": TOOLS}, b"") for at in (1, 3, 5)]
     _from_record(side := Trajectory({}), EpisodeRecord(calls, sequences, False), renderer, exchanges)

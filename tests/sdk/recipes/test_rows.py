@@ -29,7 +29,7 @@ def scores(row, written, *sources, template="qwen3"):
     """Of a sample of the row's prompt."""
     renderer, files = Renderer(tokenizer_for(template)), files_of([row], "prompts")
     tokens = renderer.vocabulary.encode(written)
-    response = SimpleNamespace(sequences=[tinsmith.SampledSequence(tokens, [0.0] * len(tokens), "stop", "")])
+    response = tinsmith.SampleResponse([tinsmith.SampledSequence(tokens, [0.0] * len(tokens), "stop", "")], "")
     [reply] = read(files.rows(renderer, 9999).at(0), response, renderer)
     Rewards(RlConfig(model="", data="", out="", reward=sources), None, files.examples).score([reply])
     return reply.scores

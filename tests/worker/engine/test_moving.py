@@ -94,6 +94,14 @@ def test_what_two_versions_computed_is_never_found_in_the_cache():
     assert run(engine, moving_job(moving, longer)).cached_tokens == len(longer) - 1
 
 
+def test_nor_is_it_found_once_the_first_version_is_the_latest_again():
+    engine = tiny_engine()
+    _, (first, second) = weights(engine, 2)
+    moving = Moving("run", first)
+    [result] = run_publishing(engine, moving, [second, first], [moving_job(moving)], every=3)
+    assert run(engine, moving_job(moving, np.r_[PROMPT, result.completions[0].tokens])).cached_tokens == len(PROMPT) - 1
+
+
 def test_a_prompt_is_scored_by_the_version_that_draws_the_first_token():
     engine, prompt = tiny_engine(pass_tokens=8), tokens(40)
     runs, (first, second) = weights(engine, 2)

@@ -130,13 +130,14 @@ class Scheduler:
         self._moving.discard(sample)
         # No later sample starts from superseded weights, and what two versions computed together belongs to neither.
         superseded = self._share and sample.slot_table.namespace != (sample.job.tenant, sample.job.weights.version)
-        filled = sample.computed if keep_cached and self._share and not superseded else 0
+        filled = sample.computed if keep_cached and self._share and not (superseded or sample.mixed) else 0
         for side in self.side_caches:
             side.close(sample.slot_table, filled)
         self.cache.close(sample.slot_table, sample.tokens[:filled])
         if superseded:
             self.cache.drop(sample.slot_table.namespace)
         sample.slot_table, sample.span, sample.computed, sample.memo, sample.held = None, None, 0, {}, None
+        sample.mixed = False
 
     def forget(self, version: str) -> None:
         for namespace in self.cache.namespaces:

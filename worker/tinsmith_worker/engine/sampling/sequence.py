@@ -104,6 +104,8 @@ class Sample:
         self.span: Span | None = None
         """Its part of the last pass. Decoding updates this in place."""
         self.memo: dict[str, Any] = {}
+        self.mixed = False
+        """Whether more than one version has computed its slots."""
         self.held: Any = None
         """The features of its next row, while that waits for a mask. It takes part in no pass until then."""
 
@@ -130,7 +132,7 @@ class Sample:
             self.version, self.adapter = version, adapter
             self._versions.append((drawn, version))
             if self.span:
-                self.span.adapter = adapter
+                self.span.adapter, self.mixed = adapter, True
 
     def start(self, cached_tokens: int) -> "Sample | None":
         """Mark the sample as started, and return the job's next sample, if there is one."""
