@@ -59,6 +59,7 @@ def test_no_request_can_set_them_and_an_added_model_is_not_sent_to_anothers_serv
         WorkerSettings(**model_options.settings_for("m", options, *own)["worker"]).uses_vllm for options in (None, {})
     ]
     assert uses == [True, False]
+    assert WorkerSettings(**model_options.settings_for("m", {}, *own, named=True)["worker"]).uses_vllm
 
 
 def test_a_quantized_base_is_refused():

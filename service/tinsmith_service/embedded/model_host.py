@@ -115,7 +115,8 @@ class ModelHost:
         return name in self._named
 
     def _prepare(self, name: str, options: Options | None) -> _Hosted:
-        arguments = {"home": str(self._home), **model_options.settings_for(name, options, *self._own)}
+        settings = model_options.settings_for(name, options, *self._own, named=name in self._named)
+        arguments = {"home": str(self._home), **settings}
         return _Hosted(WorkerProcess(name, arguments, self._workers.wakeups, partial(self._bury, name)), options)
 
     async def _bury(self, name: str) -> None:

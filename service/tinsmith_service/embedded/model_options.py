@@ -49,13 +49,18 @@ def agree(asked: Options, held: Options, worker: WorkerSettings, engine: EngineS
     return _values(asked).items() <= (vars(worker) | vars(engine) | _values(held)).items()
 
 
-def settings_for(model: str, options: Options | None, worker: WorkerSettings, engine: EngineSettings) -> dict[str, Any]:
-    """The worker's arguments. `options` is None for a model that only --model names."""
+def settings_for(
+    model: str, options: Options | None, worker: WorkerSettings, engine: EngineSettings, named: bool = False
+) -> dict[str, Any]:
+    """The worker's arguments.
+
+    `options` is None for a model that was never added. `named` says whether --model names an added one too.
+    """
     given = _values(options or {})
     if options is not None:  # The service's --revision is meant for the models of its command line.
         given["revision"] = [f"{model}@{given['revision']}"] if "revision" in given else []
         given["accept_base"] = [given["accept_base"]] if "accept_base" in given else engine.accept_base
-        if worker.vllm_url:  # That server has another model.
+        if worker.vllm_url and not named:  # That server has another model.
             given |= {"vllm_url": None, "vllm_fallback": "engine"}
     groups = {"worker": vars(worker), "engine": vars(engine)}
     return {group: {name: given.get(name, value) for name, value in own.items()} for group, own in groups.items()}
