@@ -59,7 +59,7 @@ test-slow: setup
 
 test-vllm: setup
 	.ci/install-vllm $(VLLM)
-	TEST_VLLM=$(abspath $(VLLM))/bin/vllm $(BIN)/pytest -n0 -m '' --timeout=1200 -rP $(or $(ARGS),tests/vllm/served)
+	TEST_VLLM=$(abspath $(VLLM))/bin/vllm $(BIN)/pytest -n0 -m '' --timeout=1200 -rP -o testpaths=tests/vllm/served $(ARGS)
 
 test-windows: setup
 	.ci/install-windows
