@@ -259,7 +259,7 @@ def test_an_overflow_is_penalised_and_a_lost_record_is_not_trained_on(train, tmp
 def test_each_role_is_compared_only_with_itself(train, primed, model, client, tmp_path, monkeypatch, runs):
     taught = {}
 
-    def update(loop, trainer, data, loss, update=Loop.update):
+    def update(loop, trainer, data, loss, options, update=Loop.update):
         for datum in data:
             prompt, reply = byte_tokenizer().decode(datum.model_input.to_ints()).split("assistant\n")
             better = sum(datum.loss_fn_inputs["advantages"].tolist()) > 0
