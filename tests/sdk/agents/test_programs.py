@@ -264,7 +264,7 @@ def test_each_role_is_compared_only_with_itself(train, primed, model, client, tm
             prompt, reply = byte_tokenizer().decode(datum.model_input.to_ints()).split("assistant\n")
             better = sum(datum.loss_fn_inputs["advantages"].tolist()) > 0
             taught.setdefault((prompt.split("?")[0][-1], better), set()).add((trainer.model_id, reply))
-        return update(loop, trainer, data, loss)
+        return update(loop, trainer, data, loss, options)
 
     monkeypatch.setattr(Loop, "update", update)
     second = "--role=two" if runs == 1 else f"--train-role=two={primed}"
