@@ -1,14 +1,10 @@
 """Data ranks whose first is the test's own process, for one engine after another."""
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -16,6 +12,7 @@ import torch.distributed as dist
 
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.oracle import relative_error
+from tests.support.ranks import started_ranks
 from tinsmith_worker.capacity.layout import RankLayout
 from tinsmith_worker.engine import Engine, EngineConfig
 from tinsmith_worker.engine.sharded.orders import Order
@@ -75,16 +72,7 @@ def _end(grid):
 @contextmanager
 def data_ranks(ranks):
     """Gives `load(folder, sharded, tensor, long, **settings)`, a context with an engine on all of them."""
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"))
-        path, others = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", []
-        for rank in range(1, ranks):
-            command = [sys.executable, "-m", __name__, path, str(rank), str(ranks)]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
-            others.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        grid = _join(path, 0, ranks)
-        stack.callback(dist.destroy_process_group)
+    with started_ranks(__name__, _join, ranks) as (others, grid):
 
         @contextmanager
         def load(folder, sharded=False, tensor=1, long=False, **settings):

@@ -32,19 +32,26 @@ def _join(path, rank, ranks):
 
 
 @contextmanager
-def gloo_ranks(ranks):
-    """Gives `load(folder, kernels, **settings)`, a context with an engine on all of them."""
+def started_ranks(module, join, ranks):
+    """Runs `module` as every rank but 0. Gives their processes, and what `join` returns for rank 0."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"))
         path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
         others = []
         for rank in range(1, ranks):
-            command = [sys.executable, "-m", __name__, path, str(rank), str(ranks)]
+            command = [sys.executable, "-m", module, path, str(rank), str(ranks)]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
             others.append(stack.enter_context(process))
             stack.callback(process.kill)
-        group = _join(path, 0, ranks)
+        joined = join(path, 0, ranks)
         stack.callback(dist.destroy_process_group)
+        yield others, joined
+
+
+@contextmanager
+def gloo_ranks(ranks):
+    """Gives `load(folder, kernels, **settings)`, a context with an engine on all of them."""
+    with started_ranks(__name__, _join, ranks) as (others, group):
 
         @contextmanager
         def load(folder, kernels=(), **settings):
