@@ -64,15 +64,14 @@ class SideProcess:
 
     def start(self, job: Job) -> None:
         self._function = job.function
-        self._channel.send((job.function, job.arguments))
+        self._send((job.function, job.arguments))
 
     def wants_turn(self) -> bool:
         """Waits until the side is idle. Returns False if its job is over."""
         return bool(self._receive())
 
     def turn(self) -> Reading:
-        with suppress(ConnectionError):  # The receive below reports how the process ended.
-            self._channel.send(None)
+        self._send(None)
         return dict(self._receive())
 
     def processes(self) -> list[int]:
@@ -84,6 +83,10 @@ class SideProcess:
             self._process.wait(1)
         self._process.terminate()
         self._process.wait()
+
+    def _send(self, message: object) -> None:
+        with suppress(ConnectionError):  # The next receive reports how the process ended.
+            self._channel.send(message)
 
     def _receive(self) -> Any:
         try:

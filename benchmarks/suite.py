@@ -47,8 +47,9 @@ class Suite(ExitStack):
         self.results: dict[str, Result] = {}
         self.matrix_rate = 0.0
         """The machine's best FLOP/s so far, from which floors follow."""
-        self._kept: dict[int, SideProcess] = {}
+        self._sides: list[SideProcess] = []
         self._cluster: SideProcess | None = None
+        self.callback(self._end_sides)
         self.callback(self._end_cluster)
 
     @cached_property
@@ -85,14 +86,16 @@ class Suite(ExitStack):
         self._end_cluster()
         others = {title: job for title, job in (peers or {}).items() if self.settings.peers or title.startswith(OURS)}
         jobs = {OURS: ours, **others}
-        with ExitStack() as own:
-            owner, processes = (self, self._kept) if self.settings.smoke else (own, {})
-            for place, job in enumerate(jobs.values()):
-                if place not in processes:
-                    processes[place] = SideProcess()
-                    owner.callback(processes[place].close)
-                processes[place].start(job)
-            return alternate({title: processes[place] for place, title in enumerate(jobs)}, warm_up)
+        with ExitStack() as ending:
+            ending.callback(self._end_sides)
+            self._sides += [SideProcess() for _ in range(len(jobs) - len(self._sides))]
+            sides = dict(zip(jobs, self._sides, strict=False))
+            for title, side in sides.items():
+                side.start(jobs[title])
+            measurements = alternate(sides, warm_up)
+            if self.settings.smoke:
+                ending.pop_all()
+        return measurements
 
     def measure_cluster(self, job: Job, shared: bool = False, warm_up: bool = False) -> Measurement:
         """A cluster is slow to start, so consecutive `shared` jobs reuse the same cluster."""
@@ -117,6 +120,10 @@ class Suite(ExitStack):
         with closing(SideProcess()) as side:
             side.start(job)
             return alone(side, warm_up)
+
+    def _end_sides(self) -> None:
+        while self._sides:
+            self._sides.pop().close()
 
     def _end_cluster(self) -> None:
         if self._cluster:

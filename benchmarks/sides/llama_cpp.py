@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import subprocess
 
@@ -10,6 +11,8 @@ from .turns import Turns
 
 WARM_UP_TOKENS = 16
 """The program first decodes this many, whatever it is asked to time."""
+ATTEMPTS = 20
+"""The program can exit with 0 before its log's thread has printed the result. On busy cores, a third of its runs do."""
 
 
 def run(turns: Turns, program: str, model_file: str, groups: Groups, steps: int, options: list[str]) -> None:
@@ -22,10 +25,16 @@ def run(turns: Turns, program: str, model_file: str, groups: Groups, steps: int,
         *options,
     ]
     for _ in turns.over(range(steps)):
-        done = subprocess.run(command, capture_output=True, text=True)
-        lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
-        if done.returncode or not lines:
-            raise RuntimeError(f"{program} gave no result:\n{done.stderr[-2000:]}")
-        result = json.loads(lines[-1])
+        result = _result(command)
         peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         turns.report({"batch_seconds": result["t_tg"], "batch_tokens": result["pl"] * result["tg"], "peak_bytes": peak})
+
+
+def _result(command: list[str]) -> dict[str, float]:
+    for _ in range(ATTEMPTS):
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            break
+        if printed := re.search(r"^\{.*\}$", done.stdout, re.MULTILINE):
+            return dict(json.loads(printed[0]))
+    raise RuntimeError(f"{command[0]} ended with exit code {done.returncode} and no result:\n{done.stderr[-2000:]}")

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.measure import BenchmarkError, Job
 from benchmarks.run import run
-from benchmarks.suite import Settings
+from benchmarks.suite import Settings, Suite
 from benchmarks.work import Groups, Shape, Sizes
 from benchmarks.workloads import GROUPS
 
@@ -79,6 +80,28 @@ def test_every_workload(model, tmp_path, capsys):
     trips = results["overhead"]["measurements"]["round trips"]["repeats"][0]
     assert all(0 < trips[f"{name}_overhead"] < trips[f"{name}_seconds"] for name in ("optim_step", "sample"))
     assert results["tenants"]["measurements"]["beside training"]["repeats"][0]["training_passes"] >= 1
+
+
+def flaky_llama_cpp(folder, silent_runs, exit_code):
+    """A job whose program ends without a result so many times, and then gives one. Returns its log of runs too."""
+    program, runs = folder / f"bench-{exit_code}", folder / f"runs-{exit_code}"
+    program.write_text(
+        f"#!/bin/sh\necho >> {runs}\n[ $(wc -l < {runs}) -le {silent_runs} ] && exit {exit_code}\n"
+        """echo '{"pl": 4, "tg": 3, "t_tg": 0.5}'\n"""
+    )
+    program.chmod(0o755)
+    return Job("llama_cpp.run", program=str(program), model_file="", groups=TOY.decode, steps=2, options=[]), runs
+
+
+def test_a_crashed_peer_fails_one_workload_and_a_lost_result_none(model, tmp_path):
+    crashing, crashes = flaky_llama_cpp(tmp_path, silent_runs=1, exit_code=3)
+    silent, runs = flaky_llama_cpp(tmp_path, silent_runs=2, exit_code=0)
+    with Suite(Settings(model, repeats=1, smoke=True)) as suite:
+        with pytest.raises(BenchmarkError, match=r"llama_cpp\.run ended with exit code 1"):
+            suite.measure(crashing, {"left waiting": silent})
+        sides = suite.measure(silent, {"peer": silent})
+    assert [(side.each("batch_tokens"), side.each("batch_seconds")) for side in sides.values()] == [([12], [0.5])] * 2
+    assert (len(crashes.read_text()), len(runs.read_text())) == (1, 2 + 4)
 
 
 def test_our_client_is_light():
