@@ -26,6 +26,9 @@ FOLLOWED = (
     & ~_OTHER_INFLIGHT.where(_other.position > Sampler.position)
 )
 """Matches the sampler whose weights a run's earlier in-flight samplers draw from. It must last as long as they do."""
+CLOSED = -1.0
+"""The `last_used_at` of a sampler that was closed while followed. It counts as long idle, so it expires once it may."""
+OPEN = Sampler.last_used_at != CLOSED
 
 
 def _size(inline: Any, blob: Any) -> ColumnElement[int]:

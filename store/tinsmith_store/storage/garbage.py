@@ -32,10 +32,12 @@ def drop(session: Session, keys: Iterable[str | None]) -> None:
         session.execute(dropping, execution_options={"synchronize_session": False})
 
 
-def delete_rows(session: Session, table: Any, *where: ColumnElement[bool]) -> None:
-    """Delete the matching rows, and `drop` the blobs that they refer to."""
+def delete_rows(session: Session, table: Any, *where: ColumnElement[bool]) -> int:
+    """Delete the matching rows, and `drop` the blobs that they refer to. Returns the number of rows."""
     deleting = delete(table).where(*where).returning(*(column for column in BLOB_COLUMNS if column.class_ is table))
-    drop(session, chain.from_iterable(session.execute(deleting, execution_options={"synchronize_session": False})))
+    rows = session.execute(deleting, execution_options={"synchronize_session": False}).all()
+    drop(session, chain.from_iterable(rows))
+    return len(rows)
 
 
 def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:

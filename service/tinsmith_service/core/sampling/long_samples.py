@@ -17,7 +17,7 @@ from tinsmith_store.database import Database
 from tinsmith_store.database.dialects import Now
 from tinsmith_store.database.outage import STORAGE_ERRORS
 from tinsmith_store.database.statement import Statement
-from tinsmith_store.storage.expiry import SAVED
+from tinsmith_store.storage.expiry import OPEN, SAVED
 from tinsmith_store.tables import Run, Sampler, SampleWait
 
 from ..deployment import SampleOrder
@@ -127,6 +127,6 @@ class LongSamples:
             changed = [id_ for id_, began in marks.items() if began != since.get(id_)]
             _BEGAN.run_many(session, ({"sampler": id_, "began": since.get(id_)} for id_ in changed))
             until = case((Sampler.open_since.is_(None), now), else_=now + MARK_SECONDS)
-            renewal = update(Sampler).where(Sampler.id.in_(marks)).values(last_used_at=now, open_until=until)
+            renewal = update(Sampler).where(Sampler.id.in_(marks), OPEN).values(last_used_at=now, open_until=until)
             session.execute(renewal, execution_options={"synchronize_session": False})
             return list(session.scalars(select(Sampler.id).join(Run).where(Sampler.id.in_(since), STOPPED)))

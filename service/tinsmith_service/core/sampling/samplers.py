@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, exists, or_, select, update
+from sqlalchemy import ColumnElement, case, exists, or_, select, update
 from sqlalchemy.orm import aliased
 
 from tinsmith.errors import (
@@ -23,7 +23,7 @@ from tinsmith_store.database.dialects import Now, upsert
 from tinsmith_store.database.statement import ByKeys
 from tinsmith_store.process.settings import IdleSettings
 from tinsmith_store.storage import garbage
-from tinsmith_store.storage.expiry import FOLLOWED, SAVED
+from tinsmith_store.storage.expiry import CLOSED, FOLLOWED, OPEN, SAVED
 from tinsmith_store.tables import Blob, Checkpoint, Model, Run, Sampler
 
 from ..catalog.chat_formats import format_of
@@ -46,12 +46,15 @@ _newest = aliased(Sampler)
 _NEWEST_USE = (
     select(_newest.last_used_at).where(_newest.run_id == Sampler.run_id).order_by(_newest.position.desc()).limit(1)
 )
+_FOLLOWED_BLOB = _NEWEST_USE.with_only_columns(_newest.blob).where(_newest.inflight).scalar_subquery()
 _SAMPLERS = ByKeys(
-    select(Sampler.id, Sampler.run_id, Sampler.last_used_at, Sampler.blob, Sampler.inflight, STOPPED.label("stopped"))
+    select(Sampler.id, Sampler.run_id, Sampler.last_used_at, Sampler.inflight, STOPPED.label("stopped"))
+    .add_columns(case((Sampler.inflight, _FOLLOWED_BLOB), else_=Sampler.blob).label("blob"))
     .add_columns(Run.tenant_id, Run.base_model, Run.worker_id, Run.end_tokens, *MODEL_COLUMNS)
     .add_columns(_NEWEST_USE.scalar_subquery().label("newest_used_at"))
     .join_from(Sampler, Run)
     .outerjoin(Model, Model.name == Run.base_model)
+    .where(OPEN)
 )
 _PUBLISHED = ByKeys(select(Sampler.id).where(_PUBLIC))
 
@@ -118,9 +121,8 @@ class Samplers:
         caller.require_member("close samplers")
         closing = _own(caller, request.sampler_ids), ~SAVED
         with self._db.write() as session:
-            garbage.delete_rows(session, Sampler, *closing, ~FOLLOWED)
-            # What is left now counts as long idle, and so expires as soon as no other sampler follows it.
-            session.execute(update(Sampler).where(*closing).values(last_used_at=0, held_until=0, holds={}))
+            if garbage.delete_rows(session, Sampler, *closing, ~FOLLOWED) < len(request.sampler_ids):
+                session.execute(update(Sampler).where(*closing).values(last_used_at=CLOSED, held_until=0, holds={}))
         return pb.CloseSamplersResponse()
 
     async def base_model(self, caller: Caller, sampler_id: str) -> str:
@@ -156,7 +158,7 @@ class Samplers:
     @threaded
     def _note_use(self, sampler_ids: set[str]) -> None:
         with self._db.write() as session:
-            session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids)).values(last_used_at=time.time()))
+            session.execute(update(Sampler).where(Sampler.id.in_(sampler_ids), OPEN).values(last_used_at=time.time()))
 
     async def _source(self, caller: Caller, sampler_id: str, stale: set[str]) -> Source | TinsmithError:
         try:
@@ -197,4 +199,5 @@ class Samplers:
 
 def _own(caller: Caller, sampler_ids: Sequence[str]) -> ColumnElement[bool]:
     in_range("the number of sampler_ids", len(sampler_ids), 1, MAX_SAMPLER_IDS)
-    return Sampler.id.in_(sampler_ids) & exists().where(Run.id == Sampler.run_id, Run.tenant_id == caller.tenant_id)
+    own = exists().where(Run.id == Sampler.run_id, Run.tenant_id == caller.tenant_id)
+    return Sampler.id.in_(sampler_ids) & OPEN & own
