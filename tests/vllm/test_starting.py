@@ -1,9 +1,12 @@
 """The settings for vLLM, and how a worker starts one."""
 
 import asyncio
+import logging
+import os
 import sys
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import psutil
@@ -90,18 +93,65 @@ def test_it_gets_the_gpus_that_the_engine_leaves():
 )
 def test_a_command_that_fails_is_reported_with_its_cause(command, named):
     async def start():
-        async with reach.started(Launch(command, {}), None):
+        async with reach.started(Launch(command, {}), None, 900):
             pass
 
     with pytest.raises(LostError, match=named):
         asyncio.run(start())
 
 
+@pytest.mark.parametrize(("seconds", "limit"), [(900, 900), (1, 600)])
+def test_a_start_is_given_up_only_when_its_log_has_no_more_news(tmp_path, monkeypatch, caplog, seconds, limit):
+    clock = SimpleNamespace(now=0, looks=0)
+
+    async def cards(_):
+        clock.looks += 1
+        raise LostError("it does not listen")
+
+    async def start():
+        async with reach.started(Launch(["sh", "-c", 'exec cat "$0"', str(log)], os.environ), None, seconds):
+            pass
+
+    async def hang():
+        starting = asyncio.create_task(start())
+        lines = ["1% loaded", "2% loaded", "CUDAError: stuck", "12:00:01 waiting", "12:00:02 waiting"]
+        with log.open("r+b", buffering=0) as pipe:
+            for line, pause in zip(lines, [limit - 1, limit - 1, 1, limit - 1, 0], strict=True):
+                pipe.write(f"{line}\n".encode())
+                await asyncio.to_thread(wait_for, lambda line=line: f"vLLM: {line}" in caplog.messages)
+                clock.now, looks = clock.now + pause, clock.looks
+                await asyncio.to_thread(wait_for, lambda looks=looks: clock.looks > looks + 1)
+            processes = psutil.Process().children(recursive=True)
+            clock.now += 2
+            with pytest.raises(LostError, match=f"nothing new for {limit} s.*CUDAError: stuck; 12:00:02 waiting"):
+                await asyncio.wait_for(starting, 60)
+        return [each for each in processes if each not in others]
+
+    os.mkfifo(log := tmp_path / "log")
+    caplog.set_level(logging.DEBUG, reach.logger.name)
+    monkeypatch.setattr(reach, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(reach, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(reach.Client, "cards", cards)
+    others = psutil.Process().children(recursive=True)
+    processes = asyncio.run(hang())
+    assert processes and wait_for(lambda: have_ended(processes))
+
+
+def test_the_reason_for_giving_up_one_that_still_runs_is_kept(monkeypatch):
+    async def lose():
+        async with reach.started(Launch([sys.executable, "-Sc", "import time; time.sleep(600)"], {}), None, 900):
+            raise LostError("it gave logprobs that are not finite")
+
+    monkeypatch.setattr(reach.Client, "cards", lambda _: asyncio.sleep(0))
+    with pytest.raises(LostError, match="not finite"):
+        asyncio.run(lose())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["the worker stops", "the keeper is killed"])
 def test_no_process_stays_even_if_it_ignores_sigterm(tmp_path, end):
     async def start():
-        async with reach.started(Launch([sys.executable, "-Sc", STUBBORN, str(tmp_path / "pid")], {}), None):
+        async with reach.started(Launch([sys.executable, "-Sc", STUBBORN, str(tmp_path / "pid")], {}), None, 900):
             pass
 
     async def start_and_end():

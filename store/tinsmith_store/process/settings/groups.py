@@ -146,7 +146,9 @@ class VllmSettings:
         "The most that vLLM's logprobs may differ from the engine's, on average, in the check.",
         show_default="0.001 in float32, else 0.15",
     )
-    vllm_wait_seconds: float = setting(SECONDS, 900.0, "How long the worker and its samples wait for a missing vLLM.")
+    vllm_wait_seconds: float = setting(
+        SECONDS, 900.0, "How long the worker and its samples wait for a vLLM that is missing, or whose start hangs."
+    )
 
     @property
     def uses_vllm(self) -> bool:

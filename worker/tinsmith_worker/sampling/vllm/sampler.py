@@ -132,7 +132,7 @@ class VllmSampler:
         settings = self._settings
         folder = Path(settings.vllm_folder).absolute() if settings.vllm_folder else None
         if self._launch:
-            return reach.started(self._launch, folder)
+            return reach.started(self._launch, folder, settings.vllm_wait_seconds)
         assert settings.vllm_url and folder
         return reach.pointed_at(settings.vllm_url, folder, settings.vllm_wait_seconds)
 
