@@ -8,6 +8,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
@@ -18,12 +19,15 @@ from tinsmith_worker.engine import Engine, EngineConfig
 from tinsmith_worker.engine.sharded.orders import Order
 from tinsmith_worker.engine.training import slicing, training_pass
 from tinsmith_worker.ranks import grid as grids
+from tinsmith_worker.ranks.data.replica import Replica
 from tinsmith_worker.ranks.data.shares import divide
 
 SETTINGS = {"device": "cpu", "kv_cache_tokens": 4096, "pass_tokens": 256}
 """With the larger passes that a mixture of experts gets, these tests' batches would be too small to divide."""
 FAILING_TOKEN = 257
 """On any rank but the first, a training pass that has it runs out of memory before its backward half."""
+CROWDED_RANK = 11
+"""No replica but the first has room for an adapter of this LoRA rank."""
 GROUPS = [np.r_[tokens(30, group), tokens(length, 10 + length)] for group in range(4) for length in (4, 9, 15)]
 
 
@@ -96,7 +100,12 @@ def _follow(path, rank, ranks):
             raise MemoryError
         return stock(micro_batch, *arguments)
 
-    grid, training_pass.Scoring = _join(path, int(rank), int(ranks)), scoring
+    def placed(replica, name, stock=Replica._placed):
+        if replica._adapters[name].layout.spec.rank == CROWDED_RANK:
+            raise torch.OutOfMemoryError
+        return stock(replica, name)
+
+    grid, training_pass.Scoring, Replica._placed = _join(path, int(rank), int(ranks)), scoring, placed
     for folder, tensor, sharded, long, settings in map(json.loads, sys.stdin):
         with _long(long):
             loop = grid(tensor, sharded).follow(folder, EngineConfig(**SETTINGS | settings))

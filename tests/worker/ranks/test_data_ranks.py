@@ -15,7 +15,7 @@ from tests.support.constraints import PATTERN, assert_match, compiler_for, const
 from tests.support.draws import datum_of
 from tests.support.engines import count_passes, decode_state, random_run, run, sample_job, sft_job, tokens
 from tests.support.families import FAMILIES
-from tests.support.grids import FAILING_TOKEN, GROUPS, assert_alike, data_ranks, one_rank, results
+from tests.support.grids import CROWDED_RANK, FAILING_TOKEN, GROUPS, assert_alike, data_ranks, one_rank, results
 from tests.support.models import save_tiny_model
 from tests.support.oracle import relative_error
 from tests.support.slices import long_datums
@@ -164,6 +164,21 @@ def test_a_failure_on_one_rank_fails_only_its_batch_and_adds_nothing(load, shard
         assert torch.equal(lora_run.state.gradient, undisturbed.state.gradient)
         # A rank that has run out of memory makes its passes smaller, and so sums in another order.
         assert relative_error(other.state.gradient, undisturbed.state.gradient) <= (1e-5 if fault == "memory" else 0)
+
+
+@either_base
+def test_no_work_is_lost_on_a_rank_without_room_for_its_adapter(load, sharded, model):
+    with load(model, sharded) as engine, compiler_for(engine) as compiler:
+        crowded, fitting = random_run(engine, CROWDED_RANK), random_run(engine)
+        here = run(engine, sample_job(tokens(9), 1, crowded, "here"))
+        there = finish(engine, on_the_second_rank(engine, sample_job(tokens(9), 1, crowded, "there")))
+        assert np.array_equal(there.completions[0].logprobs, here.completions[0].logprobs)
+        assert len(run(engine, sft_job(crowded, GROUPS)).logprobs) == len(GROUPS)
+
+        job = constrained(compiler.compile("regex", "[a-z]{9}"))  # It cannot end before it hears of the new weights.
+        job.moving = Moving("run", Weights("v0", fitting.state.adapter))
+        on_the_second_rank(engine, job).moving.latest = Weights("v1", crowded.state.adapter)
+        assert set(finish(engine, job).completions[0].versions) == {"v0"}
 
 
 def test_steps_match_one_rank_and_states_move_between_layouts(load, model):

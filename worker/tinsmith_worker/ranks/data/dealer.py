@@ -22,8 +22,9 @@ class Dealer(Engine):
     def connect(self, group: dist.ProcessGroup, ranks: Sequence[int]) -> None:
         """Call this once after loading, with the first rank of each other replica."""
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._remotes = [Remote(group, rank, self._inbox.put) for rank in ranks]
-        self._replicas = [super().submit, *(remote.submit for remote in self._remotes)]
+        submit_here = super().submit
+        self._remotes = [Remote(group, rank, self._inbox.put, submit_here) for rank in ranks]
+        self._replicas = [submit_here, *(remote.submit for remote in self._remotes)]
         self._batches, self._router = Batches(self.budgets, self._replicas), SampleRouter(len(self._replicas))
         self.context_length = min(self.context_length, *(remote.context_length for remote in self._remotes))
 

@@ -28,10 +28,19 @@ SAMPLE_FIELDS = "prompt", "count", "options", "tenant", "targets"
 class Remote:
     """`ask` and `send` are for any thread, and the other methods for the engine's."""
 
-    def __init__(self, group: dist.ProcessGroup, rank: int, later: Callable[[Callable[[], None]], None]) -> None:
-        """Waits until the replica has loaded. `later` has the engine's thread call a function between two passes."""
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        rank: int,
+        later: Callable[[Callable[[], None]], None],
+        take_back: Callable[[TrainJob | SampleJob], None],
+    ) -> None:
+        """Waits until the replica has loaded.
+
+        `later` has the engine's thread call a function between two passes. `take_back` is rank 0's own `submit`.
+        """
         self._link, self._later, self._numbers = Link(group, rank, self._deliver), later, itertools.count(1)
-        self.send, self.close = self._link.send, self._link.close
+        self.send, self.close, self._take_back = self._link.send, self._link.close, take_back
         self._adapters: weakref.WeakKeyDictionary[Adapter, int] = weakref.WeakKeyDictionary()
         self._jobs: dict[int, TrainJob | SampleJob] = {}
         self._moving: dict[int, Weights] = {}
@@ -138,6 +147,15 @@ class Remote:
             job.run.state, job.seconds = replace(job.run.state, gradient=gradient), seconds
         future: Future[Any] = job.future
         settle(future, outcome)
+
+    def _declined(self, name: int) -> None:
+        """The replica has no room for the job's adapter. Rank 0 has made room for it already, as a single rank does."""
+        if job := self._remove(name):
+            try:
+                self._take_back(job)
+            except Exception as error:
+                future: Future[Any] = job.future
+                settle(future, error)
 
     def _cancel(self, name: int) -> None:
         if self._remove(name):

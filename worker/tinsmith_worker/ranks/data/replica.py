@@ -15,12 +15,14 @@ from ...engine import Adapter, Engine, LoraSpec, Moving, Run, SampleJob, TrainJo
 from ...engine.errors import settle
 from ...engine.lora.adapter import Layout
 from ...engine.lora.optimizer import Factors
-from ...engine.out_of_memory import DeviceLost
+from ...engine.out_of_memory import DeviceLost, is_out_of_memory
 from ...host.allocator import return_freed_memory
 from .link import CLOSED, LOST, Link, Message
 from .masks import FarConstraint, Masks
 
 STATUS_SECONDS = 0.25
+RETRY_SECONDS = 0.25
+"""How often to try again to place the newer weights of a running sample."""
 REST_SECONDS = 2
 MOST_LAYOUTS = 64
 
@@ -34,7 +36,9 @@ class Replica:
         self._adapters: dict[int, Adapter] = {}
         self._moments: dict[int, Tensor] = {}
         self._jobs: dict[int, TrainJob | SampleJob] = {}
-        self._told = False, 0.0
+        self._moves: dict[int, tuple[str, int | None]] = {}
+        """The version and the adapter that a running sample is yet to move to."""
+        self._told, self._moved_at = (False, 0.0), 0.0
 
     def run(self) -> None:
         """Returns when rank 0 closes the link."""
@@ -46,6 +50,8 @@ class Replica:
                 self._engine.step()
             elif not self._handle(self._next_message()):
                 return self._link.close()
+            if self._moves and time.monotonic() - self._moved_at >= RETRY_SECONDS:
+                self._make_moves()
             self._tell_status()
 
     def _handle(self, message: Message) -> bool:
@@ -88,7 +94,7 @@ class Replica:
         self._moments.pop(name, None)
 
     def _placed(self, name: int) -> Adapter:
-        """An adapter moves to the device when a job needs it, so that a lack of memory fails only that job."""
+        """An adapter moves to the device when a job needs it, so that a lack of memory affects only that job."""
         adapter, device = self._adapters[name], self._engine.model.device
         if adapter.flat.device != device:
             flat = self._engine.place(lambda: adapter.flat.to(device), adapter.flat.nbytes)
@@ -119,7 +125,10 @@ class Replica:
             self._engine.submit(job)
         except Exception as error:
             self._jobs.pop(name, None)
-            self._link.send("ended", name=name, outcome=error)
+            if is_out_of_memory(error):
+                self._link.send("declined", name=name)
+            else:
+                self._link.send("ended", name=name, outcome=error)
         else:
             job.future.add_done_callback(partial(self._report, name))
 
@@ -135,11 +144,21 @@ class Replica:
             job.future.cancel()
 
     def _move(self, name: int, version: str, adapter: int | None) -> None:
-        if isinstance(job := self._jobs.get(name), SampleJob) and job.moving:
-            try:
-                job.moving.latest = Weights(version, None if adapter is None else self._placed(adapter))
-            except Exception as error:
-                settle(job.future, error)
+        self._moves[name] = version, adapter
+        self._make_moves()
+
+    def _make_moves(self) -> None:
+        """As on a single rank, a sample goes on with the weights that it has until there is room for the newer ones."""
+        moves, self._moves, self._moved_at = self._moves, {}, time.monotonic()
+        for name, (version, adapter) in moves.items():
+            if isinstance(job := self._jobs.get(name), SampleJob) and job.moving:
+                try:
+                    job.moving.latest = Weights(version, None if adapter is None else self._placed(adapter))
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        self._moves[name] = version, adapter
+                    else:
+                        settle(job.future, error)
 
     def _masks(self, name: int, masks: Masks) -> None:
         if isinstance(job := self._jobs.get(name), SampleJob) and isinstance(job.constraint, FarConstraint):

@@ -1,7 +1,9 @@
 """Turns the engine's jobs and results into JSON and raw buffers, and back. Nothing is pickled."""
 
 import json
+import sys
 import traceback
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -9,30 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine import (
-    Completion,
-    ConstraintError,
-    Datum,
-    EngineError,
-    LoraSpec,
-    NonFiniteError,
-    SampleResult,
-    SamplingOptions,
-    TokenEvent,
-    TopK,
-    TrainResult,
-)
+from ...engine import Completion, Datum, LoraSpec, SampleResult, SamplingOptions, TokenEvent, TopK, TrainResult
 from ...engine.engine import KvUse
 from ...engine.lora.optimizer import Factors
 from ...engine.losses.compute import Totals
-from ...engine.out_of_memory import is_out_of_memory
 from ...engine.sampling.jobs import Drawn
 
 _JOBS = Datum, LoraSpec, SamplingOptions, Factors
 _RESULTS = TrainResult, Totals, SampleResult, Completion, TokenEvent, TopK, Drawn, KvUse
 _RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (*_JOBS, *_RESULTS)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, frozenset)}
-_ERRORS = {kind.__name__: kind for kind in (EngineError, ConstraintError, NonFiniteError, torch.OutOfMemoryError)}
 
 
 def encode(value: Any) -> tuple[bytes, bytes, list[Tensor]]:
@@ -80,8 +68,8 @@ def decode(text: bytes, data: bytes) -> tuple[Any, list[Tensor]]:
             case ["dict", *flat]:
                 items = list(map(walk, flat))
                 return dict(zip(items[::2], items[1::2], strict=True))
-            case ["error", kind, message, trace]:
-                error = _ERRORS.get(kind, RuntimeError)(message)
+            case ["error", kinds, arguments, message, trace]:
+                error = _rebuild(kinds, arguments, message)
                 error.add_note(f"On another rank: {trace}")
                 return error
             case [kind, *parts]:
@@ -92,8 +80,18 @@ def decode(text: bytes, data: bytes) -> tuple[Any, list[Tensor]]:
     return walk(json.loads(text)), tensors
 
 
-def _describe(error: Exception) -> tuple[str, str, str]:
-    """The worker tells errors apart only by these classes."""
-    known = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _ERRORS)
-    kind = next(known, "OutOfMemoryError" if is_out_of_memory(error) else "RuntimeError")
-    return kind, str(error), "".join(traceback.format_exception(error))
+def _describe(error: Exception) -> tuple[list[tuple[str, str]], tuple[Any, ...], str, str]:
+    kinds = [(kind.__module__, kind.__name__) for kind in type(error).__mro__]
+    plain = all(isinstance(each, str | int | float) for each in error.args)
+    return kinds, error.args if plain else (), str(error), "".join(traceback.format_exception(error))
+
+
+def _rebuild(kinds: list[list[str]], arguments: list[Any], message: str) -> Exception:
+    """An error of the same class, or else of the nearest base class that gives the same message. It imports nothing."""
+    for module, name in kinds:
+        if isinstance(kind := getattr(sys.modules.get(module), name, None), type) and issubclass(kind, Exception):
+            for given in (arguments, [message]):
+                with suppress(Exception):  # Its constructor may want other arguments.
+                    if str(error := kind(*given)) == message:
+                        return error
+    return Exception(message)
