@@ -14,6 +14,7 @@ from tinsmith.errors import (
     ConflictError,
     NotFoundError,
     RequestCancelledError,
+    RequestFailedError,
 )
 from tinsmith.protocol.wire import show
 from tinsmith.v1 import admin_pb2 as pb
@@ -125,14 +126,22 @@ class ModelHost:
 
     async def _load(self, hosted: _Hosted) -> None:
         """Added models load last and in turn, so that each is checked against the memory that the others need."""
+        first = [each.loading for each in self._hosted.values() if each.options is None]
         if hosted.options is None:
+            self._require_room_for_vllm(hosted, len(first))
             await hosted.process.start(self._on_change, self._fail)
             return
-        if first := [each.loading for each in self._hosted.values() if each.options is None]:
+        if first:
             await asyncio.wait(first)
         async with self._turn:
             beside = [each.process for each in self._hosted.values() if each.process.has_loaded]
+            self._require_room_for_vllm(hosted, len(beside) + 1)
             await hosted.process.start(self._on_change, self._fail, beside)
+
+    def _require_room_for_vllm(self, hosted: _Hosted, workers: int) -> None:
+        settings, _ = self._own
+        if clash := settings.vllm_clash(workers, samplers=workers):
+            raise RequestFailedError(f"cannot load {hosted.process.model}: {clash}")
 
     async def _loaded(self, hosted: _Hosted) -> None:
         await asyncio.wait([hosted.loading])

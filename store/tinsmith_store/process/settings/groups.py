@@ -154,6 +154,30 @@ class VllmSettings:
     def uses_vllm(self) -> bool:
         return bool(self.vllm_command or self.vllm_url)
 
+    @property
+    def names_vllm_gpus(self) -> bool:
+        return "CUDA-VISIBLE-DEVICES" in self._vllm_flags()
+
+    def vllm_clash(self, workers: int, samplers: int) -> str | None:
+        """Why so many workers, of which `samplers` sample, cannot share these settings on one machine.
+
+        A worker chooses its vLLM's GPUs as if it were alone, so among several the operator must choose.
+        """
+        if not self.vllm_command or workers < 2:
+            return None
+        missing = [] if self.names_vllm_gpus else ["begin it with `env CUDA_VISIBLE_DEVICES=...` to name vLLM's GPUs"]
+        if samplers > 1 and "--gpu-memory-utilization" not in self._vllm_flags():
+            missing.append(f"add --gpu-memory-utilization with the share of each of the {samplers} vLLMs")
+        if not missing:
+            return None
+        return (
+            f"with {workers} workers on this machine, --vllm-command could take GPU memory that another worker needs; "
+            f"{', and '.join(missing)}. Or run each `tinsmith worker` of a cluster with its own CUDA_VISIBLE_DEVICES"
+        )
+
+    def _vllm_flags(self) -> set[str]:
+        return {word.partition("=")[0].replace("_", "-") for word in shlex.split(self.vllm_command or "")}
+
     def __post_init__(self) -> None:
         if self.vllm_command and self.vllm_url:
             raise click.UsageError("give either --vllm-command or --vllm-url")
@@ -164,7 +188,7 @@ class VllmSettings:
         if self.vllm_url and "@" in urlsplit(self.vllm_url).netloc:
             raise click.UsageError("--vllm-url would show its password in logs; put vLLM's key in VLLM_API_KEY")
         try:
-            flags = {word.partition("=")[0].replace("_", "-") for word in shlex.split(self.vllm_command or "")}
+            flags = self._vllm_flags()
         except ValueError as error:
             raise click.UsageError(f"--vllm-command is not a command line: {error}") from None
         if self.vllm_command and not flags:

@@ -68,7 +68,7 @@ class Launch:
         flags |= {"--enable-mixed-moe-lora-format": []} if any(site.experts for site in sites) else {}
         environment = {name: value for name, value in os.environ.items() if not name.startswith(WORKERS_OWN)}
         words = shlex.split(settings.vllm_command or "")
-        if (device := engine.model.device).type == "cuda" and not any(w.startswith("CUDA_VISIBLE_") for w in words):
+        if (device := engine.model.device).type == "cuda" and not settings.names_vllm_gpus:
             gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
             share = torch.cuda.get_per_process_memory_fraction(device.index)
             environment["CUDA_VISIBLE_DEVICES"], left = place(gpus, device.index or 0, ranks, share)
@@ -93,7 +93,8 @@ def command_line(words: list[str], model: Path, flags: Mapping[str, list[str]]) 
 def place(visible: str, first: int, ranks: int, share: float) -> tuple[str, float | None]:
     """vLLM's GPUs, and its share of their memory if the engine is on them too. `share` is the engine's own limit.
 
-    An engine without a limit grows into all of its GPUs, and would take the memory of a vLLM that restarts.
+    An engine without a limit grows into all of its GPUs, and would take the memory of a vLLM that restarts. This
+    assumes that no other worker uses the visible GPUs, so a service with several asks `VllmSettings.vllm_clash` first.
     """
     gpus = visible.split(",")
     if share < 1 - 2 * GPU_MARGIN:
