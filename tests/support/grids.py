@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tests.support.contested_kernels import contested_kernels
 from tests.support.engines import random_run, run, sample_job, sft_job, tokens
 from tests.support.oracle import relative_error
 from tests.support.ranks import started_ranks
@@ -75,15 +76,15 @@ def _end(grid):
 
 @contextmanager
 def data_ranks(ranks):
-    """Gives `load(folder, sharded, tensor, long, **settings)`, a context with an engine on all of them."""
+    """Gives `load(folder, sharded, tensor, long, contested, **settings)`, a context with an engine on all of them."""
     with started_ranks(__name__, _join, ranks) as (others, grid):
 
         @contextmanager
-        def load(folder, sharded=False, tensor=1, long=False, **settings):
+        def load(folder, sharded=False, tensor=1, long=False, contested=False, **settings):
             for other in others:
-                print(json.dumps([folder, tensor, sharded, long, settings]), file=other.stdin, flush=True)
-            with _long(long):
-                engine = grid(tensor, sharded).load(folder, EngineConfig(**SETTINGS | settings))
+                print(json.dumps([folder, tensor, sharded, long, contested, settings]), file=other.stdin, flush=True)
+            with _long(long), contested_kernels(contested) as kernels:
+                engine = grid(tensor, sharded).load(folder, EngineConfig(**SETTINGS | settings), kernels)
                 try:
                     yield engine
                 finally:
@@ -106,9 +107,9 @@ def _follow(path, rank, ranks):
         return stock(replica, name)
 
     grid, training_pass.Scoring, Replica._placed = _join(path, int(rank), int(ranks)), scoring, placed
-    for folder, tensor, sharded, long, settings in map(json.loads, sys.stdin):
-        with _long(long):
-            loop = grid(tensor, sharded).follow(folder, EngineConfig(**SETTINGS | settings))
+    for folder, tensor, sharded, long, contested, settings in map(json.loads, sys.stdin):
+        with _long(long), contested_kernels(contested) as kernels:
+            loop = grid(tensor, sharded).follow(folder, EngineConfig(**SETTINGS | settings), kernels)
             if int(rank) % tensor:
                 with suppress(AttributeError):
                     loop()

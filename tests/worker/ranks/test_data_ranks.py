@@ -256,6 +256,16 @@ def test_samples_spread_stream_and_cancel(load, sharded, model):
 
 
 @either_base
+def test_replicas_use_the_same_kernels_whatever_their_checks_and_timings_say(load, sharded, model):
+    with load(model, sharded, contested=True) as engine:
+        here = run(engine, sample_job(tokens(9), seed=1, version="here"))
+        there = finish(engine, on_the_second_rank(engine, sample_job(tokens(9), seed=1, version="there")))
+        assert np.array_equal(there.completions[0].logprobs, here.completions[0].logprobs)
+        assert engine.kernels.active == ("timed", "off_where_slower")
+        assert engine.kernels.choices.made["timed"] == "theirs"
+
+
+@either_base
 def test_a_paused_sample_waits_on_any_rank(load, sharded, model):
     with load(model, sharded) as engine:
         engine.pause_sampling(True)

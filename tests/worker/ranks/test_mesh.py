@@ -26,3 +26,8 @@ def test_four_ranks_match_one(load, family, tensor, sharded, most, tmp_path):
         assert_alike(results(engine), results(single))
         assert describe_anatomy(engine) == describe_anatomy(single)
         assert engine.model.weight_bytes < most * single.model.weight_bytes
+
+
+def test_a_kernel_that_fails_on_one_rank_is_off_on_the_whole_mesh(load, model):
+    with load(model, True, 2, contested=True) as engine:
+        assert engine.kernels.active == ("timed", "half_broken")

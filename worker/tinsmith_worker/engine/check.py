@@ -15,7 +15,7 @@ from .attention.hook import IMPLEMENTATION, attention_hook
 from .config import CacheShape
 from .errors import EngineError
 from .kernels.cpu.install import choose_operators
-from .kernels.registry import Kernels
+from .kernels.registry import Kernels, Poll
 from .model.adapted import AdaptedModel
 from .model.backends import Backend, PackedBackend
 from .model.plain import choose_plain_backend
@@ -43,10 +43,11 @@ def adapt_and_check(
     shards: Shards | None = None,
     tokenizer: Any = None,
     choices: Mapping[str, str] | None = None,
+    poll: Poll | None = None,
 ) -> CheckedModel:
     """Adapt a model that was loaded with eager attention, and choose its backend and its kernels.
 
-    `wanted_kernels` names the CUDA kernels to try. With `shards`, all ranks must call this together.
+    `wanted_kernels` names the CUDA kernels to try. With `shards` or `poll`, all ranks must call this together.
     """
     try:
         probe = Probe(stock, tokenizer)
@@ -60,7 +61,7 @@ def adapt_and_check(
     connect_routing(model, backend, probe.sequences[0])
     if recorded := model.routing.recorded:
         cache_shape = replace(cache_shape, token_bytes=cache_shape.token_bytes + recorded.token_bytes)
-    kernels = Kernels(model, backend, probe, wanted_kernels, choices)
+    kernels = Kernels(model, backend, probe, wanted_kernels, choices, poll)
     return CheckedModel(model, backend, reason, cache_shape, probe.activation_bytes(model, backend), kernels)
 
 

@@ -13,7 +13,7 @@ from .check import CheckedModel, adapt_and_check
 from .config import EngineConfig, choose_budgets
 from .device_memory import Withheld, measure
 from .errors import EngineError
-from .kernels.registry import KERNEL_NAMES
+from .kernels.registry import KERNEL_NAMES, Poll
 from .lora.adapter import Adapter, Layout, LoraSpec, initial_adapter
 from .lora.optimizer import AdamSettings, Factors, TrainState, adamw_step
 from .memory.allotment import Allotment, ModelSizes, allot
@@ -58,15 +58,17 @@ class Engine:
         kernels: Collection[str] | None = None,
         part: tuple[Group, Shards] | None = None,
         base: ShardedBase | None = None,
+        poll: Poll | None = None,
     ) -> None:
         """Take over a causal language model that has eager attention and is on the config's device.
 
         `kernels` names the CUDA kernels to try: by default all of them on CUDA, and none elsewhere. `load` passes
         `part` when the model is sharded, and `model` is then rank 0's shard. With a `base`, the engine may be used only
-        inside `round`, of which the caller must first end the one that loading began.
+        inside `round`, of which the caller must first end the one that loading began. Replicas agree on their kernels
+        through `poll`.
         """
         config = config or EngineConfig()
-        checked = _checked(model, tokenizer, kernels, part and part[1], base, config)
+        checked = _checked(model, tokenizer, kernels, part and part[1], base, poll, config)
         self._lead, self.base = part and LeadBackend(checked, part[0], config, base), base
         if self._lead:
             checked = replace(checked, backend=self._lead)
@@ -107,6 +109,7 @@ class Engine:
         group: Group | None = None,
         kernels: Collection[str] | None = None,
         base: ShardedBase | None = None,
+        poll: Poll | None = None,
     ) -> Self:
         """Load a model from the Hugging Face hub or a folder, without remote code or pickles.
 
@@ -115,7 +118,7 @@ class Engine:
         config, part = config or EngineConfig(), (group, Shards(group.mesh)) if group else None
         with _current(config.pick_device()):
             model = load_model(name, config, part and part[1], base)
-            return cls(model, load_tokenizer(name, config.revision), config, kernels, part, base)
+            return cls(model, load_tokenizer(name, config.revision), config, kernels, part, base, poll)
 
     @staticmethod
     def follow(
@@ -124,6 +127,7 @@ class Engine:
         group: Group,
         kernels: Collection[str] | None = None,
         base: ShardedBase | None = None,
+        poll: Poll | None = None,
     ) -> Callable[[], NoReturn]:
         """Load this rank's shard, and return its main loop.
 
@@ -132,7 +136,7 @@ class Engine:
         device, shards = config.pick_device(), Shards(group.mesh)
         with _current(device):
             model, tokenizer = load_model(name, config, shards, base), load_tokenizer(name, config.revision)
-            rank = Rank(_checked(model, tokenizer, kernels, shards, base, config), shards, base)
+            rank = Rank(_checked(model, tokenizer, kernels, shards, base, poll, config), shards, base)
 
         def run() -> NoReturn:
             with _current(device):
@@ -291,6 +295,7 @@ def _checked(
     kernels: Collection[str] | None,
     shards: Shards | None,
     base: ShardedBase | None,
+    poll: Poll | None,
     config: EngineConfig,
 ) -> CheckedModel:
     if kernels is None:
@@ -299,7 +304,7 @@ def _checked(
         kernels = {*KERNEL_NAMES} - barred if model.device.type == "cuda" else ()
     with _current(model.device):
         choices = None if shards else config.kernel_choices.get(config.device_name())  # Only rank 0 has the record.
-        return adapt_and_check(model, kernels, shards, tokenizer, choices)
+        return adapt_and_check(model, kernels, shards, tokenizer, choices, poll)
 
 
 def _sizes(checked: CheckedModel, gpu: bool) -> ModelSizes:

@@ -1,6 +1,5 @@
 """Connects the ranks, and runs a heartbeat between them that a long pass cannot delay."""
 
-import json
 import logging
 import os
 import threading
@@ -22,6 +21,7 @@ from ..capacity.refusal import require_fit
 from ..engine import EngineConfig, EngineError
 from ..engine.model.loading import find_commit, require_quantizer
 from ..identity.parts import Files, differing_settings
+from .gather import gather
 from .grid import EXCHANGE, IDLE, Grid
 from .place import Place
 
@@ -90,14 +90,7 @@ class Team:
         return files, weights
 
     def _gather(self, value: object) -> list[Any]:
-        """All-gather one value from each rank as JSON. `dist.all_gather_object` would use pickle."""
-        if (control := self._control) is None:
-            return [value]
-        text = bytearray(json.dumps(value).encode())
-        dist.all_reduce(longest := torch.tensor(len(text)), dist.ReduceOp.MAX, control)
-        own = torch.frombuffer(text.ljust(int(longest)), dtype=torch.uint8)
-        dist.all_gather(texts := [torch.empty_like(own) for _ in range(self.place.ranks)], own, control)
-        return [json.loads(each.numpy().tobytes()) for each in texts]
+        return [value] if self._control is None else gather(value, self._control)
 
     def _config(self) -> EngineConfig:
         """Each rank on a host takes the next GPU, from the one that the settings name."""

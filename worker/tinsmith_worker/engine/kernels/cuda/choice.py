@@ -19,7 +19,7 @@ class Choices:
 
     def __init__(self, recorded: Mapping[str, str], timed: bool) -> None:
         """Unless `timed`, a kernel without a record takes its first candidate."""
-        self._recorded, self._timed = recorded, timed
+        self.recorded, self._timed = dict(recorded), timed
         self.made: dict[str, str] = {}
         """The name of the chosen candidate, by kernel."""
 
@@ -31,7 +31,7 @@ class Choices:
         time: Callable[[Candidate], float],
     ) -> Candidate:
         """The fastest candidate that passes `check`. If none does, this raises the first one's error."""
-        first, recorded = next(iter(candidates)), self._recorded.get(kernel)
+        first, recorded = next(iter(candidates)), self.recorded.get(kernel)
         names = [name for name in candidates if self._timed or name in (first, recorded)]
         times: dict[str, float] = {}
         errors: dict[str, Exception] = {}
