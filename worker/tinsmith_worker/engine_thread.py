@@ -27,7 +27,15 @@ MIN_QUIET_SECONDS = 0.003
 MAX_QUIET_SECONDS = 0.015
 MAX_PAUSES = 6
 REST_SECONDS = 2
-"""After this long without work, the engine thread returns freed memory to the operating system."""
+"""After this long without work, an engine's thread returns freed memory to the operating system."""
+
+
+def take_or_rest(work: queue.SimpleQueue[T]) -> T:
+    try:
+        return work.get(timeout=REST_SECONDS)
+    except queue.Empty:
+        return_freed_memory()
+    return work.get()
 
 
 class EngineThread:
@@ -92,13 +100,6 @@ class EngineThread:
     def _busy(self) -> bool:
         return self._loaded and self.engine.busy
 
-    def _next_call(self) -> Callable[[], None]:
-        try:
-            return self._calls.get(timeout=REST_SECONDS)
-        except queue.Empty:
-            return_freed_memory()
-        return self._calls.get()
-
     def _run_waiting_calls(self) -> None:
         for _ in range(self._calls.qsize()):
             self._calls.get()()
@@ -116,7 +117,7 @@ class EngineThread:
         try:
             while True:
                 if not self._busy:
-                    self._next_call()()
+                    take_or_rest(self._calls)()
                     if self._busy:
                         self._gather()
                     continue

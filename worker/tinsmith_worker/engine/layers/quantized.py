@@ -31,8 +31,8 @@ UNPACK_BLOCKS = 1 << 24
 aten = torch.ops.aten
 
 
-class Packed(Protocol):
-    """What a `Quantized` tensor is made from: `Blocks`, or a weight that is sharded across data ranks."""
+class Stored(Protocol):
+    """A weight in a form that has to be unpacked for a product."""
 
     @property
     def kind(self) -> str: ...
@@ -44,6 +44,12 @@ class Packed(Protocol):
     def shape(self) -> tuple[int, ...]:
         """`[..., outputs, inputs]`."""
 
+    def unpack(self) -> Tensor: ...
+
+
+class Packed(Stored, Protocol):
+    """What a `Quantized` tensor is made from: `Blocks`, or a weight that is sharded across data ranks."""
+
     @property
     def device(self) -> torch.device: ...
 
@@ -52,8 +58,6 @@ class Packed(Protocol):
 
     def select(self, index: int | Tensor) -> "Packed":
         """Index the first axis, which is a stack's experts or a table's rows."""
-
-    def unpack(self) -> Tensor: ...
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ..layers.frozen import narrowed
-from ..layers.quantized import Blocks, Quantized
+from ..layers.quantized import Blocks, Quantized, Stored
 from ..out_of_memory import DeviceLost
 
 DONE = -1
@@ -34,17 +34,11 @@ def unit_name(parameter: str) -> str:
     return layer.group() if (layer := re.match(r".*?\.\d+(?=\.)", parameter)) else parameter
 
 
-class Shardable(Protocol):
-    """A whole weight, `[..., outputs, inputs]`, in the form in which its bytes are divided among the ranks."""
+class Shardable(Stored, Protocol):
+    """A whole weight, in the form in which its bytes are divided among the ranks.
 
-    @property
-    def kind(self) -> str: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
+    `unpack` must give a copy. Autograd may save it, and FSDP frees the memory under the gathered tensors.
+    """
 
     @property
     def tensors(self) -> tuple[Tensor, ...]: ...
@@ -52,9 +46,6 @@ class Shardable(Protocol):
     def with_tensors(self, *tensors: Tensor) -> "Shardable": ...
 
     def select(self, index: int | Tensor) -> "Shardable": ...
-
-    def unpack(self) -> Tensor:
-        """Always a copy. Autograd may save it, and FSDP frees the memory under the gathered tensors."""
 
 
 class ShardedBase:

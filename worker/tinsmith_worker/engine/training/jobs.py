@@ -54,6 +54,25 @@ class TrainResult:
     """What `metrics` follows from. Unlike those, the totals of a batch's parts can be added."""
 
 
+@dataclass
+class PartialResult:
+    """Collects the results of a job's parts, whose datums may come in any order."""
+
+    datums: int = 0
+    totals: Totals = field(default_factory=Totals)
+    outputs: dict[str, dict[int, np.ndarray]] = field(default_factory=dict)
+
+    def add(self, indices: Sequence[int], outputs: Mapping[str, Sequence[np.ndarray]], totals: Totals) -> None:
+        for name, arrays in outputs.items():
+            self.outputs.setdefault(name, {}).update(zip(indices, arrays, strict=True))
+        self.datums += len(indices)
+        self.totals += totals
+
+    def whole(self) -> TrainResult:
+        outputs = {name: [own[index] for index in sorted(own)] for name, own in self.outputs.items()}
+        return TrainResult(self.totals.metrics(), **outputs, totals=self.totals)
+
+
 @dataclass(eq=False)
 class TrainJob:
     """A forward pass over datums that were validated already, and usually a backward pass.

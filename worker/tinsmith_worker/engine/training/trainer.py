@@ -4,32 +4,23 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-import numpy as np
 import torch
 
 from ..attention.tree import cut
 from ..check import CheckedModel
 from ..config import Budgets
 from ..errors import settle
-from ..losses.compute import Totals
 from ..memory.allotment import ModelSizes
 from ..memory.pool import MemoryPool, Need
 from ..out_of_memory import ShrinkingBudgets, is_out_of_memory, out_of_memory, require_device
-from .jobs import MicroBatch, Run, TrainJob, TrainResult
+from .jobs import MicroBatch, PartialResult, Run, TrainJob
 from .long_passes import LongPasses
 from .recorded_experts import tree_keys
 from .scoring import MicroBatchResult
 from .slicing import Slicing
 from .training_pass import FRUGAL_LOGIT_ROWS, run_pass, working_bytes
-
-
-@dataclass
-class _Progress:
-    outputs: dict[str, dict[int, np.ndarray]] = field(default_factory=dict)
-    done: int = 0
-    totals: Totals = field(default_factory=Totals)
 
 
 class Trainer:
@@ -42,7 +33,7 @@ class Trainer:
         self._budgets = ShrinkingBudgets(replace(budgets, pass_tokens=min(budgets.pass_tokens, fitting)))
         # Tenants, and each tenant's runs, are in round-robin order: the one that leads a pass moves to the back.
         self._queues: dict[str, dict[Run, deque[MicroBatch]]] = {}
-        self._progress: dict[TrainJob, _Progress] = {}
+        self._progress: dict[TrainJob, PartialResult] = {}
         self._leader: Run | None = None
 
     @property
@@ -53,7 +44,7 @@ class Trainer:
         queue = self._queues.setdefault(job.run.tenant, {}).setdefault(job.run, deque())
         # While memory suffices, the micro-batches depend only on the job, so a replay repeats the same arithmetic.
         queue.extend(self._cut(job, range(len(job.datums))))
-        self._progress[job] = _Progress()
+        self._progress[job] = PartialResult()
 
     def step(self) -> None:
         self._prune()
@@ -202,14 +193,10 @@ class Trainer:
 
     def _record(self, micro_batch: MicroBatch, result: MicroBatchResult) -> None:
         job, progress = micro_batch.job, self._progress[micro_batch.job]
-        for name, arrays in result.outputs.items():
-            progress.outputs.setdefault(name, {}).update(zip(micro_batch.indices, arrays, strict=True))
-        progress.done += len(micro_batch.indices)
-        progress.totals += result.totals
-        if progress.done == len(job.datums):
+        progress.add(micro_batch.indices, result.outputs, result.totals)
+        if progress.datums == len(job.datums):
             del self._progress[job]
-            outputs = {name: [own[index] for index in sorted(own)] for name, own in progress.outputs.items()}
-            settle(job.future, TrainResult(progress.totals.metrics(), **outputs, totals=progress.totals))
+            settle(job.future, progress.whole())
 
     def _prune(self) -> None:
         """Drop the rest of failed and cancelled jobs, and empty queues."""

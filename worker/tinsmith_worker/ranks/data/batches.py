@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from torch import Tensor
 
 from ...engine import EngineError, NonFiniteError, Run, TrainJob, TrainResult, TrainState
 from ...engine.config import Budgets
 from ...engine.errors import settle
 from ...engine.lora.optimizer import all_finite
-from ...engine.losses.compute import Totals
 from ...engine.out_of_memory import is_out_of_memory
+from ...engine.training.jobs import PartialResult
 from .shares import divide
 
 OUTPUTS = "logprobs", "entropy", "values"
@@ -30,8 +29,7 @@ class _Batch:
     """The datums of the shares that have not been handed out."""
     out: deque[TrainJob] = field(default_factory=deque)
     gradient: Tensor | None = None
-    totals: Totals = field(default_factory=Totals)
-    outputs: dict[str, dict[int, np.ndarray]] = field(default_factory=lambda: {name: {} for name in OUTPUTS})
+    result: PartialResult = field(default_factory=PartialResult)
 
 
 class Batches:
@@ -53,7 +51,6 @@ class Batches:
 
     def advance(self) -> None:
         """Add the shares whose turn has come, and hand out more."""
-        self._drop_finished()
         for run, queue in list(self._queues.items()):
             while queue and self._collect(queue[0]):
                 for share in queue.popleft().out:
@@ -61,9 +58,6 @@ class Batches:
             self._hand_out(queue)
             if not queue:
                 del self._queues[run]
-
-    def _drop_finished(self) -> None:
-        self._loads = [{future: size for future, size in load.items() if not future.done()} for load in self._loads]
 
     def _hand_out(self, queue: deque[_Batch]) -> None:
         for batch in queue:
@@ -80,9 +74,9 @@ class Batches:
         return sum(len(batch.out) for batch in queue) < for_each * len(self._replicas)
 
     def _start(self, share: TrainJob) -> None:
-        self._drop_finished()
         replica = min(range(len(self._loads)), key=lambda each: sum(self._loads[each].values()))
         self._loads[replica][share.future] = sum(len(datum.tokens) for datum in share.datums)
+        share.future.add_done_callback(self._loads[replica].pop)  # Unlike a sample, a share ends only on this thread.
         try:
             self._replicas[replica](share)
         except Exception as error:
@@ -104,9 +98,8 @@ class Batches:
     def _add(self, batch: _Batch, share: TrainJob) -> None:
         batch.job.seconds += share.seconds
         result = share.future.result()
-        batch.totals += result.totals
-        for name, arrays in batch.outputs.items():
-            arrays.update(zip(share.places or (), getattr(result, name), strict=False))
+        outputs = {name: arrays for name in OUTPUTS if (arrays := getattr(result, name))}
+        batch.result.add(share.places or (), outputs, result.totals)
         if (gradient := share.run.state.gradient) is not None:
             batch.gradient = gradient.cpu() if batch.gradient is None else batch.gradient.add_(gradient.cpu())
 
@@ -116,5 +109,4 @@ class Batches:
             if not all_finite(gradient if run.state.gradient is None else gradient.add_(run.state.gradient.cpu())):
                 raise NonFiniteError("the gradient is not finite")
             run.state = replace(run.state, gradient=gradient)
-        outputs = {name: [own[index] for index in sorted(own)] for name, own in batch.outputs.items()}
-        settle(batch.job.future, TrainResult(batch.totals.metrics(), **outputs, totals=batch.totals))
+        settle(batch.job.future, batch.result.whole())

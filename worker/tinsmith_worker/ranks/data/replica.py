@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import lru_cache, partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 import torch.distributed as dist
@@ -16,14 +16,13 @@ from ...engine.errors import settle
 from ...engine.lora.adapter import Layout
 from ...engine.lora.optimizer import Factors
 from ...engine.out_of_memory import DeviceLost, is_out_of_memory
-from ...host.allocator import return_freed_memory
+from ...engine_thread import take_or_rest
 from .link import CLOSED, LOST, Link, Message
 from .masks import FarConstraint, Masks
 
 STATUS_SECONDS = 0.25
 RETRY_SECONDS = 0.25
 """How often to try again to place the newer weights of a running sample."""
-REST_SECONDS = 2
 MOST_LAYOUTS = 64
 
 
@@ -48,7 +47,7 @@ class Replica:
             working = self._engine.busy and not self._engine.base  # With a sharded base, rank 0 starts each round.
             if working and self._inbox.empty():
                 self._engine.step()
-            elif not self._handle(self._next_message()):
+            elif not self._handle(take_or_rest(self._inbox)):
                 return self._link.close()
             if self._moves and time.monotonic() - self._moved_at >= RETRY_SECONDS:
                 self._make_moves()
@@ -60,13 +59,6 @@ class Replica:
         if message.kind != CLOSED:
             getattr(self, f"_{message.kind}")(**message.about)
         return message.kind != CLOSED
-
-    def _next_message(self) -> Message:
-        try:
-            return self._inbox.get(timeout=REST_SECONDS)
-        except Empty:
-            return_freed_memory()
-        return self._inbox.get()
 
     def _deliver(self, message: Message) -> None:
         """These two need no engine, and so do not wait for its pass."""
