@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tinsmith.protocol.ids import weight_version
+from tinsmith_worker.engine import EngineError
 from tinsmith_worker.runs.residency import Residency
 from tinsmith_worker.runs.turns import Turns
 from tinsmith_worker.sampling.sampler_cache import SamplerCache
@@ -210,7 +211,7 @@ def test_weights_that_do_not_fit_displace_idle_ones_and_wait_for_busy_ones():
             await waiting
             assert dropped == [idle, busy]
             places = 0
-            with pytest.raises(torch.OutOfMemoryError):
+            with pytest.raises(EngineError, match="no memory left for this sampler's weights"):
                 await samplers._place(new, state)
 
     asyncio.run(main())

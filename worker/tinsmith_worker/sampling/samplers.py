@@ -14,7 +14,7 @@ from tinsmith_store.database.outage import retry_on_outage
 from tinsmith_store.runs.lease import sampler_blob
 from tinsmith_store.store import Store
 
-from ..engine import Adapter
+from ..engine import Adapter, EngineError
 from ..engine.out_of_memory import is_out_of_memory
 from ..engine_thread import EngineThread
 from ..runs.run_state import RunState
@@ -108,7 +108,9 @@ class Samplers:
             try:
                 return (await self._thread.call(state.placed, self._thread.engine)).train.adapter
             except RuntimeError as error:
-                if not (is_out_of_memory(error) and self.cache.is_pinned(version) and (others or len(self.cache))):
+                if not (is_out_of_memory(error) and self.cache.is_pinned(version)):
                     raise
+                if not (others or len(self.cache)):
+                    raise EngineError("the worker has no memory left for this sampler's weights") from error
             if not self.cache.evict_idle():
                 await asyncio.sleep(LOOK_SECONDS)
