@@ -5,12 +5,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from tinsmith.errors import RequestFailedError
+from tinsmith.errors import RequestFailedError, TinsmithError
 from tinsmith_service.core import Wakeups
 from tinsmith_service.embedded.model_host import ModelHost
 from tinsmith_service.embedded.store import opened_store
 from tinsmith_service.embedded.supervisor import EmbeddedWorkers, WorkerProcess
-from tinsmith_store.process.settings import EngineSettings, WorkerSettings
+from tinsmith_service.local import cluster
+from tinsmith_store.process.settings import EngineSettings, LocalClusterSettings, WorkerSettings
 
 PLAIN, PLACED = "vllm serve", "env CUDA_VISIBLE_DEVICES=1 vllm serve"
 DIVIDED = f"{PLACED} --gpu_memory_utilization=0.45"
@@ -33,6 +34,15 @@ GPUS, SHARE = "env CUDA_VISIBLE_DEVICES=", "--gpu-memory-utilization"
 def test_the_refusal_names_what_the_command_lacks(command, workers, samplers, remedies):
     clash = WorkerSettings(vllm_command=command).vllm_clash(workers, samplers)
     assert [each for each in (GPUS, SHARE) if each in (clash or "")] == remedies and bool(clash) == bool(remedies)
+
+
+@pytest.mark.parametrize(
+    ("size", "named"), [({"workers": 2}, "2 workers.* 2 vLLMs"), ({"samplers": 1}, "2 workers.* vLLM's GPUs. Or")]
+)
+def test_a_cluster_on_one_machine_starts_nothing(monkeypatch, size, named):
+    monkeypatch.setattr(cluster, "require_programs", lambda: pytest.fail("it goes on"))
+    with pytest.raises(TinsmithError, match=named):
+        cluster.run(["org/a"], LocalClusterSettings(**size), *[None] * 5, WorkerSettings(vllm_command=PLAIN), None)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from tinsmith.errors import TinsmithError
 from tinsmith.launch import is_ready
 from tinsmith_store.connect import upgrade_store
 from tinsmith_store.process.cores import thread_share
@@ -50,6 +51,9 @@ def run(
     worker: WorkerSettings,
     engine: EngineSettings,
 ) -> None:
+    roles = ["train" if size.samplers else "both"] * size.workers + ["sample"] * size.samplers
+    if clash := worker.vllm_clash(len(models) * len(roles), len(models) * (size.samplers or size.workers)):
+        raise TinsmithError(clash)
     require_programs()
     # Until the API installs its own handler, treat SIGTERM like Ctrl-C, so that the children are stopped.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -69,7 +73,6 @@ def run(
         upgrade_store(store)
         pool = f"--database-pool={size.database_pool}"
         flags, logs = [pool, *as_flags(lease, worker, engine)], backing.folder
-        roles = ["train" if size.samplers else "both"] * size.workers + ["sample"] * size.samplers
         os.environ.update(thread_share(len(models) * len(roles) * (engine.ranks or 1)))
         workers = [
             _worker(f"worker-{number}", model, [f"--role={role}", *flags], logs, lease.drain_seconds)
