@@ -26,6 +26,7 @@ from tinsmith_worker.engine import Engine, EngineConfig, Moving, Weights
 from tinsmith_worker.engine_thread import EngineThread
 from tinsmith_worker.identity.parts import Files, identify
 from tinsmith_worker.sampling.vllm import adapters, client, server
+from tinsmith_worker.sampling.vllm.base import Base
 from tinsmith_worker.sampling.vllm.client import VllmError
 from tinsmith_worker.sampling.vllm.sampler import VllmSampler
 
@@ -382,6 +383,11 @@ async def test_an_engine_that_freezes_in_the_check_is_turned_down(pointed, vllm,
     with pytest.raises(VllmError, match="has computed nothing"):
         async with asyncio.timeout(30), pointed():
             pass
+
+
+def test_samples_end_by_the_engines_own_tokens_and_text(worker, engine):
+    base = Base.of(engine, worker[1])
+    assert base.eos is engine.eos and base.decode == engine.decode
 
 
 @asynchronous

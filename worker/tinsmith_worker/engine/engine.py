@@ -93,9 +93,11 @@ class Engine:
         self.training_length = self.context_length = self.model.context_length
         if config.samples:  # Any one sample must fit the cache, or preemption could not make room for it.
             self.context_length = min(self.context_length, allotment.least_kv_tokens)
-        eos = self.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())
+        named = self.model.eos_tokens | ({tokenizer.eos_token_id} - {None} if tokenizer else set())
+        self.eos = frozenset(token for token in named if 0 <= token < self.model.vocab_size)
+        """The tokens that end a sample. A config may name some outside the vocabulary, which masks and vLLM refuse."""
         torch.cuda.empty_cache()  # A KV cache that was cut from the check's freed blocks would pin the rest of them.
-        self._sampler = Sampler(checked, allotment.sampling, eos, self._decode)
+        self._sampler = Sampler(checked, allotment.sampling, self.eos, self.decode)
         self._pool = MemoryPool(memory, self.model.device, self._sampler, allotment, sizes.cache, config)
         self._trainer = Trainer(checked, allotment.training, sizes, self._pool)
         self._training_lead = 0.0
@@ -285,7 +287,7 @@ class Engine:
         """Free the cached prefixes of weights that will not be sampled again soon."""
         self._sampler.scheduler.forget(version)
 
-    def _decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 

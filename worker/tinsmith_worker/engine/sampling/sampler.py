@@ -1,7 +1,7 @@
 """Runs the passes that the scheduler plans, and delivers their results."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from .sequence import Results, Sample
 
 class Sampler:
     def __init__(
-        self, checked: CheckedModel, budgets: Budgets, eos: set[int], decode: Callable[[list[int]], str]
+        self, checked: CheckedModel, budgets: Budgets, eos: Set[int], decode: Callable[[list[int]], str]
     ) -> None:
         self._backend, self._vocab_size = checked.backend, checked.model.vocab_size
         self._eos, self._decode, self._kv = eos, decode, KvCache(0)
@@ -104,8 +104,7 @@ class Sampler:
             self._read_oldest()
 
     def _stop_tokens(self, job: SampleJob) -> frozenset[int]:
-        eos = {token for token in self._eos if 0 <= token < self._vocab_size and job.options.stop_at_eos}
-        return job.options.stop_tokens | eos
+        return job.options.stop_tokens.union(self._eos if job.options.stop_at_eos else ())
 
     def _ask_for_masks(self, plan: Plan) -> None:
         """They are computed while the pass runs."""

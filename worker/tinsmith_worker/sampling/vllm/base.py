@@ -30,16 +30,15 @@ class Base:
         assert model.identity and model.anatomy
         if kind := model.identity.get("quantize"):
             raise UnservedError(f"it would sample from other weights than those that --quantize {kind} trains on")
-        naming, tokenizer = model.anatomy["naming"], engine.tokenizer
+        naming = model.anatomy["naming"]
         if unknown := naming.get("unknown"):
             raise UnservedError(f"the names that it gives the model's layers are unknown, since {unknown}")
-        vocab, eos = engine.model.vocab_size, engine.model.eos_tokens | {tokenizer and tokenizer.eos_token_id}
         return cls(
             model.name,
             model.identity,
-            vocab,
-            frozenset(token for token in eos if token is not None and 0 <= token < vocab),  # vLLM refuses others.
-            lambda tokens: str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False)),
+            engine.model.vocab_size,
+            engine.eos,
+            engine.decode,
             partial(renamed, modules=naming["in_own_class"]),
             naming.get("swapped", False),
             model.anatomy["conv1d"],
