@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -41,7 +42,8 @@ def engine():
 
 
 def draw_all(engine, lora_run, settings=SETTINGS):
-    jobs = [sample_job(PROMPT, 2, lora_run, str(id(lora_run)), max_tokens=6, **own) for own in settings]
+    version = uuid4().hex  # The engine keeps cached prefixes by version, and outlives each test's weights.
+    jobs = [sample_job(PROMPT, 2, lora_run, version, max_tokens=6, **own) for own in settings]
     run(engine, *jobs)
     return [(own, each) for own, job in zip(settings, jobs, strict=True) for each in job.future.result().completions]
 
