@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -15,6 +16,7 @@ from tests.support.services import ADAM, Service, batch, probe, probe_sampler, t
 from tinsmith.v1 import service_pb2 as pb
 from tinsmith_service.core.housekeeping import Housekeeping
 from tinsmith_service.embedded.store import opened_store
+from tinsmith_store.blobs.folder import FolderBlobs
 from tinsmith_store.process.settings import Retention
 from tinsmith_store.storage import garbage
 from tinsmith_store.store import Store
@@ -103,6 +105,20 @@ def test_no_blob_goes_while_a_backup_reads(tmp_path):
         assert store.blobs.stored_keys() == {key}
         collector.collect()
         assert store.blobs.stored_keys() == set()
+
+
+def test_one_deletion_is_no_backup_to_another(tmp_path, monkeypatch):
+    blobs, unlink = FolderBlobs(tmp_path / "blobs"), Path.unlink
+    first, second = (blobs.put("snapshot", content) for content in (b"first", b"second"))
+
+    def unlink_both(path, missing_ok):
+        if path.name == first:
+            blobs.delete(second)
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", unlink_both)
+    blobs.delete(first)
+    assert blobs.stored_keys() == set()
 
 
 @pytest.mark.slow

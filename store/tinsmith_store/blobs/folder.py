@@ -47,11 +47,12 @@ class FolderBlobs(Blobs):
 
     def delete(self, key: str) -> None:
         """Raises `BlockingIOError` while any process has the blobs pinned."""
-        with self._opened(fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with self._opened(fcntl.LOCK_SH | fcntl.LOCK_NB):
             (self._folder / key).unlink(missing_ok=True)
 
     def pinned(self) -> AbstractContextManager[object]:
-        return self._opened(fcntl.LOCK_SH)
+        """Deletions share the lock, so that they do not fail each other. Backups therefore take turns."""
+        return self._opened(fcntl.LOCK_EX)
 
     def drop_unfinished(self, older_than_seconds: float) -> None:
         for name in filter(DRAFT.fullmatch, self._names()):
