@@ -4,7 +4,6 @@ import json
 import math
 import re
 
-import psutil
 import pytest
 
 import tinsmith
@@ -13,6 +12,7 @@ from tests.support.deployment import wait_for
 from tests.support.models import EOS, byte_tokenizer, save_tiny_model
 from tests.support.rest import ok, refusal, rest_client
 from tests.support.services import Service
+from tests.support.vllm import have_ended
 from tinsmith import SamplingParams
 from tinsmith_worker.sampling.grammars.cache import MOST_IDLE
 
@@ -131,7 +131,7 @@ def test_processes_are_shared_and_bounded_and_end_with_the_worker(model, tmp_pat
         wait_for(lambda: len(grammar_processes(service)) == 1 + MOST_IDLE)
         processes = grammar_processes(service)
         service.worker().kill()
-        wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes))
+        wait_for(lambda: have_ended(processes))
 
 
 @pytest.mark.slow
