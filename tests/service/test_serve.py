@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import tinsmith
 from tests.support.models import save_tiny_model
 from tests.support.services import Service, batch, get, probe, train, wait_for
+from tests.support.vllm import have_ended
 from tinsmith.cli import main
 from tinsmith.launch import LocalService
 from tinsmith_service.home import advertised, locked
@@ -73,7 +74,7 @@ def test_a_first_start_makes_a_key_that_a_local_sdk_finds(model, tmp_path):
             assert probe(client.attach_training_client(trainer.model_id)) == weights
         [worker] = psutil.Process(process.pid).children()
         process.kill()
-        wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+        wait_for(lambda: have_ended([worker]))
 
 
 def open_to_others(paths):
